@@ -1,0 +1,43 @@
+"""Unevenly sharded arrays for JAX."""
+
+import importlib
+from typing import Any
+
+from jshard.array import ShardArray
+from jshard.array.construct import from_shards, shard
+from jshard.array.relayout import align, reshard, unshard
+from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
+from jshard.layout import Dynamic, Layout, Partition
+from jshard.transform import jit
+from jshard.validation import validate_aligned_sharding
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dynamic",
+    "GatherError",
+    "GatherWarning",
+    "Layout",
+    "Partition",
+    "ShardAlignmentError",
+    "ShardArray",
+    "align",
+    "from_shards",
+    "jit",
+    "reshard",
+    "shard",
+    "unshard",
+    "validate_aligned_sharding",
+]
+
+_SUBMODULES = ("checkpoint", "examples", "graph", "nn", "ops", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"jshard.{name}")
+    raise AttributeError(f"module 'jshard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBMODULES})

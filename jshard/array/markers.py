@@ -1,0 +1,78 @@
+"""Identity primitives that state a layout inside a traced program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jshard.layout import Dynamic
+from jshard.layout.partition import checked_sizes
+from jshard.layout.request import ShardingLike, Sizes
+
+# state(x): x in the layout that the params ask for. With a second operand: in that one's layout.
+state_p = core.Primitive("jshard_state")
+# follow(t, new, old): the tangent of a `state` that took `old` to `new`. Only the layouts of `new`
+# and `old` matter. They are operands because layouts are unknown until the program is planned.
+follow_p = core.Primitive("jshard_follow")
+
+
+def state(x: Any, sharding: ShardingLike | None, sizes: Sizes) -> jax.Array:
+    """``x``, to be split as `jshard.reshard` would split it."""
+
+    def frozen(dim_sizes: Any) -> Any:
+        return dim_sizes if isinstance(dim_sizes, Dynamic | None) else checked_sizes(dim_sizes)
+
+    by_dim = isinstance(sizes, Mapping)
+    items = tuple((d, frozen(s)) for d, s in sizes.items()) if isinstance(sizes, Mapping) else ()
+    wish = (sharding, items if by_dim else frozen(sizes), by_dim)
+    return state_p.bind(x, wish=wish, ranks=(jax.numpy.ndim(x),))
+
+
+def whole(x: Any) -> jax.Array:
+    """``x``, to be whole on every device."""
+    return state_p.bind(x, wish="whole", ranks=(jax.numpy.ndim(x),))
+
+
+def like(x: Any, other: Any) -> jax.Array:
+    """``x``, to be split like ``other``."""
+    return state_p.bind(x, other, wish="like", ranks=(jax.numpy.ndim(x), jax.numpy.ndim(other)))
+
+
+def _state_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    out = state_p.bind(*primals, **params)
+    if type(tangents[0]) is ad.Zero:
+        return out, tangents[0]
+    return out, follow_p.bind(tangents[0], out, primals[0], rank=params["ranks"][0])
+
+
+def _follow_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    out = follow_p.bind(*primals, **params)
+    if type(tangents[0]) is ad.Zero:
+        return out, tangents[0]
+    return out, follow_p.bind(tangents[0], *primals[1:], **params)
+
+
+def _follow_transpose(ct: Any, _: Any, new: Any, old: Any, **params: Any) -> list[Any]:
+    return [None if type(ct) is ad.Zero else follow_p.bind(ct, old, new, **params), None, None]
+
+
+def _register(primitive: core.Primitive) -> None:
+    def batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+        moved = (x if d is None else jax.numpy.moveaxis(x, d, 0) for x, d in zip(args, dims))
+        return primitive.bind(*moved, **params), None if dims[0] is None else 0
+
+    primitive.def_impl(lambda x, *others, **params: x)
+    primitive.def_abstract_eval(lambda x, *others, **params: x)
+    mlir.register_lowering(primitive, lambda ctx, x, *others, **params: [x])
+    batching.primitive_batchers[primitive] = batch
+
+
+_register(state_p)
+_register(follow_p)
+ad.primitive_jvps[state_p] = _state_jvp
+ad.primitive_jvps[follow_p] = _follow_jvp
+ad.primitive_transposes[follow_p] = _follow_transpose

@@ -1,0 +1,135 @@
+"""``ShardArray``'s operators, indexing and methods. Each is a small, cached ``jshard.jit``."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.array import dispatch
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_COMPARISONS = "eq ne lt le gt ge"
+_UNARY = "neg pos abs invert"
+_METHODS = (
+    "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot "
+    "flatten max mean min prod ptp ravel repeat reshape round sort squeeze std sum swapaxes take "
+    "trace transpose var view"
+)
+_PROPERTIES = "T mT real imag"
+_UPDATES = "get set add subtract multiply divide power min max apply"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slice:
+    """A slice that can be part of a cache key."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+def _freeze(index: Any) -> tuple[Any, ...]:
+    def freeze(item: Any) -> Any:
+        if isinstance(item, slice):
+            ends = (item.start, item.stop, item.step)
+            return _Slice(*(None if n is None else operator.index(n) for n in ends))
+        # A mask decides the result's shape, so it cannot be traced.
+        if isinstance(item, np.ndarray) and item.dtype == bool and item.ndim == 1:
+            return item.tolist()
+        return item
+
+    return tuple(map(freeze, index if isinstance(index, tuple) else (index,)))
+
+
+def _at(name: str, x: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+    def thaw(item: Any) -> Any:
+        if isinstance(item, _Slice):
+            return slice(item.start, item.stop, item.step)
+        return np.asarray(item) if isinstance(item, list) else item
+
+    index = tuple(map(thaw, index))
+    return x[index] if name == "item" else getattr(x.at[index], name)(*args, **kwargs)
+
+
+def _call(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(x, name)(*args, **kwargs)
+
+
+def _traced(number: Any) -> Any:
+    """A number as an array, so that a new value needs no new compilation."""
+    return jnp.asarray(number) if isinstance(number, int | float | complex | np.generic) else number
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
+    fn = getattr(operator, f"__{name}__")
+    numbers = (int, float, complex, np.generic)
+
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, (dispatch.Sharded, jax.Array, np.ndarray, *numbers)):
+            return NotImplemented
+        # An integer exponent stays static: JAX then multiplies, which is right for negative bases.
+        other = other if name == "pow" and isinstance(other, int) else _traced(other)
+        return dispatch.run(fn, other, self) if reflected else dispatch.run(fn, self, other)
+
+    return method
+
+
+def _method(fn: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: dispatch.run(fn, *first, self, *args, **kwargs)
+
+
+def _attribute(name: str, x: Any) -> Any:
+    return getattr(x, name)
+
+
+class _Indexed:
+    """``x.at[index]``."""
+
+    def __init__(self, array: Any, index: Any = ()) -> None:
+        self._array, self._index = array, index
+
+    def __getitem__(self, index: Any) -> _Indexed:
+        return _Indexed(self._array, _freeze(index))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _UPDATES.split():
+            raise AttributeError(f"`.at[]` has no method {name!r}. It has: {_UPDATES}.")
+        return lambda *args, **kwargs: dispatch.run(
+            _at, name, self._array, self._index, *map(_traced, args), **kwargs
+        )
+
+
+class ArrayMethods(dispatch.Sharded):
+    """What a ``ShardArray`` has in common with a ``jax.Array``."""
+
+    @property
+    def at(self) -> _Indexed:
+        """Indexed updates, as in ``x.at[2:5].set(0)``."""
+        return _Indexed(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        return dispatch.run(_at, "item", self, _freeze(index))
+
+    __hash__ = None  # type: ignore[assignment]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+for _name in _ARITHMETIC.split():
+    setattr(ArrayMethods, f"__r{_name}__", _binary(_name, reflected=True))
+for _name in f"{_ARITHMETIC} {_COMPARISONS}".split():
+    setattr(ArrayMethods, f"__{_name}__", _binary(_name))
+for _name in _UNARY.split():
+    setattr(ArrayMethods, f"__{_name}__", _method(getattr(operator, _name)))
+for _name in _METHODS.split():
+    setattr(ArrayMethods, _name, _method(_call, _name))
+for _name in _PROPERTIES.split():
+    setattr(ArrayMethods, _name, property(_method(_attribute, _name)))

@@ -1,0 +1,99 @@
+"""The small leaves that ride beside the padded one, made so that no pytree map corrupts them unseen.
+
+Run-time sizes must be a leaf, and ``jax.tree.map`` applies its function to every leaf. So they
+are stored as bits, after a sample 0 and a sample 1. Any pointwise function that tells 0 from 1
+leaves them readable, and any other is found out.
+
+Contributions to a pending sum survive only linear functions, and those to a pending maximum only
+comparisons with their like. A probe leaf shows what kind of function was applied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.layout import Layout, Partition
+
+_PROBE = np.array([1, 0, -2, 2.0**-14, 2.0**15, -(2.0**15)], np.float32)
+# A gradient's bits are tiny, so that a norm over its leaves does not notice them.
+_GRADIENT_UNIT = 2.0**-40
+
+LOST_SIZES = (
+    "The run-time sizes of {!r} were lost: a function given to jax.tree.map outside jshard.jit "
+    "made them constant, or mixed samples of different sizes. Do that step inside jshard.jit, or "
+    "pass is_leaf so that it gets whole ShardArrays."
+)
+LOST_PENDING = (
+    "A function given to jax.tree.map outside jshard.jit was applied to each contribution of the "
+    "pending reduction {}, which is not the same as applying it to their result. Do that step "
+    "inside jshard.jit, or resolve the reduction first with jshard.unshard or jshard.reshard."
+)
+
+
+class Seal(NamedTuple):
+    """The bits of each ``Dynamic`` name's sizes, and the probe of a pending reduction."""
+
+    sizes: dict[str, Any]
+    probe: Any
+
+
+def dynamic_partitions(layout: Layout) -> dict[str, Partition]:
+    """The partitions of ``layout`` that have run-time sizes, by name."""
+    return {p.name: p for p in layout.sharded.values() if p.name}
+
+
+def make_seal(layout: Layout, sizes: Mapping[str, Any]) -> Seal | None:
+    """The seal of an array with ``layout``, given the sizes of each name, traced or not."""
+    codes = {}
+    for name, partition in dynamic_partitions(layout).items():
+        xp = _namespace(sizes[name])
+        bits = (xp.asarray(sizes[name])[:, None] >> _places(partition)[None]) & 1
+        codes[name] = xp.concatenate([np.array([0, 1], np.int32), bits.ravel()]).astype(np.float32)
+    if not codes and not layout.partial:
+        return None
+    Seal.in_use = True  # type: ignore[attr-defined]
+    return Seal(codes, _PROBE if layout.partial else None)
+
+
+def any_made() -> bool:
+    """Whether this process has made a seal. Until it has, no call needs to look for one."""
+    return hasattr(Seal, "in_use")
+
+
+def gradient_seal(seal: Seal | None) -> Seal | None:
+    """The seal for the gradient of an array that has ``seal``."""
+    return seal and seal._replace(sizes={n: c * _GRADIENT_UNIT for n, c in seal.sizes.items()})
+
+
+def read_sizes(code: Any, partition: Partition) -> tuple[Any, Any]:
+    """The sizes that ``code`` holds, and whether it is still readable."""
+    xp, places = _namespace(code), _places(partition)
+    # Stacking samples stacks their codes, and only one set of sizes can describe the stack.
+    codes = xp.asarray(code).astype(np.float32).reshape(-1, 2 + partition.shards * len(places))
+    zero, one, values = codes[:, :1], codes[:, 1:2], codes[:, 2:]
+    bits = abs(values - one) < abs(values - zero)
+    near = abs(values - xp.where(bits, one, zero)) < abs(one - zero) / 1024
+    sizes = (bits[0].reshape(-1, len(places)).astype(np.int32) << places[None]).sum(1, np.int32)
+    return sizes, near.all() & (bits == bits[:1]).all() & (sizes <= partition.capacity).all()
+
+
+def probe_intact(probe: Any, layout: Layout) -> Any:
+    """Whether the contributions have been through nothing that changes their meaning."""
+    xp = _namespace(probe)
+    probes = xp.asarray(probe).astype(np.float32).reshape(-1, len(_PROBE))
+    linear = set(layout.partial.values()) <= {"sum", "mean"}
+    expected = _PROBE[None] * (probes[:, :1] if linear else 1)
+    return (abs(probes - expected) <= abs(expected) / 64).all()
+
+
+def _places(partition: Partition) -> np.ndarray:
+    return np.arange(partition.capacity.bit_length(), dtype=np.int32)
+
+
+def _namespace(x: Any) -> Any:
+    return jnp if isinstance(x, jax.core.Tracer) else np

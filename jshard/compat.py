@@ -1,0 +1,47 @@
+"""Every difference between the JAX versions that jshard supports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any], Sequence[Any]]:
+    """Returns a jaxpr with its constant variables and their values.
+
+    JAX 0.10 wraps constants in a ``ClosedJaxpr``; later versions keep them on the ``Jaxpr``.
+    """
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return inner, inner.constvars, getattr(jaxpr, "consts", ())
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns how many of a scan's operands are constants and how many are carries."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def hoist_tracers(closed: Any) -> tuple[Any, list[Any]]:
+    """Returns a closed jaxpr that takes its traced constants as leading arguments, and those."""
+    jaxpr, constvars, consts = open_jaxpr(closed)
+    traced = {v: c for v, c in zip(constvars, consts) if isinstance(c, jax.core.Tracer)}
+    if not traced:
+        return closed, []
+    fixed = {v: c for v, c in zip(constvars, consts) if v not in traced}
+    info = jaxpr.debug_info.with_unknown_names()
+    arguments = [*traced, *jaxpr.invars]
+    opened = core.Jaxpr(list(fixed), arguments, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
+    return core.ClosedJaxpr(opened, list(fixed.values())), list(traced.values())
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under any of JAX's transformations."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def under_jit() -> bool:
+    """Whether the caller is being staged into a jaxpr."""
+    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()

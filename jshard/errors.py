@@ -1,0 +1,17 @@
+"""The errors and warnings that jshard raises."""
+
+
+class ShardAlignmentError(ValueError):
+    """Operands that must be split at the same boundaries are not."""
+
+
+class GatherWarning(UserWarning):
+    """A program puts a sharded dim whole on every device, under ``on_gather="warn"``."""
+
+
+class GatherError(RuntimeError):
+    """A program would put a sharded dim whole on every device, under ``on_gather="raise"``."""
+
+
+class RunTimeSizeError(ValueError, TypeError):
+    """Something needs, while tracing, a length that is known only at run time."""

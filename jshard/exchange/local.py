@@ -1,0 +1,160 @@
+"""Runs a function on each device's block, and tells it which rows it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jshard.exchange.scope import named_sizes, remember
+from jshard.layout import Layout, Merged, Partition
+
+
+def on_shards(
+    fn: Callable[..., Any], in_layouts: Sequence[Any], out_layouts: Any
+) -> Callable[..., Any]:
+    """``shard_map`` by layouts: ``fn`` takes and returns blocks, the result padded arrays.
+
+    ``in_layouts`` has an entry an argument, and each entry, like ``out_layouts``, is a ``Layout``
+    or a pytree of them. Only the mesh axes that the layouts use become manual, so a dim that XLA
+    splits over another axis, as under tensor parallelism, stays split. Under a pending reduction
+    the block is this device's contribution.
+    """
+    layouts = jax.tree.leaves((in_layouts, out_layouts))
+    used = {a for layout in layouts for a in layout.axes}
+    if not used:
+        return fn
+
+    def enter(layout: Layout, block: Any) -> Any:
+        return block.reshape(block.shape[: len(layout.partitions)]) if layout.partial else block
+
+    def leave(layout: Layout, block: Any) -> Any:
+        return block.reshape(block.shape + (1,) * len(layout.partial)) if layout.partial else block
+
+    def on_blocks(*blocks: Any) -> Any:
+        out = fn(*jax.tree.map(enter, tuple(in_layouts), blocks))
+        return jax.tree.map(leave, out_layouts, out)
+
+    def specs(tree: Any) -> Any:
+        return jax.tree.map(lambda layout: layout.stored_spec, tree)
+
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.shard_map(
+        on_blocks,
+        mesh=mesh,
+        in_specs=specs(tuple(in_layouts)),
+        out_specs=specs(out_layouts),
+        axis_names=used | {a for a, size in mesh.shape.items() if size == 1},
+        check_vma=False,
+    )
+
+
+def constrain(padded: jax.Array, layout: Layout) -> jax.Array:
+    """Tells XLA how the sharded dims are split, and leaves the other dims to it."""
+    if not layout.axes:
+        return padded
+    spec = [PartitionSpec.UNCONSTRAINED if e is None else e for e in layout.stored_spec]
+    return lax.with_sharding_constraint(padded, PartitionSpec(*spec))
+
+
+def all_sizes(partition: Partition) -> jax.Array | np.ndarray:
+    """Every shard's size, as an int32 array that is traced if the sizes are run-time data."""
+    if partition.name:
+        return named_sizes(partition.name)
+    return np.asarray(partition.sizes, np.int32)
+
+
+def all_offsets(partition: Partition) -> jax.Array | np.ndarray:
+    """Every shard's first global row, like `all_sizes`."""
+    sizes = all_sizes(partition)
+    return sizes.cumsum(dtype=np.int32) - sizes
+
+
+def pick(table: Any, axes: Sequence[str]) -> Any:
+    """Inside `on_shards`: this shard's entry of a table with one entry a shard of ``axes``.
+
+    Where a constant table of numbers is the same for all shards, that is a Python number.
+    """
+    if not isinstance(table, jax.Array):
+        table = np.asarray(table)
+        if table.ndim == 1 and (table == table[0]).all():
+            return table[0].item()
+        table = table.astype(np.int32) if table.dtype.kind == "i" else table
+    index = lax.axis_index(tuple(axes))
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def local_size(partition: Partition) -> Any:
+    """Inside `on_shards`: how many true rows this shard holds."""
+    return pick(all_sizes(partition), partition.axes)
+
+
+def local_offset(partition: Partition) -> Any:
+    """Inside `on_shards`: this shard's first global row."""
+    return pick(all_offsets(partition), partition.axes)
+
+
+def local_mask(partition: Partition) -> jax.Array:
+    """Inside `on_shards`: which of the block's ``capacity`` rows are true rows."""
+    if not isinstance(partition, Merged):
+        return lax.iota(np.int32, partition.capacity) < local_size(partition)
+    mask = jnp.ones((), bool)
+    for length, part in partition.parts:
+        mask = mask[..., None] & (local_mask(part) if part else jnp.ones(length, bool))
+    return mask.reshape(-1)
+
+
+def local_rows(partition: Partition) -> jax.Array:
+    """Inside `on_shards`: the global index of each row of the block; arbitrary in the padding."""
+    if not isinstance(partition, Merged):
+        return lax.iota(np.int32, partition.capacity) + local_offset(partition)
+    rows = jnp.zeros((), np.int32)
+    for length, part in partition.parts:
+        count = all_sizes(part).sum(dtype=np.int32) if part else length
+        rows = rows[..., None] * count + (local_rows(part) if part else lax.iota(np.int32, length))
+    return rows.reshape(-1)
+
+
+def per_row(fn: Callable[[Partition], jax.Array], partition: Partition) -> jax.Array:
+    """Outside `on_shards`: `local_mask` or `local_rows` of all shards, as one padded vector."""
+    layout = Layout(jax.sharding.get_abstract_mesh(), [partition.declared()])
+    return remember((fn, layout), lambda: on_shards(lambda: fn(partition), [], layout)())
+
+
+def where_rows(keep: jax.Array, dim: int, x: jax.Array, other: Any) -> jax.Array:
+    """``x`` where the vector ``keep`` holds along ``dim``, and ``other`` elsewhere."""
+    other = (
+        other
+        if np.ndim(other)
+        else lax.full(x.shape, np.asarray(other, x.dtype) if np.isscalar(other) else other, x.dtype)
+    )
+    return lax.select(lax.broadcast_in_dim(keep, x.shape, (dim,)), x, other)
+
+
+def fill_block(block: jax.Array, layout: Layout, fill: Any = 0) -> jax.Array:
+    """Inside `on_shards`: the block with ``fill`` in all its padding."""
+    for dim, partition in layout.sharded.items():
+        if partition.has_padding:
+            block = where_rows(local_mask(partition), dim, block, fill)
+    return block
+
+
+def shifted(block: jax.Array, dim: int, shifts: Any, axes: Sequence[str], rows: int) -> jax.Array:
+    """Inside `on_shards`: ``rows`` rows from row ``shifts[shard]`` on, with zeros past the ends."""
+    low, high = max(-min(shifts), 0), max(max(shifts) + rows - block.shape[dim], 0)
+    if low or high:
+        edges = [(low, high, 0) if d == dim else (0, 0, 0) for d in range(block.ndim)]
+        block = lax.pad(block, jnp.zeros((), block.dtype), edges)
+    return rows_from(block, dim, pick([s + low for s in shifts], axes), rows)
+
+
+def rows_from(block: jax.Array, dim: int, start: Any, rows: int) -> jax.Array:
+    """``rows`` rows of ``dim`` from ``start``, which is in range and may be traced."""
+    if isinstance(start, int):
+        return lax.slice_in_dim(block, start, start + rows, axis=dim)
+    return lax.dynamic_slice_in_dim(block, start, rows, dim, allow_negative_indices=False)

@@ -1,0 +1,154 @@
+"""The window exchange: each shard names the global rows that it needs, and gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import on_shards, pick, rows_from, shifted, where_rows
+from jshard.exchange.ring import permute
+from jshard.exchange.scope import remember
+from jshard.layout import Layout, Partition, schedule
+from jshard.layout.merged import runs
+from jshard.layout.schedule import Copy, Run
+
+
+class Window(NamedTuple):
+    """Shard ``i`` needs the global rows ``intervals[i]``, as ``[lo, hi)``, in ``width`` rows.
+
+    Row 0 of its block stands for global row ``starts[i]``, which is ``lo`` by default. An interval
+    may reach past either end of the dim, where a ``periodic`` window wraps.
+    """
+
+    intervals: tuple[tuple[int, int], ...]
+    width: int
+    periodic: bool = False
+    starts: tuple[int, ...] | None = None
+
+    def wanted(self, length: int) -> list[list[Run]]:
+        """Each shard's runs of rows, for a dim of ``length`` rows."""
+        starts = self.starts or [lo for lo, _ in self.intervals]
+        each = [(lo - start, lo, hi - lo) for start, (lo, hi) in zip(starts, self.intervals)]
+        return [schedule.wrapped(run, length) if self.periodic else [run] for run in each]
+
+    def partition(self, axes: Sequence[str]) -> Partition:
+        """Describes the fetched blocks, all of whose rows count as true rows."""
+        return Partition(axes, (self.width,) * len(self.intervals))
+
+
+def fetch(
+    padded: jax.Array, layout: Layout, dim: int, window: Window, fill: Any = 0
+) -> tuple[jax.Array, Layout]:
+    """Gives each shard its window of ``dim``, with ``fill`` wherever there is no true row.
+
+    Returns the padded array of the windows, and its layout. Fetch one dim after another to get
+    corners. The padding of other dims is passed along as it is. Fetching the same window of the
+    same array again, as a backward pass does, costs nothing.
+    """
+    held = layout.sharded[dim]
+    out = layout.with_partitions({dim: window.partition(held.axes)})
+    source = (padded, layout, window.wanted(held.length))
+    key = (id(padded), layout.declared(), dim, window, fill)
+    return remember(key, lambda: assemble([source], dim, out, fill), padded), out
+
+
+def fold(
+    windows: jax.Array, layout: Layout, dim: int, window: Window, owners: Partition
+) -> tuple[jax.Array, Layout]:
+    """The transpose of `fetch`: adds each row of the windows to the row of ``owners`` it is."""
+    plan = [c.reversed() for c in schedule.copies(owners, window.wanted(owners.length))]
+    out = layout.with_partitions({dim: owners})
+
+    def local(block: jax.Array) -> jax.Array:
+        return _deliver(None, block, dim, owners.capacity, owners.axes, plan, 0, add=True)
+
+    return on_shards(local, [layout], out)(windows), out
+
+
+def repartition(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Array:
+    """Moves the rows of ``dim`` that change owner under ``new``, which may use other mesh axes."""
+    return assemble([(padded, layout, runs(new))], dim, layout.with_partitions({dim: new}), 0)
+
+
+def assemble(
+    sources: Sequence[tuple[jax.Array, Layout, Sequence[Sequence[Run]]]],
+    dim: int,
+    out: Layout,
+    fill: Any,
+) -> jax.Array:
+    """Builds an array of layout ``out`` from rows of several, with ``fill`` everywhere else.
+
+    A source is a padded array, its layout, and the runs of its rows that each shard wants.
+    """
+    new = out.sharded[dim]
+    plans = []
+    for _, layout, wanted in sources:
+        held = layout.sharded[dim]
+        plan = schedule.copies(held, wanted)
+        plans.append(schedule.across_axes(plan, held.axes, new.axes, out.mesh.shape))
+
+    def local(*blocks: jax.Array) -> jax.Array | None:
+        result = None
+        # The first source is written in one pass and the others in place, so the largest leads.
+        for block, (axes, plan) in sorted(zip(blocks, plans), key=lambda s: -s[0].shape[dim]):
+            result = _deliver(result, block, dim, new.capacity, axes, plan, fill)
+        return result
+
+    return on_shards(local, [s[1] for s in sources], out)(*(s[0] for s in sources))
+
+
+def _deliver(
+    into: jax.Array | None,
+    block: jax.Array,
+    dim: int,
+    width: int,
+    axes: Sequence[str],
+    plan: Sequence[Copy],
+    fill: Any,
+    add: bool = False,
+) -> jax.Array:
+    """Carries out the copies from ``block``, writing to ``into`` or to a new block of ``fill``."""
+    devices = lax.axis_size(tuple(axes))
+    for copies in schedule.rounds(plan, devices):
+        message, begins = block, [c.source for c in copies]
+        rows = max(c.count for c in copies)
+        if copies[0].sender != copies[0].receiver:
+            # A slice must stay inside the block, so a short copy may start inside its message.
+            cuts = [min(c.source, block.shape[dim] - rows) for c in copies]
+            start = pick(_table(devices, [c.sender for c in copies], cuts), axes)
+            pairs = [(c.sender, c.receiver) for c in copies]
+            message = permute(rows_from(block, dim, start, rows), axes, pairs)
+            begins = [c.source - cut for c, cut in zip(copies, cuts)]
+        rows = width if into is None else rows
+        receivers = [c.receiver for c in copies]
+        places = [min(c.target, width - rows) for c in copies]
+        firsts = [c.target - place for c, place in zip(copies, places)]
+        shifts = _table(devices, receivers, [b - f for b, f in zip(begins, firsts)])
+        patch = shifted(message, dim, shifts, axes, rows)
+        first = pick(_table(devices, receivers, firsts), axes)
+        counts = _table(devices, receivers, [c.count for c in copies], default=0)
+        row = lax.iota(np.int32, rows) - first
+        keep = (row >= 0) & (row < pick(counts, axes))
+        if into is None:
+            into = patch if min(counts) == rows else where_rows(keep, dim, patch, fill)
+            continue
+        place = pick(_table(devices, receivers, places), axes)
+        old = rows_from(into, dim, place, rows)
+        patch = where_rows(keep, dim, old + patch if add else patch, old)
+        into = lax.dynamic_update_slice_in_dim(into, patch, place, dim)
+    if into is None:
+        return jnp.full((*block.shape[:dim], width, *block.shape[dim + 1 :]), fill, block.dtype)
+    return into
+
+
+def _table(
+    devices: int, at: Sequence[int], values: Sequence[int], default: int | None = None
+) -> list[int]:
+    """One entry a device. Idle devices repeat the first, so that equal entries stay static."""
+    given = dict(zip(at, values))
+    return [given.get(i, values[0] if default is None else default) for i in range(devices)]

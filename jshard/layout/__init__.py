@@ -1,0 +1,7 @@
+"""Where the rows of an array live: metadata and interval arithmetic, with no arrays."""
+
+from jshard.layout.layout import Layout
+from jshard.layout.merged import Merged
+from jshard.layout.partition import Dynamic, Partition, balanced_sizes
+
+__all__ = ["Dynamic", "Layout", "Merged", "Partition", "balanced_sizes"]

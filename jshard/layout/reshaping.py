@@ -1,0 +1,96 @@
+"""Which dims a reshape merges and splits, and where their rows then lie."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jshard.layout.merged import Merged, Part, merge
+from jshard.layout.partition import Partition
+
+Group = tuple[range, range]
+
+
+def groups(old: Sequence[Any], new: Sequence[Any]) -> list[Group]:
+    """The shortest runs of dims, before and after, that hold the same elements.
+
+    A dim of length 1 that has no partner is a group of its own.
+    """
+    found = []
+    i = j = 0
+    while i < len(old) or j < len(new):
+        counts = itertools.product(range(len(old) - i + 1), range(len(new) - j + 1))
+        m, n = min(
+            (
+                c
+                for c in counts
+                if any(c) and math.prod(old[i:][: c[0]]) == math.prod(new[j:][: c[1]])
+            ),
+            key=lambda c: (c != (1, 1), sum(c), c[1]),
+        )
+        found.append((range(i, i + m), range(j, j + n)))
+        i, j = i + m, j + n
+    return found
+
+
+def unmerge(flat: Partition, lengths: Sequence[Any]) -> list[Partition | None]:
+    """Partitions for the dims of ``lengths`` that a dim with partition ``flat`` is split into.
+
+    Where the boundaries allow, merging them gives ``flat`` again. Otherwise each boundary moves to
+    the nearest one that does.
+    """
+    if len(lengths) == 1:
+        return [flat]
+    if isinstance(flat, Merged):
+        if regrouped := _regroup(list(flat.parts), lengths):
+            return regrouped
+        flat = flat.balanced()
+    lead = next((d for d, n in enumerate(lengths) if n != 1), 0)
+    dim, partition = lead, _divided(flat, math.prod(lengths[lead + 1 :]))
+    if partition.capacity * math.prod(lengths[lead + 1 :]) > 2 * flat.capacity:
+        # Too few rows to go round: splitting this dim would pile the data on a few devices.
+        dim = max(range(lead, len(lengths)), key=lambda d: min(lengths[d], flat.shards))
+        partition = partition if dim == lead else flat.balanced(lengths[dim])
+    return [partition if d == dim else None for d in range(len(lengths))]
+
+
+def _divided(partition: Partition, inner: int) -> Partition:
+    """The partition of the outer dim, when each of its rows is ``inner`` rows of ``partition``."""
+    if inner == 1:
+        return partition
+    bounds = [(b + inner // 2) // inner for b in partition.bounds]
+    sizes = [hi - lo for lo, hi in itertools.pairwise(bounds)]
+    return partition.derive(sizes, max(*sizes, partition.capacity // inner, 1))
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """``a / b`` if that is known to be whole, else ``None``. Either may be symbolic."""
+    try:
+        return a // b if a % b == 0 else None
+    except core.InconclusiveDimensionOperation:
+        return None
+
+
+def _regroup(parts: list[Part], lengths: Sequence[Any]) -> list[Partition | None] | None:
+    """Deals the parts of a merged dim out to ``lengths``, if no row has to move for that."""
+    partitions = []
+    for length in lengths:
+        taken: list[Part] = []
+        while length != 1:
+            n, p = parts.pop(0)
+            if (left := _quotient(length, n)) is not None:
+                taken.append((n, p))
+                length = left
+                continue
+            inner = _quotient(n, length)
+            if inner is None or (p and any(s % inner for s in (*p.sizes, p.capacity))):
+                return None
+            taken.append((length, p and _divided(p, inner)))
+            parts.insert(0, (inner, None))
+            length = 1
+        partitions.append(merge(taken))
+    return None if parts else partitions

@@ -1,0 +1,167 @@
+"""Checks attention's arguments at their logical shapes, and puts them in the kernel's form."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.ops.attention.operands import Arrays, Options
+from jshard.ops.attention.passes import BLOCK_KERNELS
+
+# Wider than any sequence, and narrow enough to add to a position in int32.
+_NO_BOUND = 2**30
+
+
+def _with_rank(x: jax.Array, ndim: int) -> jax.Array:
+    return lax.expand_dims(x, range(ndim - x.ndim)) if x.ndim < ndim else x
+
+
+def inputs(query: Any, key: Any, value: Any) -> Arrays:
+    """The three as `[*batch, length, heads, features]`, with at least one batch dim."""
+    given = {"query": jnp.asarray(query), "key": jnp.asarray(key), "value": jnp.asarray(value)}
+    shapes = ", ".join(f"{name} {x.shape}" for name, x in given.items())
+    if min(x.ndim for x in given.values()) < 3:
+        raise ValueError(f"attention takes [*batch, length, heads, features], got {shapes}.")
+    dtypes = {x.dtype for x in given.values()}
+    if len(dtypes) > 1 or not jnp.issubdtype(dtypes.pop(), jnp.floating):
+        found = ", ".join(f"{name} {x.dtype}" for name, x in given.items())
+        raise ValueError(f"attention needs one floating dtype, got {found}. Cast with astype.")
+    ndim = max(4, *(x.ndim for x in given.values()))
+    x = {name: _with_rank(a, ndim) for name, a in given.items()}
+    q, k, v = (a.shape for a in x.values())
+    if k[:-1] != v[:-1]:
+        raise ValueError(f"key and value must have the same batch, length and heads, got {shapes}.")
+    if q[:-3] != k[:-3] or q[-1] != k[-1]:
+        raise ValueError(f"query and key must have the same batch and features, got {shapes}.")
+    if k[-2] == 0 or q[-2] % k[-2]:
+        raise ValueError(
+            f"The query's {q[-2]} heads must be a multiple of the key's {k[-2]}, got {shapes}."
+        )
+    return x
+
+
+def broadcasting(name: str, given: Any, kind: Any, shape: tuple[Any, ...], dims: str) -> jax.Array:
+    """`given` at the rank of `shape`, to which it must broadcast, with a dtype of `kind`."""
+    x = jnp.asarray(given)
+    if not jnp.issubdtype(x.dtype, kind):
+        hint = "Pass an additive mask as bias." if name == "mask" else "Cast it with astype."
+        raise ValueError(f"{name} must have a {kind.__name__} dtype, got {x.dtype}. {hint}")
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+        raise ValueError(f"{name} must broadcast to {dims} = {shape}, got shape {x.shape}.")
+    return _with_rank(x, len(shape))
+
+
+def masking(x: Arrays, bias: Any, mask: Any, query_lengths: Any, key_lengths: Any) -> Arrays:
+    *batch, queries, heads, _ = x["query"].shape
+    pairs = (*batch, heads, queries, x["key"].shape[-3]), "[*batch, heads, queries, keys]"
+    found = {}
+    if bias is not None:
+        bias = jnp.asarray(bias)
+        if jnp.isdtype(bias.dtype, ("bool", "integral")):
+            bias = bias.astype(jnp.float32)
+        found["bias"] = broadcasting("bias", bias, jnp.floating, *pairs)
+    if mask is not None:
+        found["mask"] = broadcasting("mask", mask, jnp.bool, *pairs)
+    for operand, name, given in (
+        ("query_lengths", "query_seq_lengths", query_lengths),
+        ("key_lengths", "key_value_seq_lengths", key_lengths),
+    ):
+        if given is not None:
+            lengths = broadcasting(name, given, jnp.integer, tuple(batch), "[*batch]")
+            found[operand] = lengths.astype(jnp.int32)
+    return found
+
+
+def segments(x: Arrays, ids: Any) -> Arrays:
+    if ids is None:
+        return {}
+    pair = ids if isinstance(ids, tuple) else (ids, ids)
+    if len(pair) != 2:
+        raise ValueError(
+            f"segment_ids must be an array or a pair (query ids, key ids), got {len(pair)} items."
+        )
+    found = {}
+    for side, given in zip(("query", "key"), pair, strict=True):
+        shape = x[side].shape[:-2]
+        ours = broadcasting("segment_ids", given, jnp.integer, shape, f"[*batch, {side} length]")
+        if ours.shape[-1] != shape[-1]:
+            raise ValueError(
+                f"segment_ids needs an id for each of the {side}'s {shape[-1]} rows, got shape "
+                f"{jnp.shape(given)}."
+            )
+        found[f"{side}_segments"] = ours
+    return found
+
+
+def dropout(x: Arrays, rng: Any, broadcast: bool) -> Arrays:
+    """The "seed", and the "stream" that numbers the heads as flax's dropout mask does."""
+    if rng is None:
+        raise ValueError("dropout_rate needs dropout_rng. Pass a key such as jax.random.key(0).")
+    if not jnp.issubdtype(jnp.asarray(rng).dtype, jax.dtypes.prng_key):
+        rng = jax.random.wrap_key_data(rng)
+    if rng.shape:
+        raise ValueError(f"dropout_rng must be one key, got shape {rng.shape}. Use jax.vmap.")
+    if jax.random.key_impl(rng) == "threefry2x32":
+        seed = jax.random.key_data(rng)
+    else:
+        seed = jax.random.bits(rng, (2,), jnp.uint32)
+    *batch, _, heads, _ = x["query"].shape
+    shape = (1,) * (len(batch) + 1) if broadcast else (*batch, heads)
+    stream = jnp.zeros(shape, jnp.uint32)
+    for dim, length in enumerate(shape):
+        index = lax.broadcasted_iota(jnp.uint32, shape, dim)
+        stream = stream * jnp.asarray(length, jnp.uint32) + index
+    return {"seed": _with_rank(seed, len(shape)), "stream": stream}
+
+
+def _window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:
+    pair = size if isinstance(size, tuple | list) else (size, size)
+    if size is None:
+        pair = (_NO_BOUND, _NO_BOUND)
+    if len(pair) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in pair):
+        raise ValueError(
+            "local_window_size must be a non-negative integer or a pair (left, right) of them, "
+            f"got {size!r}."
+        )
+    before, after = (operator.index(n) if n < _NO_BOUND else None for n in pair)
+    return before, 0 if is_causal else after
+
+
+def options(
+    x: Arrays,
+    scale: Any,
+    is_causal: bool,
+    window: Any,
+    rate: Any,
+    precision: Any,
+    implementation: str | None,
+) -> Options:
+    dtype = x["query"].dtype
+    if implementation not in (None, *BLOCK_KERNELS):
+        raise ValueError(
+            f"Unknown implementation {implementation!r}. Use None or one of {tuple(BLOCK_KERNELS)}."
+        )
+    if isinstance(rate, jax.core.Tracer) or not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be a Python number in [0, 1), got {rate!r}.")
+    dtypes = {"cudnn": ("bfloat16", "float16"), "pallas": ("bfloat16", "float32")}
+    if dtype.name not in dtypes.get(implementation or "xla", [dtype.name]):
+        raise ValueError(
+            f"implementation={implementation!r} takes {' or '.join(dtypes[str(implementation)])}, "
+            f"got {dtype}. Cast the inputs, or use implementation='xla'."
+        )
+    if implementation == "cudnn" and rate:
+        raise ValueError(
+            f"implementation='cudnn' has no dropout that is the same in every layout, got "
+            f"dropout_rate={rate}. Use implementation='xla'."
+        )
+    return Options(
+        1 / math.sqrt(max(1, x["query"].shape[-1])) if scale is None else float(scale),
+        *_window(window, is_causal),
+        dropout_rate=float(rate),
+        precision=tuple(precision) if isinstance(precision, list) else precision,
+        implementation=implementation or "xla",
+    )

@@ -1,0 +1,157 @@
+"""Attention between one block of queries and one block of keys, in plain JAX.
+
+Each pass adds a block's share to running sums, so that the blocks can come in any order. Scores
+are laid out keys by queries: three of the backward pass's products then read them untransposed.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.ops.attention.operands import Arrays, Options, Place, accumulator_dtype
+from jshard.ops.attention.tiles import Columns, Rows, Step, sweep
+
+# Takes the operands, the running sums, the place and the options. Returns the new sums.
+BlockKernel = Callable[[Arrays, Arrays, Place, Options], Arrays]
+
+
+class _Products:
+    """The three matrix products of a query tile, summed in float32 or wider."""
+
+    def __init__(self, rows: Rows, platform: str):
+        self.options = rows.options
+        self.sum_dtype = accumulator_dtype(rows.x["query"].dtype)
+        # CPUs multiply narrow floats slower than they widen them.
+        self.dtype = self.sum_dtype if platform == "cpu" else rows.x["query"].dtype
+
+    def _dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(
+            a.astype(self.dtype),
+            b.astype(self.dtype),
+            precision=self.options.precision,
+            preferred_element_type=self.sum_dtype,
+        )
+
+    def against(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """`[d, g, t]` gives the product that takes `[s, d]` to `[s, g, t]`."""
+        right = _merge(of_queries).astype(self.dtype)
+        return lambda x: self._dot(x, right).reshape(*x.shape[:-1], *of_queries.shape[-2:])
+
+    def onto(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """`[d, g, t]` gives the product that takes `[s, g, t]` to `[s, d]`."""
+        right = _merge(of_queries).mT.astype(self.dtype)
+        return lambda weights: self._dot(_merge(weights), right)
+
+    def over_keys(self, weights: jax.Array, of_keys: jax.Array) -> jax.Array:
+        """`[s, g, t]` and `[s, d]` give `[d, g, t]`."""
+        product = self._dot(of_keys.mT, _merge(weights))
+        return product.reshape(*product.shape[:-1], *weights.shape[-2:])
+
+
+def _merge(x: jax.Array) -> jax.Array:
+    return lax.collapse(x, -2)
+
+
+def _scores(products: jax.Array, columns: Columns) -> jax.Array:
+    scores = products * columns.rows.options.scale
+    if "bias" in columns.rows.x:
+        scores += columns.read("bias").astype(scores.dtype)
+    return jnp.where(columns.allowed(), scores, -jnp.inf)
+
+
+def _spread(x: jax.Array) -> jax.Array:
+    return x[..., None, :, :]
+
+
+def reciprocal(total: jax.Array) -> jax.Array:
+    """`1 / total`, but 0 for a row that attends to nothing."""
+    return jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
+
+
+def _block_kernel(begin: Callable[[Rows, _Products], Step]) -> BlockKernel:
+    """Makes a pass over a block from what it does with one tile of queries."""
+
+    def on(platform: str, options: Options, x: Arrays, sums: Arrays, place: Place) -> Arrays:
+        def begin_rows(rows: Rows) -> Step:
+            return begin(rows, _Products(rows, platform))
+
+        return sweep(begin_rows, x, sums, place, options, platform)
+
+    def kernel(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+        cpu, other = (functools.partial(on, name, options) for name in ("cpu", "accelerator"))
+        return lax.platform_dependent(x, sums, place, cpu=cpu, default=other)
+
+    kernel.__name__ = f"attention_{begin.__name__}"
+    return jax.jit(kernel, static_argnums=3)
+
+
+@_block_kernel
+def forward(rows: Rows, dot: _Products) -> Step:
+    """One step of the online softmax: updates "peak", "total" and the undivided "out"."""
+    with_query = dot.against(rows["query"])
+
+    def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
+        scores = _scores(with_query(columns["key"]), columns)
+        peak = jnp.maximum(old["peak"], scores.max(-3))
+        weights = jnp.exp(scores - _spread(peak))
+        decay = jnp.exp(old["peak"] - peak)
+        part = dot.over_keys(columns.dropout()(weights), columns["value"])
+        total = old["total"] * decay + weights.sum(-3)
+        return {"out": old["out"] * _spread(decay) + part, "peak": peak, "total": total}, {}
+
+    return step
+
+
+@_block_kernel
+def tangent(rows: Rows, dot: _Products) -> Step:
+    """Adds to "d_out", given any of "d_query", "d_key", "d_value" and "d_bias"."""
+    given, scale = rows.x.keys(), rows.options.scale
+    with_query = dot.against(rows["query"])
+    with_d_query = dot.against(rows["d_query"]) if "d_query" in given else None
+    out, peak, share = rows["out"], rows["peak"], reciprocal(rows["total"])
+
+    def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
+        key, drop = columns["key"], columns.dropout()
+        weights = jnp.exp(_scores(with_query(key), columns) - _spread(peak))
+        d_scores = jnp.zeros_like(weights)
+        if with_d_query:
+            d_scores += with_d_query(key) * scale
+        if "d_key" in given:
+            d_scores += with_query(columns["d_key"]) * scale
+        if "d_bias" in given:
+            d_scores += jnp.where(columns.allowed(), columns.read("d_bias"), 0).astype(peak.dtype)
+        d_weights = weights * d_scores
+        part = dot.over_keys(drop(d_weights), columns["value"])
+        part -= _spread(d_weights.sum(-3)) * out.astype(part.dtype)
+        if "d_value" in given:
+            part += dot.over_keys(drop(weights), columns["d_value"])
+        return {"d_out": old["d_out"] + part * _spread(share)}, {}
+
+    return step
+
+
+@_block_kernel
+def backward(rows: Rows, dot: _Products) -> Step:
+    """Adds to any of "d_query", "d_key", "d_value" and "d_bias", given "d_out"."""
+    query, peak, scale = rows["query"], rows["peak"], rows.options.scale
+    # Dividing the cotangent by the total spares dividing every weight.
+    d_out = rows["d_out"].astype(peak.dtype) * _spread(reciprocal(rows["total"]))
+    mean = (d_out * rows["out"].astype(peak.dtype)).sum(-3)
+    with_query, with_d_out = dot.against(query), dot.against(d_out)
+    onto_query, onto_d_out = dot.onto(query), dot.onto(d_out)
+
+    def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
+        key, drop = columns["key"], columns.dropout()
+        weights = jnp.exp(_scores(with_query(key), columns) - _spread(peak))
+        d_scores = weights * (drop(with_d_out(columns["value"])) - _spread(mean))
+        d_query = dot.over_keys(d_scores, key) * scale
+        return {name: a + d_query for name, a in old.items()}, {
+            "d_key": onto_query(d_scores) * scale,
+            "d_value": onto_d_out(drop(weights)),
+            "d_bias": d_scores,
+        }
+
+    return step

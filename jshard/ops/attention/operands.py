@@ -1,0 +1,93 @@
+"""What attention's kernels are given: the arrays' dims by name, and the static options.
+
+Every array has the same leading batch dims, then the dims that `DIMS` lists for its name:
+
+    t  queries            k  key heads                   d  query and key features
+    s  keys               g  query heads per key head    e  value features
+
+Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias or a mask.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Arrays = dict[str, jax.Array]
+Dim = int | str  # a batch dim's position, or a letter
+
+DIMS = {
+    "query": "tkgd",
+    "key": "skd",
+    "value": "ske",
+    "bias": "kgts",
+    "mask": "kgts",
+    "query_segments": "t",
+    "key_segments": "s",
+    "query_lengths": "",
+    "key_lengths": "",
+    # The dropout key's two words, and each head's number in the flattened weights.
+    "seed": "w",
+    "stream": "kg",
+    "out": "tkge",
+    # A row's largest score and its sum of exp(score - peak). One log-sum-exp would lose the
+    # sum to rounding under a bias such as -1e9, and with it the gradient's scale.
+    "peak": "tkg",
+    "total": "tkg",
+    # How many of a block's first rows count: neither padding nor past the sequence's length.
+    "query_limit": "kg",
+    "key_limit": "k",
+}
+DIFFERENTIABLE = ("query", "key", "value", "bias")
+# "d_" marks a tangent or a cotangent.
+DIMS |= {f"d_{name}": DIMS[name] for name in (*DIFFERENTIABLE, "out")}
+
+
+def dims_of(name: str, ndim: int) -> tuple[Dim, ...]:
+    """The names of all the dims of the array `name`."""
+    return (*range(ndim - len(DIMS[name])), *DIMS[name])
+
+
+def accumulator_dtype(dtype: Any) -> Any:
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def empty_softmax(x: Arrays) -> Arrays:
+    """The running sums of the online softmax before any key."""
+    rows, dtype = x["query"].shape[:-1], accumulator_dtype(x["query"].dtype)
+    return {
+        "out": jnp.zeros((*rows, x["value"].shape[-1]), dtype),
+        "peak": jnp.full(rows, jnp.finfo(dtype).min, dtype),
+        "total": jnp.zeros(rows, dtype),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments. Query `t` sees keys `t - before` to `t + after`; None is no bound."""
+
+    scale: float
+    before: int | None = None
+    after: int | None = None
+    dropout_rate: float = 0.0
+    precision: jax.lax.PrecisionLike = None
+    implementation: str = "xla"
+
+    def in_window(self, ahead: jax.Array) -> Any:
+        """Whether a key that lies `ahead` of its query by so many rows is in its window."""
+        inside: Any = True
+        if self.before is not None:
+            inside &= ahead >= -self.before
+        if self.after is not None:
+            inside &= ahead <= self.after
+        return inside
+
+
+class Place(NamedTuple):
+    """Where a block of queries and a block of keys lie in their whole sequences."""
+
+    query_offset: Any
+    key_offset: Any
+    query_length: Any
+    key_length: Any

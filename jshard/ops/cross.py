@@ -1,0 +1,59 @@
+"""The cross product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.primitive import batch_at_front
+
+# Takes two arrays of one shape and dtype, with the three components last.
+cross_p = core.Primitive("jshard_cross")
+
+
+@accepts_shard_arrays
+def cross(a: Any, b: Any, axis: int = -1) -> Any:
+    """``jnp.cross`` of the vectors along ``axis``, each computed on the device that holds it.
+
+    ``a`` and ``b`` broadcast, and must then be aligned; either may be a plain array. The vectors
+    have 3 components, or 2, which stand for a zero third one.
+
+    >>> a = jshard.shard(np.tile([1.0, 0.0, 0.0], (17, 1)), rows)
+    >>> jshard.ops.cross(a, np.array([0.0, 1.0, 0.0]))[16]
+    Array([0., 0., 1.], dtype=float32)
+    """
+    dtype = jnp.result_type(jnp.asarray(a), jnp.asarray(b))
+    vectors = [jnp.moveaxis(jnp.asarray(x, dtype), axis, -1) for x in (a, b)]
+    counts = [x.shape[-1] for x in vectors]
+    if not set(counts) <= {2, 3}:
+        raise ValueError(
+            f"cross needs 2 or 3 components along axis {axis}, got shapes {jnp.shape(a)} and "
+            f"{jnp.shape(b)}. Pass the `axis` that holds the components."
+        )
+    spatial = [
+        x if n == 3 else jnp.concatenate([x, jnp.zeros_like(x[..., :1])], -1)
+        for x, n in zip(vectors, counts)
+    ]
+    product = cross_p.bind(*jnp.broadcast_arrays(*spatial))
+    return product[..., 2] if counts == [2, 2] else jnp.moveaxis(product, -1, axis)
+
+
+def cross_blocks(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The kernel on one device."""
+    (a0, a1, a2), (b0, b1, b2) = jnp.unstack(a, axis=-1), jnp.unstack(b, axis=-1)
+    return jnp.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], -1)
+
+
+cross_p.def_impl(jax.jit(cross_blocks))
+cross_p.def_abstract_eval(lambda a, b: (a if any(a.sharding.spec) else b).update(weak_type=False))
+mlir.register_lowering(cross_p, mlir.lower_fun(cross_blocks, multiple_results=False))
+ad.defbilinear(cross_p, lambda ct, a, b: cross_p.bind(b, ct), lambda ct, a, b: cross_p.bind(ct, a))
+batching.primitive_batchers[cross_p] = lambda args, dims: (
+    cross_p.bind(*batch_at_front(args, dims)),
+    0,
+)

@@ -1,0 +1,228 @@
+"""`na1d`, `na2d` and `na3d`: checks at logical shapes, then one primitive."""
+
+import numbers
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.neighborhood.local import Inputs, Spec
+from jshard.ops.neighborhood.primitives import KERNEL
+from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
+
+Implementation = Literal["xla", "pallas", "cudnn"] | None
+
+
+@accepts_shard_arrays
+def na1d(
+    query: Any,
+    key: Any,
+    value: Any,
+    kernel_size: PerDim,
+    stride: PerDim = 1,
+    dilation: PerDim = 1,
+    is_causal: PerDimFlag = False,
+    scale: Any = None,
+    additional_keys: Any = None,
+    additional_values: Any = None,
+    *,
+    periodic: PerDimFlag = False,
+    key_mask: Any = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Neighborhood attention over `[batch, length, heads, dim]`. `na2d` explains the arguments.
+
+    >>> x = jnp.ones((1, 17, 2, 8))
+    >>> jshard.ops.na1d(x, x, x, kernel_size=5, is_causal=True).shape
+    (1, 17, 2, 8)
+    """
+    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    window = kernel_size, stride, dilation, is_causal, periodic
+    return _checked_call(1, inputs, window, scale, key_mask, implementation)
+
+
+@accepts_shard_arrays
+def na2d(
+    query: Any,
+    key: Any,
+    value: Any,
+    kernel_size: PerDim,
+    stride: PerDim = 1,
+    dilation: PerDim = 1,
+    is_causal: PerDimFlag = False,
+    scale: Any = None,
+    additional_keys: Any = None,
+    additional_values: Any = None,
+    *,
+    periodic: PerDimFlag = False,
+    key_mask: Any = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Neighborhood attention on a grid: each query attends to a window of keys around it.
+
+    The semantics are NATTEN's. Batch, spatial and head dims may be sharded, alike in query, key and
+    value; only the halo of keys and values moves. Window arguments take one value or one a dim.
+
+    Args:
+        query: `[batch, rows, columns, heads, dim]`.
+        key: `[batch, rows, columns, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        value: `[batch, rows, columns, kv_heads, value_dim]`.
+        kernel_size: The window's keys, at least 2. At an edge the window shifts inward.
+        stride: How many consecutive queries share a window. The output does not shrink.
+        dilation: The step between a window's keys. `kernel_size * dilation` must fit in the dim.
+        is_causal: Whether the window ends at the query.
+        scale: Multiplies the scores; `dim ** -0.5` by default. It may be a traced scalar.
+        additional_keys: `[batch, count, kv_heads, dim]`, seen by every query in the same softmax.
+        additional_values: `[batch, count, kv_heads, value_dim]`.
+        periodic: Whether the window wraps around the dim and does not shift.
+        key_mask: Booleans that broadcast to `[batch, rows, columns]`. Keys and values under False
+            are ignored, even if NaN. A query left with no key gives zeros.
+        implementation: "xla" (the default), "pallas" for TPUs or "cudnn" for NVIDIA GPUs.
+
+    Returns:
+        `[batch, rows, columns, heads, value_dim]`, split like the query.
+
+    >>> grid = NamedSharding(mesh, P(None, "x"))
+    >>> x = jshard.shard(np.ones((1, 17, 12, 2, 8)), grid, sizes=(5, 0, 9, 3))
+    >>> jshard.ops.na2d(x, x, x, kernel_size=7, periodic=(False, True)).sizes(1)
+    (5, 0, 9, 3)
+    """
+    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    window = kernel_size, stride, dilation, is_causal, periodic
+    return _checked_call(2, inputs, window, scale, key_mask, implementation)
+
+
+@accepts_shard_arrays
+def na3d(
+    query: Any,
+    key: Any,
+    value: Any,
+    kernel_size: PerDim,
+    stride: PerDim = 1,
+    dilation: PerDim = 1,
+    is_causal: PerDimFlag = False,
+    scale: Any = None,
+    additional_keys: Any = None,
+    additional_values: Any = None,
+    *,
+    periodic: PerDimFlag = False,
+    key_mask: Any = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Neighborhood attention over `[batch, x, y, z, heads, dim]`. `na2d` explains the arguments.
+
+    >>> video = jnp.ones((1, 4, 6, 6, 2, 8))
+    >>> jshard.ops.na3d(video, video, video, 3, is_causal=(True, False, False)).shape
+    (1, 4, 6, 6, 2, 8)
+    """
+    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    window = kernel_size, stride, dilation, is_causal, periodic
+    return _checked_call(3, inputs, window, scale, key_mask, implementation)
+
+
+def _checked_call(
+    rank: int, inputs: Inputs, window: Any, scale: Any, key_mask: Any, implementation: Any
+) -> Any:
+    op = f"na{rank}d"
+    _check_shapes(op, rank, inputs)
+    windows = make_windows(op, inputs.query.shape[1:-2], *window)
+    dtype = _common_dtype(op, inputs)
+    check_implementation(op, implementation)
+    if implementation == "cudnn" and dtype not in (jnp.bfloat16, jnp.float16):
+        raise ValueError(
+            f"{op}: implementation='cudnn' takes bfloat16 or float16, not {dtype}. Cast the "
+            "operands, or use implementation='xla'."
+        )
+    if key_mask is not None:
+        _check_key_mask(op, key_mask, inputs.key.shape[:-2])
+    if scale is None:
+        scale = max(inputs.query.shape[-1], 1) ** -0.5
+    if np.ndim(scale) != 0:
+        raise ValueError(
+            f"{op}: scale must be a scalar, but has shape {np.shape(scale)}. To scale each head "
+            "differently, multiply the query."
+        )
+    static = isinstance(scale, numbers.Real)
+    spec = Spec(windows, float(scale) if static else 1.0, implementation or "xla")
+    return _attend(inputs, key_mask, None if static else scale, spec=spec, dtype=dtype)
+
+
+def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any) -> Any:
+    query, key, value, *additional = jax.tree.map(lambda x: jnp.asarray(x, dtype), inputs)
+    shape = (*query.shape[:-1], value.shape[-1])
+    if 0 in shape:
+        return jnp.zeros(shape, dtype)
+    if scale is not None:
+        query = (query * scale).astype(dtype)
+    kv_heads = key.shape[-2]
+    query = query.reshape(*key.shape[:-1], query.shape[-2] // kv_heads, query.shape[-1])
+    additional = [
+        jnp.broadcast_to(x, (shape[0], *x.shape[1:]))
+        for x in additional
+        if x is not None and x.shape[1]
+    ]
+    operands = Inputs(query, key, value, *additional)._asdict()
+    if key_mask is not None:
+        operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
+    return KERNEL(operands, spec=spec).reshape(shape)
+
+
+def check_implementation(op: str, implementation: Any) -> None:
+    if implementation not in (None, "xla", "pallas", "cudnn"):
+        raise ValueError(
+            f"{op}: unknown implementation {implementation!r}. Use 'xla', 'pallas' or 'cudnn'."
+        )
+
+
+def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:
+    query, key, value = (x.shape for x in inputs[:3])
+    for name, shape in zip(Inputs._fields, (query, key, value)):
+        if len(shape) != rank + 3:
+            raise ValueError(
+                f"{op}: {name} has shape {shape}, but must have {rank + 3} dims: "
+                f"[batch, {rank} spatial, heads, dim]. Add a batch or head dim of length 1."
+            )
+    if query[:-2] != key[:-2] or query[-1] != key[-1] or key[:-1] != value[:-1] or not key[-1]:
+        raise ValueError(
+            f"{op}: query {query}, key {key} and value {value} do not fit. All need the same batch "
+            "and spatial dims, query and key the same nonzero last dim, and key and value the "
+            "same heads."
+        )
+    if not key[-2] or query[-2] % key[-2]:
+        raise ValueError(
+            f"{op}: the query's {query[-2]} heads must be a multiple of the key's {key[-2]}."
+        )
+    if (inputs.additional_keys is None) != (inputs.additional_values is None):
+        raise ValueError(f"{op}: give both additional_keys and additional_values, or neither.")
+    if inputs.additional_keys is None:
+        return
+    count = inputs.additional_keys.shape[1:2]
+    for name, x, like in zip(Inputs._fields[3:], inputs[3:], (key, value)):
+        expected = (like[0], *count, *like[-2:])
+        if x.shape not in (expected, (1, *expected[1:])):
+            raise ValueError(
+                f"{op}: {name} has shape {x.shape}, but must be [batch, count, kv_heads, dim], "
+                f"here {expected}."
+            )
+
+
+def _common_dtype(op: str, inputs: Inputs) -> Any:
+    dtype = jnp.result_type(*(x.dtype for x in inputs if x is not None))
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{op}: the operands are {dtype}. Cast them to a floating-point dtype.")
+    return dtype
+
+
+def _check_key_mask(op: str, key_mask: Any, shape: tuple[int, ...]) -> None:
+    if key_mask.dtype != bool:
+        raise TypeError(
+            f"{op}: key_mask is {key_mask.dtype}. Give booleans, True for the keys that count."
+        )
+    pairs = zip(reversed(key_mask.shape), reversed(shape))
+    if key_mask.ndim > len(shape) or any(n not in (1, full) for n, full in pairs):
+        raise ValueError(
+            f"{op}: key_mask has shape {key_mask.shape}, which does not broadcast to the key's "
+            f"batch and spatial dims, {shape}."
+        )

@@ -1,0 +1,244 @@
+"""Neighborhood attention on one device's queries, and its keys with their halo.
+
+A loop takes a chunk of tiles at a time, so temp memory does not grow with the block.
+"""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.ops.neighborhood import tile_xla
+from jshard.ops.neighborhood.tiling import (
+    Chunk,
+    Extent,
+    Index,
+    Tiling,
+    Tuning,
+    add_boxes,
+    read_boxes,
+)
+from jshard.ops.neighborhood.window import Window
+
+_CPU = Tuning(lanes=16, key_cost=16, chunk_elements=1_200_000)
+_GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26)
+_TPU = Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The static arguments of a call."""
+
+    windows: tuple[Window, ...]
+    scale: float
+    implementation: str
+
+
+class Inputs(NamedTuple):
+    """The differentiable operands, or tangents or cotangents of them."""
+
+    query: Any
+    key: Any
+    value: Any
+    additional_keys: Any = None
+    additional_values: Any = None
+
+
+class Placement(NamedTuple):
+    """Where a device's blocks lie in the whole arrays. None stands for a dim that is whole."""
+
+    platform: str
+    batch_sizes: Sequence[Index | None]
+    extents: Sequence[Extent | None]
+
+
+class _Sweep:
+    """Reads a call's operands a chunk at a time, and adds up the results."""
+
+    def __init__(
+        self, spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None
+    ) -> None:
+        self.batch_rank = rank = len(placement.batch_sizes)
+        self.wide = jnp.promote_types(inputs.query.dtype, jnp.float32)
+        # A query's row is written once, so it needs no wide sum. But on CPUs a narrow scatter
+        # converts the whole block at every step.
+        self.query_dtype = self.wide if placement.platform == "cpu" else inputs.query.dtype
+        self.heads, self.kv_heads = inputs.query.shape[-2], inputs.key.shape[-2]
+        self.wraps = [(0, 0)] * inputs.key.ndim
+        extents = []
+        for dim, (window, extent) in enumerate(zip(spec.windows, placement.extents, strict=True)):
+            if extent is None:
+                start, stop = window.reach(0, window.length)
+                self.wraps[rank + dim] = (-start, stop - window.length)
+                extent = Extent(window, 0, window.length, start)
+            extents.append(extent)
+
+        self.tiling = Tiling(
+            extents,
+            [
+                whole if size is None else size
+                for size, whole in zip(placement.batch_sizes, inputs.query.shape, strict=False)
+            ],
+            inputs.query.shape,
+            [n + sum(wrap) for n, wrap in zip(inputs.key.shape, self.wraps, strict=True)],
+            0 if inputs.additional_keys is None else inputs.additional_keys.shape[rank],
+            _tuning(spec.implementation, placement.platform),
+        )
+        self.query_box = self.tiling.grouped_box(self.tiling.query_box)
+        self.key_box = self.tiling.grouped_box(self.tiling.key_box)
+        self.key_mask = None if key_mask is None else self._group_keys(key_mask[..., None, None])
+
+    def _group_keys(self, block: jax.Array) -> jax.Array:
+        if any(map(any, self.wraps)):
+            block = jnp.pad(block, self.wraps, mode="wrap")
+        return self.tiling.group(block)
+
+    def group(self, inputs: Inputs) -> Inputs:
+        """The blocks as the tiles index them. Linear, so that it can be transposed."""
+        return Inputs(
+            self.tiling.group(inputs.query),
+            self._group_keys(inputs.key),
+            self._group_keys(inputs.value),
+            *jax.tree.map(lambda x: lax.collapse(x, -2), inputs[3:]),
+        )
+
+    def loop(self, step: Callable[[Chunk, Any], Any], state: Any) -> Any:
+        def body(index: jax.Array, state: Any) -> Any:
+            chunk = self.tiling.chunk(index)
+            if self.key_mask is not None:
+                kept = read_boxes(self.key_mask, chunk.key_starts, self.key_box)
+                chunk = chunk._replace(
+                    live_keys=chunk.live_keys & kept[..., 0], mask=chunk.mask & kept
+                )
+            return step(chunk, state)
+
+        return lax.fori_loop(0, self.tiling.num_chunks, body, state)
+
+    def read_queries(self, block: jax.Array, chunk: Chunk) -> jax.Array:
+        # Padding may hold NaN, which a weight of 0 would not hide.
+        tiles = read_boxes(block, chunk.query_starts, self.query_box)
+        return _split_heads(jnp.where(chunk.live_queries[..., None], tiles, 0), self.heads)
+
+    def _additional_box(self, additional: jax.Array) -> tuple[int, ...]:
+        return (1,) * self.batch_rank + (additional.shape[self.batch_rank],)
+
+    def _read_keys(self, block: jax.Array, additional: jax.Array | None, chunk: Chunk) -> jax.Array:
+        tiles = read_boxes(block, chunk.key_starts, self.key_box)
+        tiles = jnp.where(chunk.live_keys[..., None], tiles, 0)
+        if additional is not None:
+            extra = read_boxes(additional, chunk.batch_starts, self._additional_box(additional))
+            tiles = jnp.concatenate([tiles, extra], axis=1)
+        return _split_heads(tiles, self.kv_heads)
+
+    def read(self, grouped: Inputs, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A chunk's query, key and value tiles. Additional keys follow each tile's own."""
+        return (
+            self.read_queries(grouped.query, chunk),
+            self._read_keys(grouped.key, grouped.additional_keys, chunk),
+            self._read_keys(grouped.value, grouped.additional_values, chunk),
+        )
+
+    def mask(self, grouped: Inputs, chunk: Chunk) -> jax.Array:
+        if grouped.additional_keys is None:
+            return chunk.mask
+        count = grouped.additional_keys.shape[self.batch_rank]
+        return jnp.concatenate([chunk.mask, chunk.live_queries[:, None].repeat(count, 1)], axis=1)
+
+    def add_queries(self, block: jax.Array, chunk: Chunk, tiles: jax.Array) -> jax.Array:
+        tiles = jnp.where(chunk.live_queries[:, :, None, None], tiles, 0)
+        return add_boxes(block, chunk.query_starts, self.query_box, tiles)
+
+    def _add_keys(
+        self, block: jax.Array, additional: jax.Array | None, chunk: Chunk, tiles: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        own, extra = jnp.split(tiles, [chunk.live_keys.shape[1]], axis=1)
+        if additional is not None:
+            box = self._additional_box(additional)
+            additional = add_boxes(additional, chunk.batch_starts, box, extra)
+        return add_boxes(block, chunk.key_starts, self.key_box, own), additional
+
+    def add(self, sums: Inputs, chunk: Chunk, tiles: Sequence[jax.Array]) -> Inputs:
+        """The transpose of `read`, added to `sums`."""
+        key, additional_keys = self._add_keys(sums.key, sums.additional_keys, chunk, tiles[1])
+        value, additional_values = self._add_keys(
+            sums.value, sums.additional_values, chunk, tiles[2]
+        )
+        query = self.add_queries(sums.query, chunk, tiles[0])
+        return Inputs(query, key, value, additional_keys, additional_values)
+
+
+def _split_heads(tiles: jax.Array, heads: int) -> jax.Array:
+    return tiles.reshape(*tiles.shape[:2], heads, tiles.shape[2] // heads)
+
+
+def _tuning(implementation: str, platform: str) -> Tuning:
+    if implementation == "pallas" or platform == "tpu":
+        return _TPU
+    return _CPU if platform == "cpu" else _GPU
+
+
+def _tile_kernel(spec: Spec) -> Any:
+    # Imported late, since Pallas is slow to load.
+    return importlib.import_module(f"jshard.ops.neighborhood.tile_{spec.implementation}")
+
+
+def _fill_queries(
+    sweep: _Sweep, inputs: Inputs, compute: Callable[[Chunk], jax.Array]
+) -> jax.Array:
+    shape = (*inputs.query.shape[:-1], inputs.value.shape[-1])
+    out = sweep.loop(
+        lambda chunk, out: sweep.add_queries(out, chunk, compute(chunk)),
+        sweep.tiling.group(jnp.zeros_like(inputs.query, sweep.query_dtype, shape)),
+    )
+    return sweep.tiling.ungroup(out, shape).astype(inputs.query.dtype)
+
+
+def forward(
+    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None
+) -> jax.Array:
+    """The output `[*batch, *spatial, heads, value_dim]`, with zeros in the spatial padding."""
+    sweep = _Sweep(spec, placement, inputs, key_mask)
+    grouped = sweep.group(inputs)
+
+    def compute(chunk: Chunk) -> jax.Array:
+        tiles = sweep.read(grouped, chunk)
+        return _tile_kernel(spec).forward(*tiles, sweep.mask(grouped, chunk), spec.scale)
+
+    return _fill_queries(sweep, inputs, compute)
+
+
+def tangent(
+    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None, d_inputs: Inputs
+) -> jax.Array:
+    """The derivative of `forward` along `d_inputs`. The fused kernels have none, so it is XLA's."""
+    sweep = _Sweep(spec, placement, inputs, key_mask)
+    grouped, d_grouped = sweep.group(inputs), sweep.group(d_inputs)
+
+    def compute(chunk: Chunk) -> jax.Array:
+        mask = sweep.mask(grouped, chunk)
+        attend = functools.partial(tile_xla.forward, mask=mask, scale=spec.scale)
+        return jax.jvp(attend, sweep.read(grouped, chunk), sweep.read(d_grouped, chunk))[1]
+
+    return _fill_queries(sweep, inputs, compute)
+
+
+def backward(
+    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None, d_out: jax.Array
+) -> Inputs:
+    """The cotangents of `forward`'s `inputs`, halo included. They may be wider than the inputs."""
+    sweep = _Sweep(spec, placement, inputs, key_mask)
+    grouped, d_out = sweep.group(inputs), sweep.tiling.group(d_out)
+
+    def step(chunk: Chunk, sums: Inputs) -> Inputs:
+        tiles = *sweep.read(grouped, chunk), sweep.read_queries(d_out, chunk)
+        d_tiles = _tile_kernel(spec).backward(*tiles, sweep.mask(grouped, chunk), spec.scale)
+        return sweep.add(sums, chunk, d_tiles)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, sweep.wide), inputs)
+    zeros = zeros._replace(query=zeros.query.astype(sweep.query_dtype))
+    return jax.linear_transpose(sweep.group, zeros)(sweep.loop(step, sweep.group(zeros)))[0]

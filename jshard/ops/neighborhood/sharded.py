@@ -1,0 +1,85 @@
+"""Neighborhood attention on padded arrays: fetch the halo, then run the local kernel."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+from jax.sharding import Mesh
+
+from jshard.exchange import window as exchange
+from jshard.exchange.local import fill_block, local_offset, local_size, on_shards, pick
+from jshard.exchange.reduce import all_reduce
+from jshard.layout import Layout, Partition
+from jshard.ops.neighborhood.local import Placement, Spec
+from jshard.ops.neighborhood.tiling import Extent
+from jshard.ops.neighborhood.window import Window
+from jshard.ops.primitive import Arrays
+
+_WITH_HALO = ("key", "value", "d_key", "d_value", "key_mask")
+
+
+def _halo(window: Window, partition: Partition) -> exchange.Window:
+    intervals = tuple(window.reach(*interval) for interval in partition.intervals)
+    return exchange.Window(intervals, max(hi - lo for lo, hi in intervals), window.periodic)
+
+
+def run(
+    step: Callable[[Arrays, Spec, Placement], Arrays],
+    arrays: Arrays,
+    layouts: Mapping[str, Layout],
+    out_layouts: Mapping[str, Layout],
+    spec: Spec,
+) -> Arrays:
+    """Runs the forward, tangent or backward `step` on aligned padded arrays."""
+    query, dtype = layouts["query"], arrays["query"].dtype
+    batch_rank = len(query.partitions) - len(spec.windows) - 3
+    spatial = dict(enumerate(spec.windows, batch_rank))
+    halos = {d: _halo(w, query.sharded[d]) for d, w in spatial.items() if d in query.sharded}
+    widened = {dim: halo.partition(query.sharded[dim].axes) for dim, halo in halos.items()}
+
+    arrays, layouts = dict(arrays), dict(layouts)
+    for name in (n for n in _WITH_HALO if n in arrays):
+        for dim, halo in halos.items():
+            arrays[name], layouts[name] = exchange.fetch(arrays[name], layouts[name], dim, halo)
+    block_layouts = {
+        name: layout.with_partitions(widened) if name in _WITH_HALO else layout
+        for name, layout in out_layouts.items()
+    }
+
+    def extent(dim: int) -> Extent:
+        held, starts = query.sharded[dim], [lo for lo, _ in halos[dim].intervals]
+        return Extent(spatial[dim], local_offset(held), local_size(held), pick(starts, held.axes))
+
+    def on_blocks(blocks: Arrays) -> Arrays:
+        placement = Placement(
+            _platform(query),
+            [p and local_size(p) for p in query.partitions[:batch_rank]],
+            [extent(dim) if dim in halos else None for dim in spatial],
+        )
+        results = step(_zero_padded_heads(blocks, query), spec, placement)
+        # Devices that hold the same key or additional key each have a part of its cotangent.
+        return {
+            name: all_reduce(results[name], [a for a in query.axes if a not in layout.axes])
+            for name, layout in block_layouts.items()
+        }
+
+    results = on_shards(on_blocks, [layouts], block_layouts)(arrays)
+    results = {name: x.astype(dtype) for name, x in results.items()}
+    for name in (n for n in _WITH_HALO if n in results):
+        layout = block_layouts[name]
+        for dim, halo in reversed(halos.items()):
+            owners = out_layouts[name].sharded[dim]
+            results[name], layout = exchange.fold(results[name], layout, dim, halo, owners)
+    return results
+
+
+def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
+    """A key's cotangent sums over its query heads, so their padding must not hold NaN."""
+    if "d_out" not in blocks:
+        return blocks
+    group = Layout(query.mesh, [None] * (len(query.partitions) - 2) + [query.partitions[-2], None])
+    return blocks | {name: fill_block(blocks[name], group) for name in ("query", "d_out")}
+
+
+def _platform(layout: Layout) -> str:
+    mesh = layout.mesh
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()

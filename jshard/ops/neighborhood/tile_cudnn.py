@@ -1,0 +1,38 @@
+"""Tiles as a masked batch for cuDNN's fused attention. `tile_xla` describes the signature."""
+
+import jax
+import jax.numpy as jnp
+
+
+def _pad(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
+    return jnp.pad(x, [(0, -n % multiple) for n, multiple in zip(x.shape, multiples, strict=True)])
+
+
+def forward(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, scale: float
+) -> jax.Array:
+    queries, value_dim = query.shape[1], value.shape[3]
+    # The call wants one head dim, a multiple of 8. With a mask, cuDNN wants even lengths, and
+    # reads the mask in rows of 16 bytes.
+    dim = -(-max(query.shape[3], value_dim) // 8) * 8
+    query, key, value = (_pad(x, (1, 8, 1, dim)) for x in (query, key, value))
+    mask = _pad(mask.swapaxes(1, 2), (1, 8, 8))
+    # cuDNN's backward pass loses a wholly masked row to rounding, so such a row sees every key
+    # and is dropped afterwards.
+    sees_any = mask.any(axis=2, keepdims=True)
+    out = jax.nn.dot_product_attention(
+        query, key, value, mask=(mask | ~sees_any)[:, None], scale=scale, implementation="cudnn"
+    )
+    return jnp.where(sees_any[..., None], out, 0)[:, :queries, :, :value_dim]
+
+
+def backward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    d_out: jax.Array,
+    mask: jax.Array,
+    scale: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    _, pull_back = jax.vjp(lambda *inputs: forward(*inputs, mask, scale), query, key, value)
+    return pull_back(d_out)

@@ -1,0 +1,81 @@
+"""Random bits that equal the one-device bits, each made on the device that holds it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from jshard.exchange.convert import convert
+from jshard.exchange.local import local_rows, per_row
+from jshard.layout import Layout
+from jshard.rules.apply import Placement, apply
+from jshard.rules.factors import Factors
+from jshard.rules.op import Op, rule
+from jshard.rules.shapes import true_length
+from jshard.rules.value import Step, Value
+
+
+@rule("random_bits random_split", any_order=True)
+def _random(op: Op, key: Value) -> list[Value]:
+    with op.eqn.ctx.manager:
+        partitionable = jax.config.jax_threefry_partitionable
+    single = len(op.avals) == 1 and op.params.get("order") is None
+    by_index = partitionable and key.dtype.name == "key<fry>" and single
+    drawn = range(key.ndim, len(op.shape))
+
+    def compute(at: Placement, keys: jax.Array) -> Any:
+        layout = at.results[0]
+        split = {d: None for d in drawn if layout.partitions[d]}
+        if split and by_index:
+            bits = _from_words(op, _threefry(keys, layout, op.shape, drawn), keys)
+            return [bits] if op.primitive.multiple_results else bits
+        with jax.threefry_partitionable(partitionable):
+            whole = op.bind(keys)
+        return jax.tree.map(lambda x: convert(x, layout.with_partitions(split), layout), whole)
+
+    def drawn_whole(direct: Callable[[Layout], Step], final: Layout) -> Step:
+        reason = (
+            f"draws all of its {op.shape} values on every device, which is a gather in effect. "
+            "Only threefry keys, with jax_threefry_partitionable on, are drawn shard by shard."
+        )
+        split = any(final.partitions[d] for d in drawn)
+        return direct(final)._replace(gathers=reason if split else None)
+
+    factors = Factors([range(key.ndim)], [range(len(op.shape))] * len(op.avals))
+    results = apply(op, [key], factors, compute, any_order=True)
+    for bits in () if by_index else results:
+        bits.step = functools.partial(drawn_whole, bits.step)
+    return results
+
+
+def _threefry(keys: jax.Array, layout: Layout, shape: Sequence[Any], drawn: range) -> Any:
+    """The two words that JAX hashes from the key and each element's logical flat index."""
+    padded = layout.padded_shape(shape)
+    high, low = jnp.zeros(padded, np.uint32), jnp.zeros(padded, np.uint32)
+    for dim in drawn:
+        partition = layout.partitions[dim]
+        rows = per_row(local_rows, partition) if partition else lax.iota(np.int32, padded[dim])
+        index = lax.broadcast_in_dim(rows.astype(np.uint32), padded, (dim,))
+        length = jnp.asarray(true_length(shape[dim]), np.uint32)
+        carried, low = low, low * length + index
+        if math.prod(padded[drawn.start : dim + 1]) > 2**32:
+            high = high * length + lax.mulhi(carried, length) + (low < index).astype(np.uint32)
+    words = jnp.unstack(jax.random.key_data(keys), axis=-1)
+    if keys.ndim:
+        words = tuple(lax.broadcast_in_dim(w, padded, range(keys.ndim)) for w in words)
+    return threefry2x32_p.bind(*words, high, low)
+
+
+def _from_words(op: Op, words: Sequence[jax.Array], keys: jax.Array) -> jax.Array:
+    if op.name == "random_split":
+        return jax.random.wrap_key_data(jnp.stack(words, -1), impl=jax.random.key_impl(keys))
+    first, second = (w.astype(op.avals[0].dtype) for w in words)
+    return first << 32 | second if op.params["bit_width"] == 64 else first ^ second

@@ -1,0 +1,54 @@
+"""Finds the user's line behind an operation."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+_PACKAGE = pathlib.Path(__file__).parent
+_PACKAGES = pathlib.Path(jax.__file__).parents[1]
+_LIBRARIES = [_PACKAGE, *(_PACKAGES / n for n in ("jax", "flax", "optax", "chex"))]
+
+
+def is_library(file_name: str) -> bool:
+    """Whether a file belongs to JAX, flax or jshard, and so is not where a user would look."""
+    path = pathlib.Path(file_name)
+    if path.is_relative_to(_PACKAGE / "examples"):
+        return False
+    return path.name == "contextlib.py" or any(map(path.is_relative_to, _LIBRARIES))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An operation's name, the named calls around it, and the traceback that leads to it."""
+
+    op: str
+    traceback: Any = None
+    calls: tuple[str, ...] = ()
+    name_stack: Any = None
+    # The traceback of the enclosing call, for when the operation's own has no user's line.
+    around: Any = None
+
+    @staticmethod
+    def here(op: str) -> Site:
+        """The site of the code that is running."""
+        return Site(op, source_info_util.current().traceback)
+
+    def renamed(self, op: str) -> Site:
+        """The same place, for an operation that the user knows under another name."""
+        return dataclasses.replace(self, op=op)
+
+    @property
+    def frames(self) -> list[Any]:
+        """The traceback's frames, innermost first."""
+        return [f for t in (self.traceback, self.around) if t for f in t.frames]
+
+    def __str__(self) -> str:
+        frame = next((f for f in self.frames if not is_library(f.file_name)), None)
+        inside = f" (in {self.calls[-1].lstrip('_')})" if self.calls else ""
+        line = f" at {frame.file_name}:{frame.line_num}" if frame else ""
+        return f"`{self.op.replace('jshard_', 'jshard.ops.')}`{inside}{line}"

@@ -1,0 +1,8 @@
+"""Rewrites a program at logical shapes into one on padded arrays: trace, plan, evaluate."""
+
+from jshard.array import dispatch
+from jshard.transform.jit import jit
+
+__all__ = ["jit"]
+
+dispatch.install(jit)

@@ -1,0 +1,80 @@
+"""Reads the inputs' seals inside a program, and stops it if the caller could not check them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jshard.array import seal
+from jshard.errors import ShardAlignmentError
+from jshard.layout import Layout
+from jshard.source import Site
+from jshard.validation.alignment import different_sizes
+
+Sealed = tuple[str, Layout, seal.Seal]
+
+
+def open_seals(inputs: Sequence[Sealed], site: Site, guarded: bool) -> tuple[dict[str, Any], Any]:
+    """The sizes of each ``Dynamic`` name, and a flag that exists only once all checks have passed."""
+    where, layouts = str(site), [item[:2] for item in inputs]
+    seals = [item[2] for item in inputs]
+    sizes, checks = _read(layouts, seals, where)
+    if not guarded or not checks:
+        return sizes, None
+
+    def explain(seals: Any) -> np.ndarray:
+        for passed, error in _read(layouts, jax.tree.map(np.asarray, seals), where)[1]:
+            if not passed:
+                raise error()
+        return np.ones((), bool)
+
+    def on_each_device(passed: jax.Array, seals: Any) -> jax.Array:
+        def fail() -> jax.Array:
+            flag = jax.ShapeDtypeStruct((), bool)
+            return jax.pure_callback(explain, flag, seals, vmap_method="sequential")
+
+        return lax.cond(passed, lambda: passed, fail)
+
+    # Were only one device to raise, the others would wait for it in the next collective.
+    everywhere = PartitionSpec()
+    check = jax.shard_map(
+        on_each_device, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )
+    passed = check(jnp.stack([passed for passed, _ in checks]).all(), seals)
+    return {name: after(passed, counts) for name, counts in sizes.items()}, passed
+
+
+def after(passed: Any, x: jax.Array) -> jax.Array:
+    """``x``, once the checks have passed."""
+    return x if passed is None else jnp.where(passed, x, jnp.zeros_like(x))
+
+
+def _read(
+    layouts: Sequence[tuple[str, Layout]], seals: Sequence[seal.Seal], where: str
+) -> tuple[dict[str, Any], list[tuple[Any, Any]]]:
+    """The sizes, and each check with a function that makes its error."""
+    first: dict[str, tuple[str, Any]] = {}
+    checks: list[tuple[Any, Any]] = []
+    for (label, layout), leaves in zip(layouts, seals):
+        for name, partition in seal.dynamic_partitions(layout).items():
+            sizes, readable = seal.read_sizes(leaves.sizes[name], partition)
+            checks.append((readable, lambda n=name: ValueError(seal.LOST_SIZES.format(n))))
+            other = first.setdefault(name, (label, sizes))
+            if other[1].shape != sizes.shape:
+                raise ShardAlignmentError(
+                    f"{where} got the name {name!r} with {len(other[1])} shards in {other[0]} and "
+                    f"{len(sizes)} in {label}. Use the same mesh axes for both, or two names."
+                )
+            if other[1] is not sizes:
+                found = (where, name, other, (label, sizes))
+                checks.append(((sizes == other[1]).all(), lambda f=found: different_sizes(*f)))
+        if layout.partial:
+            error = ValueError(seal.LOST_PENDING.format(layout.partial))
+            checks.append((seal.probe_intact(leaves.probe, layout), lambda e=error: e))
+    return {name: sizes for name, (_, sizes) in first.items()}, checks

@@ -1,0 +1,159 @@
+"""``jshard.jit``."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jshard import compat
+from jshard.array import ShardArray, dispatch, seal
+from jshard.array.shard_array import reject
+from jshard.layout.layout import all_auto
+from jshard.rules.op import Options
+from jshard.source import Site
+from jshard.transform.trace import labelled_leaves, run_traced
+from jshard.validation.alignment import check_run_time_sizes
+
+
+class Jitted:
+    """A function under `jit`."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options, jit_options: Any) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+
+        def compiled(guarded: bool) -> Any:
+            @functools.wraps(fn, updated=())
+            def program(*args: Any, **kwargs: Any) -> Any:
+                if dispatch.inside_program.value:
+                    return _inline(fn, args, kwargs)
+                return run_traced(fn, options, guarded, args, kwargs)
+
+            # An unused argument may be the only one that says which devices to run on.
+            return jax.jit(program, **{"keep_unused": True, **jit_options})
+
+        self._checked, self._guarded = compiled(False), compiled(True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        out = self._call(args, kwargs)
+        if not _eagerly_transformed() or any(map(_typed_explicit, _leaves((args, kwargs)))):
+            return out
+        return jax.tree.map(_seedable, out, is_leaf=dispatch.is_sharded)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        if not seal.any_made():
+            return self._checked(*args, **kwargs)
+        leaves, treedef = jax.tree.flatten((args, kwargs), dispatch.is_sharded)
+        sealed = [x for x in leaves if isinstance(x, ShardArray) and x._seal]
+        if not all(x._seal_is_concrete for x in sealed):
+            return self._guarded(*args, **kwargs)
+        if sealed:
+            site = Site.here(getattr(self._fn, "__name__", "jshard.jit"))
+            check_run_time_sizes(sealed, site, lambda: labelled_leaves(self._fn, args, kwargs))
+            args, kwargs = jax.tree.unflatten(treedef, _committed(leaves, sealed[0].layout.mesh))
+        return self._checked(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Like ``jax.jit(...).lower``. The arguments may be abstract."""
+        return self.trace(*args, **kwargs).lower()
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Like ``jax.jit(...).trace``. Its jaxpr is the program on padded arrays."""
+        leaves = _leaves((args, kwargs))
+        sealed = any(isinstance(x, ShardArray) and x._seal for x in leaves)
+        return (self._guarded if sealed else self._checked).trace(*args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The abstract outputs."""
+        return self._checked.eval_shape(*args, **kwargs)
+
+
+def _inline(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Inside another `jit`, whose policies then apply."""
+    for x in filter(dispatch.is_sharded, _leaves((args, kwargs))):
+        reject(x)
+    return fn(*args, **kwargs)
+
+
+def _eagerly_transformed() -> bool:
+    """Whether the caller is under ``jax.grad`` or its like, with no jit and no ``jax.set_mesh``."""
+    return compat.is_tracing() and not compat.under_jit() and jax.sharding.get_abstract_mesh().empty
+
+
+def _typed_explicit(x: Any) -> bool:
+    return isinstance(x, jax.Array) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
+def _seedable(x: Any) -> Any:
+    """Without ``jax.set_mesh``, ``jax.grad`` fails on a value whose mesh has Explicit axes."""
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) and _typed_explicit(x) else None
+    if value is None or not value.is_fully_replicated:
+        return x
+    return jax.device_put(x, NamedSharding(all_auto(value.sharding.mesh), PartitionSpec()))
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, dispatch.is_sharded)
+
+
+def _committed(leaves: list[Any], mesh: Any) -> list[Any]:
+    """Puts fresh arrays on the mesh, or JAX would compile again when they come back from a step."""
+
+    def is_fresh(x: Any) -> bool:
+        return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
+
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    return [jax.device_put(x, everywhere) if is_fresh(x) else x for x in leaves]
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    on_misaligned: str = "raise",
+    on_gather: str = "warn",
+    keep_partial: bool = False,
+    **jit_options: Any,
+) -> Any:
+    """Like ``jax.jit``, for a function that is given `ShardArray`s.
+
+    ``fn`` is ordinary JAX and flax code, and sees ordinary arrays of logical shape. An output is a
+    ``ShardArray`` if it has a partition or a pending reduction, and otherwise a ``jax.Array``.
+
+    Args:
+      on_misaligned: where declared boundaries differ, "raise" `ShardAlignmentError`, or "reshard"
+        to those of the first operand.
+      on_gather: where a sharded dim must be put whole on every device, "warn" with
+        `GatherWarning`, "raise" `GatherError`, or "allow" it.
+      keep_partial: leave reductions over sharded dims pending, for as long as that is valid.
+      **jit_options: ``jax.jit``'s static and donate arguments, and its compiler options.
+
+    >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
+    >>> centered, mean = jshard.jit(lambda x: (x - x.mean(), x.mean()))(x)
+    >>> centered.sizes(0), float(mean)
+    ((5, 0, 9, 3), 8.0)
+    """
+    for name, value, allowed in (
+        ("on_misaligned", on_misaligned, ("raise", "reshard")),
+        ("on_gather", on_gather, ("warn", "raise", "allow")),
+    ):
+        if value not in allowed:
+            raise ValueError(f"{name}={value!r} is not a policy. Use one of {allowed}.")
+    for name in {"in_shardings", "out_shardings"}.intersection(jit_options):
+        raise TypeError(
+            f"jshard.jit takes no {name}. Inputs bring their layouts; to state that of an output, "
+            "call jshard.reshard or jax.lax.with_sharding_constraint inside the function."
+        )
+    options = Options(on_misaligned, on_gather, keep_partial)
+    if fn is None:
+        return functools.partial(Jitted, options=options, jit_options=jit_options)
+    if not callable(fn):
+        raise TypeError(f"jshard.jit needs a function, got {fn!r}.")
+    return Jitted(fn, options, jit_options)

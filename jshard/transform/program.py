@@ -1,0 +1,183 @@
+"""Runs a jaxpr of logical shapes on ``ShardArray``s and plain arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jshard.array import ShardArray, dispatch, seal
+from jshard.exchange.convert import convert
+from jshard.exchange.scope import program_scope
+from jshard.layout import Layout
+from jshard.layout.layout import all_auto
+from jshard.layout.request import request
+from jshard.rules.op import Options
+from jshard.rules.value import Need, Step, Value
+from jshard.source import Site
+from jshard.transform import control, guard  # noqa: F401  (`control` registers its rules.)
+from jshard.transform.evaluate import Schedule, key_of, placeholder, run_time_errors
+from jshard.transform.plan import Planner
+from jshard.validation.alignment import logical_shape
+
+
+def logical_type(x: Any) -> jax.ShapeDtypeStruct:
+    """The type under which a traced function sees ``x``: a ``ShardArray`` looks unsharded."""
+    if not isinstance(x, ShardArray):
+        aval = jax.typeof(x)
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=aval.sharding, weak_type=aval.weak_type
+        )
+    unsharded = NamedSharding(x.layout.mesh.abstract_mesh, PartitionSpec())
+    weak = jax.typeof(x.padded).weak_type
+    return jax.ShapeDtypeStruct(logical_shape(x), x.dtype, sharding=unsharded, weak_type=weak)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr whose constants are all concrete, with what is needed to run it.
+
+    Attributes:
+      labels: a name for each input, for messages.
+      out_layouts: the layout of each output, with ``None`` for a plain array. By default they
+        follow from the inputs.
+      guarded: whether the program checks its inputs' seals as it runs, since the caller could not.
+    """
+
+    jaxpr: Any
+    mesh: Mesh | AbstractMesh
+    options: Options
+    site: Site
+    labels: Sequence[str]
+    out_layouts: Sequence[Layout | None] | None = None
+    guarded: bool = False
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs: a ``ShardArray`` for each that is sharded or pending."""
+        planner = Planner(self.mesh, self.options)
+        given: list[tuple[Value, Any]] = []
+        values = [self._input(planner, given, *item) for item in zip(inputs, self.labels)]
+        for value in values:
+            planner.declare_input(value)
+        results = planner.plan(self.jaxpr, values, self.site)
+        if self.out_layouts is None:
+            layouts = [
+                _output_layout(planner, *x, values) for x in zip(results, self.jaxpr.out_avals)
+            ]
+        else:
+            layouts = list(self.out_layouts)
+            results = [
+                x.moved(layout or planner.whole(x.ndim), may_gather=True)
+                for x, layout in zip(results, layouts)
+            ]
+        needs = [Need(x, x.layout) for x in planner.kept]
+        needs += [Need(x, lay, 0) if lay else Need(x, x.layout) for x, lay in zip(results, layouts)]
+        schedule = Schedule(needs, self.site, self.options.on_gather)
+        sealed = [(label, x) for label, x in zip(self.labels, inputs) if getattr(x, "_seal", None)]
+
+        def evaluate(arrays: list[Any], seals: list[Any]) -> tuple[list[Any], list[Any]]:
+            described = [(label, x.layout, s) for (label, x), s in zip(sealed, seals)]
+            sizes, passed = guard.open_seals(described, self.site, self.guarded)
+            with program_scope(sizes):
+                keys = [key_of(value) for value, _ in given]
+                arrays = [
+                    guard.after(passed, a) if k[1].partial else a for k, a in zip(keys, arrays)
+                ]
+                outputs = schedule.run(dict(zip(keys, arrays)))[len(planner.kept) :]
+            placed = [self._place(x, layout) for x, layout in zip(outputs, layouts)]
+            return placed, [layout and seal.make_seal(layout, sizes) for layout in layouts]
+
+        specs = [
+            layout.stored_spec if layout else aval.sharding.spec
+            for layout, aval in zip(layouts, self.jaxpr.out_avals)
+        ]
+        arguments = [array for _, array in given], [x._seal for _, x in sealed]
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            outputs, seals = _with_auto_axes(evaluate, self.mesh, specs)(*arguments)
+        routes = {value: getattr(x, "_route", None) for value, x in zip(values, inputs)}
+        return [
+            ShardArray(x, layout, leaves, routes.get(value)) if layout else x
+            for x, layout, leaves, value in zip(outputs, layouts, seals, results)
+        ]
+
+    def _input(self, planner: Planner, given: list[Any], x: Any, label: str) -> Value:
+        sharded = isinstance(x, ShardArray)
+        aval = (
+            jax.typeof(x)
+            if not sharded
+            else jax.core.ShapedArray(logical_shape(x), x.dtype, jax.typeof(x.padded).weak_type)
+        )
+        layout = planner.whole(aval.ndim)
+        if sharded:
+            layout = Layout(self.mesh, x.layout.partitions, x.layout.partial)
+        value = placeholder(aval, layout, self.site, label=label)
+        given.append((value, x.padded if sharded else x))
+        if sharded and x._route is not None:
+            enter = functools.partial(self._input, planner, given, label=f"the route of {label}")
+            value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
+        return value if sharded or not any(aval.sharding.spec) else _evenly_split(value)
+
+    def _place(self, x: Any, layout: Layout | None) -> Any:
+        """Pins the sharding of an output. A concrete mesh also tells JAX which devices to use."""
+        if layout is None:
+            return x
+        spec = layout.stored_sharding.spec
+        return lax.with_sharding_constraint(x, NamedSharding(all_auto(self.mesh), spec))
+
+
+def _even_layout(mesh: Mesh | AbstractMesh, aval: Any) -> Layout:
+    return request(aval.shape, NamedSharding(mesh, aval.sharding.spec)).layout
+
+
+def _evenly_split(x: Value) -> Value:
+    """A plain input whose type is sharded. It adapts by an exchange, not by way of a gather."""
+    even = _even_layout(x.layout.mesh, x.aval)
+
+    def step(final: Layout) -> Step:
+        old = x.layout.with_partitions({d: even.partitions[d] for d in final.sharded})
+        return Step([Need(x, x.layout)], lambda padded: convert(padded, old, final))
+
+    def adopts(dim: int, partition: Any) -> bool:
+        return dim in even.sharded and even.sharded[dim].axes == partition.axes
+
+    return Value(x.aval, x.layout, step, x.site, adopts=adopts, label=x.label)
+
+
+def _output_layout(planner: Planner, x: Value, aval: Any, inputs: Sequence[Value]) -> Layout | None:
+    layout = x.layout
+    if x.born and not any(aval.sharding.spec):
+        # As in `zeros_like(x)`, the whole shape may tell what one length does not.
+        alike = {v.layout.with_partial(None) for v in inputs if v.shape == x.shape}
+        if len(alike) == 1:
+            like = alike.pop().sharded
+            layout = layout.adding(
+                {d: p.descending_from(p) for d, p in like.items() if d in x.born}
+            )
+        layout = planner.with_born_dims(layout, x.shape, x.born)
+    if not layout.axes:
+        return None
+    with run_time_errors(x.site):
+        layout = planner.at_home(layout)
+    if any(aval.sharding.spec) and not seal.dynamic_partitions(layout):
+        layout = layout.adding(_even_layout(layout.mesh, aval).sharded)
+    return layout
+
+
+def _with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]) -> Any:
+    """``fn`` with every mesh axis left to XLA, and with ``specs`` in the types of its arrays."""
+    explicit = mesh.explicit_axes
+    if not explicit:
+        return fn
+
+    def typed(entry: Any) -> Any:
+        axes = entry if isinstance(entry, tuple) else (entry,)
+        return tuple(a for a in axes if a in explicit) or None
+
+    arrays = [NamedSharding(mesh, PartitionSpec(*map(typed, spec))) for spec in specs]
+    seals = NamedSharding(mesh, PartitionSpec())
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=(arrays, seals))

@@ -1,0 +1,150 @@
+"""Traces a user's function at logical shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jshard import compat
+from jshard.array import ShardArray, dispatch, markers
+from jshard.array.shard_array import reject
+from jshard.errors import RunTimeSizeError, ShardAlignmentError
+from jshard.layout import symbols
+from jshard.layout.layout import all_auto
+from jshard.rules.op import Options
+from jshard.source import Site
+from jshard.transform import derivative
+from jshard.transform.program import Program, logical_type
+from jshard.validation.alignment import check_meshes
+
+
+def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    """Each leaf of the arguments, with its parameter's name and its path from there."""
+    names: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(fn).parameters.values()
+        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+    leaves = []
+    for (side, entry, *path), leaf in jax.tree.leaves_with_path(
+        (args, kwargs), dispatch.is_sharded
+    ):
+        if side.idx == 0 and entry.idx >= len(names):
+            name = f"argument {entry.idx - len(names)}"
+        else:
+            name = f"`{entry.key if side.idx else names[entry.idx]}`"
+        leaves.append((name + jax.tree_util.keystr(path), leaf))
+    return leaves
+
+
+def run_traced(
+    fn: Callable[..., Any], options: Options, guarded: bool, args: Any, kwargs: Any
+) -> Any:
+    """``fn(*args, **kwargs)`` through the transform. Leaves that are not traced are static."""
+    site = Site.here(getattr(fn, "__name__", "jshard.jit"))
+    labels, leaves = zip(*labelled) if (labelled := labelled_leaves(fn, args, kwargs)) else ((), ())
+    treedef = jax.tree.structure((args, kwargs), dispatch.is_sharded)
+    traced = [i for i, x in enumerate(leaves) if isinstance(x, ShardArray | jax.core.Tracer)]
+    layouts = [(labels[i], leaves[i].layout) for i in traced if isinstance(leaves[i], ShardArray)]
+    check_meshes(layouts, site)
+    mesh = _best_mesh([layout.mesh for _, layout in layouts])
+    leaves = tuple(_retyped(x, mesh) for x in leaves)
+
+    def logical(*tracers: Any) -> Any:
+        given = list((dict(enumerate(leaves)) | dict(zip(traced, tracers))).values())
+        args, kwargs = jax.tree.unflatten(treedef, given)
+        out = fn(*args, **kwargs)
+        returned = jax.tree.leaves(out, dispatch.is_sharded)
+        for x in filter(dispatch.is_sharded, returned):
+            reject(x)
+        _check_unchanged(labelled_leaves(fn, args, kwargs), given, returned)
+        return out
+
+    ambient = mesh.abstract_mesh if mesh else jax.sharding.get_abstract_mesh()
+    names = {p.name for _, layout in layouts for p in layout.sharded.values() if p.name}
+    with (
+        dispatch.inside_program(True),
+        jax.sharding.use_abstract_mesh(ambient),
+        _explaining_symbolic_errors(names),
+    ):
+        types = [logical_type(leaves[i]) for i in traced]
+        jaxpr, out_types = jax.make_jaxpr(logical, return_shape=True)(*types)
+    inputs = [leaves[i] for i in traced]
+    mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr, ambient)))
+    if mesh is None:
+        outputs = core.jaxpr_as_fun(jaxpr)(*inputs)
+    else:
+        jaxpr, closed_over = compat.hoist_tracers(jaxpr)
+        named = ["a closed-over array"] * len(closed_over) + [labels[i] for i in traced]
+        program = Program(jaxpr, mesh, options, site, named, guarded=guarded)
+        outputs = derivative.call(program, closed_over + inputs)
+    return jax.tree.unflatten(jax.tree.structure(out_types), outputs)
+
+
+def _retyped(x: Any, mesh: Mesh | AbstractMesh | None) -> Any:
+    """A result of an eager ``jax.grad`` has Auto axes in its type, and gets the mesh's own back."""
+    if not (mesh and mesh.explicit_axes and isinstance(x, jax.core.Tracer)):
+        return x
+    if jax.typeof(x).sharding.mesh != all_auto(mesh.abstract_mesh):
+        return x
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+
+
+def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:
+    return max(meshes, key=lambda mesh: isinstance(mesh, Mesh), default=None)
+
+
+def _stated_meshes(jaxpr: Any, ambient: AbstractMesh) -> Iterator[Mesh | AbstractMesh]:
+    """The meshes of the `shard` calls in a function that was given no ``ShardArray``."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        wish = eqn.params["wish"] if eqn.primitive is markers.state_p else None
+        if isinstance(wish, tuple) and not (mesh := getattr(wish[0], "mesh", ambient)).empty:
+            yield mesh
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _stated_meshes(inner, ambient)
+
+
+def _check_unchanged(
+    after: Sequence[tuple[str, Any]], before: Sequence[Any], returned: Sequence[Any]
+) -> None:
+    """Raises if the function stored something in an argument that it does not also return."""
+    accounted = {id(x) for x in (*before, *returned)}
+    for label, x in after:
+        if id(x) not in accounted:
+            raise ValueError(
+                f"The function mutated its argument {label}, and under jshard.jit that update "
+                "would be lost. Use jshard.nn.jit, which keeps nnx's in-place updates, or return "
+                "the new value."
+            )
+
+
+@contextlib.contextmanager
+def _explaining_symbolic_errors(names: set[str]) -> Iterator[None]:
+    """Restates JAX's and Python's errors about symbolic lengths in terms of partitions."""
+    try:
+        yield
+    except (RunTimeSizeError, ShardAlignmentError):
+        raise
+    except Exception as error:
+        text = str(error)
+        mentioned = [name for name in symbols.names_in(text) if name in names]
+        needs_number = "_DimExpr" in text or isinstance(error, core.InconclusiveDimensionOperation)
+        if names and (needs_number or "dim_as_value" in text or "symbolic" in text.lower()):
+            raise RunTimeSizeError(
+                f"The function needs, while tracing, the length of the partition "
+                f"{' or '.join(map(repr, mentioned or sorted(names)))}, which is run-time data. "
+                "Use `x.shape[dim]` in array arithmetic, as in `jnp.sqrt(x.shape[0])`, or shard "
+                f"with static sizes in place of jshard.Dynamic. ({text.splitlines()[0]})"
+            ) from error
+        if len(mentioned) > 1 and isinstance(error, TypeError | ValueError):
+            raise ShardAlignmentError(
+                f"One dim has the run-time sizes of {mentioned[0]!r} in one operand and of "
+                f"{mentioned[1]!r} in another: {text} Give dims that go together the same "
+                "jshard.Dynamic name."
+            ) from error
+        raise
