@@ -1,0 +1,1 @@
+"""Programs to run with ``python -m jshard.examples.<name>``. They need the ``examples`` extra."""
