@@ -1,0 +1,167 @@
+"""Assigns nodes to parts, and relabels a graph so that each part is a run of rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jshard.graph.curve import curve_order
+from jshard.layout import balanced_sizes
+
+# With fewer nodes a part, METIS's k-way method may leave parts empty; bisection does not.
+_K_WAY_NODES = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GraphPartition:
+    """A graph whose nodes and edges are reordered so that each part's rows are consecutive.
+
+    Attributes:
+      node_order: ``[nodes]``, the old id of each new node. Shard ``nodes[node_order]``.
+      edge_order: ``[edges]``, the old position of each new edge. Shard ``edges[edge_order]``.
+      node_sizes: each part's node count.
+      edge_sizes: each part's edge count. An edge is in the part of its receiver.
+      senders: ``[edges]``, new node ids in the new edge order.
+      receivers: the same for the receivers, which ascend.
+    """
+
+    node_order: np.ndarray
+    edge_order: np.ndarray
+    node_sizes: tuple[int, ...]
+    edge_sizes: tuple[int, ...]
+    senders: np.ndarray
+    receivers: np.ndarray
+
+
+def partition(
+    senders: ArrayLike,
+    receivers: ArrayLike,
+    num_nodes: int,
+    parts: int,
+    positions: ArrayLike | None = None,
+) -> GraphPartition:
+    """Splits a graph into ``parts`` of about equal node counts, with few edges between them.
+
+    Args:
+      senders: ``[edges]`` node ids in ``[0, num_nodes)``. Edges may repeat or be self-loops.
+      receivers: the same. Each edge goes to the part of its receiver.
+      num_nodes: the node count, isolated nodes included.
+      parts: the number of shards.
+      positions: ``[num_nodes, dims]``. If given, a Hilbert curve through them is cut into equal
+        runs. Otherwise METIS cuts the graph, which needs the extra ``jshard[graph]``.
+
+    The same input gives the same result on every process.
+
+    >>> ring = np.arange(12)
+    >>> graph = jshard.graph.partition(ring, (ring + 1) % 12, 12, 4)
+    >>> nodes = jshard.shard(np.ones((12, 3))[graph.node_order], rows, graph.node_sizes)
+    >>> nodes.sizes(0), graph.edge_sizes
+    ((3, 3, 3, 3), (3, 3, 3, 3))
+    """
+    num_nodes, parts = _count("num_nodes", num_nodes, 0), _count("parts", parts, 1)
+    senders, receivers = (
+        _ids("senders", senders, num_nodes),
+        _ids("receivers", receivers, num_nodes),
+    )
+    if senders.shape != receivers.shape:
+        raise ValueError(
+            f"Got {len(senders)} senders and {len(receivers)} receivers. Give one of each an edge."
+        )
+    if positions is None:
+        node_order, node_sizes = _cut_graph(senders, receivers, num_nodes, parts)
+    else:
+        node_order = curve_order(_coordinates(positions, num_nodes))
+        node_sizes = balanced_sizes(num_nodes, parts)
+
+    new_ids = np.empty(num_nodes, np.int32)
+    new_ids[node_order] = np.arange(num_nodes, dtype=np.int32)
+    # Sorting receiver and position as one word is several times faster than a stable argsort.
+    words = np.sort(new_ids[receivers].astype(np.int64) << 32 | np.arange(len(receivers)))
+    edge_order, receivers = words.astype(np.int32), (words >> 32).astype(np.int32)
+    edge_bounds = np.searchsorted(receivers, np.cumsum((0, *node_sizes), dtype=np.int32))
+    return GraphPartition(
+        node_order=node_order.astype(np.int32),
+        edge_order=edge_order,
+        node_sizes=node_sizes,
+        edge_sizes=tuple(np.diff(edge_bounds).tolist()),
+        senders=new_ids[senders[edge_order]],
+        receivers=receivers,
+    )
+
+
+def _cut_graph(
+    senders: np.ndarray, receivers: np.ndarray, num_nodes: int, parts: int
+) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The node order and sizes that METIS gives."""
+    try:
+        import pymetis
+        from scipy import sparse
+    except ImportError as error:
+        raise ImportError(
+            f"jshard.graph.partition needs {error.name} to cut a graph by its edges. Run "
+            "`pip install 'jshard[graph]'`, or pass `positions`."
+        ) from error
+
+    # METIS takes each edge once in both directions, and no self-loop.
+    links = senders != receivers
+    ends = senders[links], receivers[links]
+    graph = sparse.csr_array((np.ones(len(ends[0]), bool), ends), shape=(num_nodes, num_nodes))
+    graph = graph + graph.T
+    # With neighbours close in memory METIS is twice as fast, and so are gathers within a part.
+    order = sparse.csgraph.reverse_cuthill_mckee(graph, True) if graph.nnz else np.arange(num_nodes)
+    has_edges = np.diff(graph.indptr)[order] > 0
+    linked, isolated = order[has_edges], order[~has_edges]
+
+    if len(linked) <= parts:
+        owners = np.arange(len(linked))
+    else:
+        graph, ids = graph[linked], np.empty(num_nodes, pymetis.zero_copy_dtype())
+        ids[linked] = np.arange(len(linked))
+        adjacency = pymetis.CSRAdjacency(graph.indptr.astype(ids.dtype), ids[graph.indices])
+        bisect = len(linked) < _K_WAY_NODES * parts
+        owners = np.asarray(pymetis.part_graph(parts, adjacency, recursive=bisect).vertex_part)
+    # Isolated nodes cost nothing anywhere, so they fill up the smaller parts.
+    room = np.maximum(balanced_sizes(num_nodes, parts) - np.bincount(owners, minlength=parts), 0)
+    owners = np.concatenate([owners, np.repeat(np.arange(parts), room)[: len(isolated)]])
+    order = np.concatenate([linked, isolated])[np.argsort(owners, kind="stable")]
+    return order, tuple(np.bincount(owners, minlength=parts).tolist())
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    is_integer = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu"
+    if not is_integer or not least <= int(value) < 2**31:
+        raise ValueError(f"{name} must be an integer from {least} to 2**31 - 1, got {value!r}.")
+    return int(value)
+
+
+def _ids(name: str, given: ArrayLike, num_nodes: int) -> np.ndarray:
+    ids = np.asarray(given)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{name} has shape {ids.shape} and dtype {ids.dtype}. Give a vector with one integer "
+            "node id an edge."
+        )
+    if ids.size and (ids.min() < 0 or ids.max() >= num_nodes):
+        edge = np.argmax((ids < 0) | (ids >= num_nodes))
+        raise ValueError(
+            f"{name}[{edge}] is {ids[edge]}, but node ids lie in [0, {num_nodes}). Drop that "
+            "edge, or correct num_nodes."
+        )
+    return ids.astype(np.int32, copy=False)
+
+
+def _coordinates(given: ArrayLike, num_nodes: int) -> np.ndarray:
+    positions = np.asarray(given, np.float64)
+    if positions.ndim not in (1, 2) or len(positions) != num_nodes or 0 in positions.shape[1:]:
+        raise ValueError(
+            f"positions has shape {positions.shape}, but there are {num_nodes} nodes. Give one "
+            "row of coordinates a node."
+        )
+    positions = positions[:, None] if positions.ndim == 1 else positions
+    if not np.isfinite(positions).all():
+        node = np.argmin(np.isfinite(positions).all(1))
+        raise ValueError(f"positions[{node}] is {positions[node]}. Give finite coordinates.")
+    return positions
