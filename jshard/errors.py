@@ -5,6 +5,10 @@ class ShardAlignmentError(ValueError):
     """Operands that must be split at the same boundaries are not."""
 
 
+class AlignmentAssertionError(ShardAlignmentError, AssertionError):
+    """What `jshard.testing.assert_aligned` raises, so that a test fails and does not err."""
+
+
 class GatherWarning(UserWarning):
     """A program puts a sharded dim whole on every device, under ``on_gather="warn"``."""
 

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jshard.array import ShardArray, dispatch
 from jshard.array.shard_array import reject
-from jshard.errors import ShardAlignmentError
+from jshard.errors import AlignmentAssertionError, ShardAlignmentError
 from jshard.layout import Layout, Merged, Partition
 from jshard.layout.layout import same_mesh
 from jshard.layout.symbols import is_symbolic, symbol
@@ -132,11 +132,16 @@ def check_meshes(layouts: Sequence[tuple[str, Layout]], site: Site) -> None:
     for label, layout in layouts[1:]:
         first, ours = layouts[0]
         if layout.mesh is not ours.mesh and not same_mesh(layout.mesh, ours.mesh):
-            raise ShardAlignmentError(
+            raise _error_type(site)(
                 f"{site} got arrays on different meshes.\n  {first}: {_mesh(ours.mesh)}\n"
                 f"  {label}: {_mesh(layout.mesh)}\n"
                 "Move one with jshard.align(x, like=other), or jshard.reshard(x, sharding)."
             )
+
+
+def _error_type(site: Site | str) -> type[ShardAlignmentError]:
+    asserting = isinstance(site, Site) and site.op == "assert_aligned"
+    return AlignmentAssertionError if asserting else ShardAlignmentError
 
 
 def _mesh(mesh: Any) -> str:
@@ -149,7 +154,7 @@ def _mesh(mesh: Any) -> str:
 def different_sizes(site: Site | str, name: str, *found: tuple[str, Any]) -> ShardAlignmentError:
     """The error for one ``Dynamic`` name with two sets of sizes."""
     lines = "".join(f"  {label} has sizes {tuple(map(int, sizes))}\n" for label, sizes in found)
-    return ShardAlignmentError(
+    return _error_type(site)(
         f"{site} got different run-time sizes under the name {name!r}.\n{lines}"
         "Split both at the same boundaries, with jshard.align(x, like=other), or give each its "
         "own name."
@@ -227,7 +232,7 @@ def _misaligned(site: Site, *uses: tuple[Operand, int, Partition]) -> ShardAlign
         else "Move one with jshard.align(x, like=other) or jshard.reshard, or let jshard.jit do "
         'it with on_misaligned="reshard".'
     )
-    return ShardAlignmentError(
+    return _error_type(site)(
         f"{site} needs its operands split at the same boundaries.\n{lines}{remedy}"
     )
 

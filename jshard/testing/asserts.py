@@ -1,0 +1,118 @@
+"""Assertions about sharded programs, named as chex names its own."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jshard import transform
+from jshard.array import ShardArray, dispatch
+from jshard.errors import GatherError, GatherWarning
+from jshard.report.hlo import collectives
+from jshard.testing.compare import assert_close, is_inexact, on_host, with_gradients
+from jshard.testing.padding import poison
+from jshard.transform.jit import Jitted
+from jshard.validation.alignment import Dims, validate_aligned_sharding
+
+
+def assert_matches_unsharded(
+    fn: Callable[..., Any],
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    check_grads: bool = True,
+    jit: bool = True,
+    **jit_options: Any,
+) -> None:
+    """Asserts that ``fn`` gives the same values and gradients on shards as on whole arrays.
+
+    The padding of every ``ShardArray`` is poisoned first. Gradients are taken for every
+    floating-point array in ``args``, under a cotangent that differs from element to element.
+
+    Args:
+      fn: ordinary JAX code. One that is already under `jshard.jit` keeps its own policies.
+      *args: pytrees. Leaves that are not arrays are static.
+      rtol: by default 1e-4 for float32, 3e-2 for 16 bits and 1e-10 for float64.
+      atol: by default ``rtol`` times the largest expected magnitude, or times 1.
+      check_grads: whether to compare gradients.
+      jit: if False, ``fn`` gets the ``ShardArray``s themselves, and ``jax.grad`` runs outside.
+      **jit_options: for `jshard.jit`, such as ``on_gather="raise"``.
+
+    >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
+    >>> jshard.testing.assert_matches_unsharded(jax.nn.softmax, x)
+    """
+    call, arrays = _over_arrays(fn, args)
+    run = with_gradients(call) if check_grads else lambda *args: (call(*args), [])
+    if jit and not isinstance(fn, Jitted):
+        actual = transform.jit(run, **jit_options)(*poison(arrays))
+    elif jit_options:
+        raise TypeError(f"{sorted(jit_options)} would be ignored: `fn` is run as it is given.")
+    else:
+        sharded = filter(dispatch.is_sharded, jax.tree.leaves(arrays, dispatch.is_sharded))
+        # Outside jit, jax.grad needs the mesh of a value whose axes are Explicit.
+        with jax.set_mesh(next((x.layout.mesh for x in sharded), jax.sharding.get_mesh())):
+            actual = run(*poison(arrays))
+    whole = on_host(arrays)
+    # Here `shard` and its family only state layouts, which one device ignores.
+    with dispatch.inside_program(True):
+        expected = jax.jit(run)(*whole)
+    assert_close(actual[0], expected[0], rtol, atol, "The sharded value")
+    paths = (path for path, x in jax.tree.leaves_with_path(whole) if is_inexact(x))
+    for path, ours, theirs in zip(paths, actual[1], expected[1]):
+        name = f"The sharded gradient for args{jax.tree_util.keystr(path)}"
+        assert_close(ours, theirs, rtol, atol, name)
+
+
+def assert_aligned(*arrays: Any, dims: Dims = None) -> None:
+    """Asserts that the arrays, or pytrees of them, are split at the same boundaries.
+
+    It also checks inside `jshard.jit`. The error is both an ``AssertionError`` and a
+    `ShardAlignmentError`. ``dims`` is as in `jshard.validate_aligned_sharding`.
+
+    >>> x = jshard.shard(np.ones((17, 3)), rows, sizes=(5, 0, 9, 3))
+    >>> jshard.testing.assert_aligned(x, x * 2)
+    """
+    validate_aligned_sharding(*arrays, dims=dims, op="assert_aligned")
+
+
+def assert_no_gather(
+    fn: Callable[..., Any], *args: Any, max_bytes: int = 0, **jit_options: Any
+) -> None:
+    """Asserts that no rule gathers, and that the compiled program has no all-gather.
+
+    ``fn`` is compiled and not run, so ``args`` may be abstract. ``max_bytes`` allows all-gathers
+    that give one device so many bytes in all, as FSDP needs for its weights.
+
+    >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
+    >>> jshard.testing.assert_no_gather(lambda x: x - x.mean(), x)
+    """
+    if jit_options or not isinstance(fn, Jitted):
+        fn, args = _over_arrays(fn, args)
+        fn = transform.jit(fn, **{**jit_options, "on_gather": "raise"})
+    try:
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            compiled = fn.lower(*args).compile()  # type: ignore[attr-defined]
+    except (GatherError, GatherWarning) as error:
+        raise AssertionError(str(error)) from None
+    sizes = [c.nbytes for c in collectives(compiled.as_text()) if c.kind == "all-gather"]
+    if sum(sizes) > max_bytes:
+        raise AssertionError(
+            f"The compiled program has all-gathers of {sizes} bytes, and max_bytes={max_bytes}. "
+            "jshard.explain shows the line behind each."
+        )
+
+
+def _over_arrays(fn: Callable[..., Any], args: Any) -> tuple[Callable[..., Any], Any]:
+    """``fn`` with all but arrays fixed, and ``args`` with ``None`` in their places."""
+    leaves, treedef = jax.tree.flatten(args, dispatch.is_sharded)
+    kinds = ShardArray | jax.Array | np.ndarray | jax.ShapeDtypeStruct
+
+    def call(*given: Any) -> Any:
+        arrays = iter(jax.tree.leaves(given, dispatch.is_sharded))
+        return fn(*treedef.unflatten(next(arrays) if isinstance(x, kinds) else x for x in leaves))
+
+    return call, treedef.unflatten(x if isinstance(x, kinds) else None for x in leaves)

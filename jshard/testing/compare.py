@@ -1,0 +1,96 @@
+"""Runs a function with its gradients, on shards or on one device, and compares the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.array import dispatch
+
+# By the bytes of a real number.
+_TOLERANCES = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-10}
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether ``x`` is an array that has gradients."""
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, np.inexact)
+
+
+def on_host(tree: Any) -> Any:
+    """The pytree with each array whole, in NumPy; PRNG keys stay JAX arrays, on one device."""
+
+    def whole(x: Any) -> Any:
+        if not (dispatch.is_sharded(x) or isinstance(x, jax.Array)):
+            return x
+        if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return np.asarray(x)
+        impl = jax.random.key_impl(getattr(x, "padded", x))
+        words = dispatch.accepts_shard_arrays(jax.random.key_data)(x)
+        return jax.random.wrap_key_data(np.asarray(words), impl=impl)
+
+    return jax.tree.map(whole, tree, is_leaf=dispatch.is_sharded)
+
+
+@dispatch.accepts_shard_arrays
+def weighted_sum(tree: Any) -> jax.Array:
+    """A scalar in which each inexact element has a weight of its own, fixed by its position."""
+    total = jnp.zeros((), np.float32)
+    for i, y in enumerate(filter(is_inexact, jax.tree.leaves(tree))):
+        position: Any = i
+        for dim in range(y.ndim):
+            position = position * 3 + lax.broadcasted_iota(np.int32, y.shape, dim) * (dim + 2)
+        weights = jnp.asarray(position * 5 % 13 - 5.5, np.float32) / 4
+        parts = y.real - y.imag / 2 if jnp.iscomplexobj(y) else y
+        # Choosing by `y` also gives the cotangent the layout of `y`.
+        total += (jnp.where(jnp.isnan(parts), 0, weights) * parts.astype(np.float32)).sum()
+    return total
+
+
+def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that gives ``fn``'s value, and a gradient for each inexact argument leaf."""
+
+    def both(*args: Any) -> tuple[Any, list[Any]]:
+        leaves, treedef = jax.tree.flatten(args, dispatch.is_sharded)
+
+        def loss(varied: list[Any]) -> tuple[Any, Any]:
+            remaining = iter(varied)
+            out = fn(*treedef.unflatten(next(remaining) if is_inexact(x) else x for x in leaves))
+            return weighted_sum(out), out
+
+        return jax.grad(loss, has_aux=True)(list(filter(is_inexact, leaves)))[::-1]
+
+    return both
+
+
+def assert_close(
+    actual: Any, expected: Any, rtol: float | None = None, atol: float | None = None, what: str = ""
+) -> None:
+    """Asserts equal structures, shapes and dtypes, exact integers and close floats.
+
+    ``rtol`` follows the dtype by default. ``atol`` is then ``rtol`` times the largest expected
+    magnitude, or times 1, since a small element may be the difference of large ones.
+    """
+    actual, expected = on_host(actual), on_host(expected)
+    chex.assert_trees_all_equal_structs(actual, expected)
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
+        name = what + jax.tree_util.keystr(path)
+        a, e = _numbers(ours), _numbers(theirs)
+        if (a.shape, a.dtype) != (e.shape, e.dtype):
+            raise AssertionError(f"{name} is {a.dtype}{a.shape}, and should be {e.dtype}{e.shape}.")
+        if not is_inexact(e):
+            np.testing.assert_array_equal(a, e, err_msg=name)
+            continue
+        relative = _TOLERANCES[jnp.finfo(e.dtype).dtype.itemsize] if rtol is None else rtol
+        a, e = (x.astype(np.complex128 if np.iscomplexobj(e) else np.float64) for x in (a, e))
+        absolute = relative * np.abs(e[np.isfinite(e)]).max(initial=1) if atol is None else atol
+        np.testing.assert_allclose(a, e, relative, absolute, err_msg=name)
+
+
+def _numbers(x: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(x) if isinstance(x, jax.Array) else x)

@@ -1,0 +1,66 @@
+"""Fills padding with values that spoil any result which reads it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.array import ShardArray, dispatch
+
+
+def poison(tree: Any, value: Any = None) -> Any:
+    """Returns the pytree with ``value`` in the padding of each ``ShardArray``.
+
+    By default that is NaN, the largest integer, or True. Logical values, layouts, run-time sizes
+    and routes stay as they are, and so do all other leaves.
+
+    >>> jshard.testing.poison(jshard.shard(np.ones(5), rows)).padded
+    Array([ 1.,  1.,  1., nan,  1., nan,  1., nan], dtype=float32)
+    """
+
+    def poisoned(x: Any) -> Any:
+        if not isinstance(x, ShardArray) or isinstance(x.padded, jax.ShapeDtypeStruct):
+            return x
+        if isinstance(x.padded, jax.core.Tracer):
+            raise TypeError(
+                f"poison needs concrete arrays, got {x!r}. Call it outside jit and grad."
+            )
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            words = _filled(x, jax.random.key_data(x.padded), value)
+            padded = jax.random.wrap_key_data(words, impl=jax.random.key_impl(x.padded))
+        else:
+            padded = _filled(x, x.padded, value)
+        return ShardArray(padded, x.layout, x._seal, x._route)
+
+    return jax.tree.map(poisoned, tree, is_leaf=dispatch.is_sharded)
+
+
+def _filled(x: ShardArray, padded: jax.Array, value: Any) -> jax.Array:
+    unused = {
+        dim: (np.arange(p.capacity) >= np.array(x.sizes(dim))[:, None]).ravel()
+        for dim, p in x.layout.sharded.items()
+    }
+    if not any(rows.any() for rows in unused.values()):
+        return padded
+    blocks = []
+    for shard in padded.addressable_shards:
+        block = np.array(shard.data)
+        for dim, rows in unused.items():
+            where = (slice(None),) * dim + (rows[shard.index[dim]],)
+            block[where] = _worst(padded.dtype) if value is None else value
+        blocks.append(jax.device_put(block, shard.device))
+    return jax.make_array_from_single_device_arrays(padded.shape, padded.sharding, blocks)
+
+
+def _worst(dtype: Any) -> Any:
+    if dtype == np.bool_:
+        return True
+    if jnp.issubdtype(dtype, np.integer):
+        return jnp.iinfo(dtype).max
+    if jnp.issubdtype(dtype, np.complexfloating):
+        return complex(np.nan, np.nan)
+    # The narrowest floats have no NaN.
+    return np.nan if np.isnan(np.float32(np.nan).astype(dtype)) else jnp.finfo(dtype).max
