@@ -1,5 +1,6 @@
 """What flax models need: a `jit` that keeps in-place updates, and attention layers."""
 
+from jshard.nn.attention import attention_fn
 from jshard.nn.neighborhood import NeighborhoodAttention
 
-__all__ = ["NeighborhoodAttention"]
+__all__ = ["NeighborhoodAttention", "attention_fn"]

@@ -1,6 +1,8 @@
 """jshard's own kernels. Each takes ``ShardArray``s, tracers in `jshard.jit`, or plain arrays."""
 
+from jshard.ops.attention import attention
 from jshard.ops.cross import cross
 from jshard.ops.neighborhood import na1d, na2d, na3d
+from jshard.ops.search import knn, radius_search
 
-__all__ = ["cross", "na1d", "na2d", "na3d"]
+__all__ = ["attention", "cross", "knn", "na1d", "na2d", "na3d", "radius_search"]

@@ -41,6 +41,7 @@ class Kernel:
     ``results(avals, **params)`` gives the abstract values of what ``forward`` returns. An
     equation's ``inputs`` and ``outputs`` params name its variables, ``mapped`` counts the leading
     dims that vmap added to all of them, and ``static`` holds the kernel's own params as items.
+    With ``any_batch_rank`` the three functions get those dims as they are, and are not vmapped.
     """
 
     def __init__(
@@ -51,8 +52,9 @@ class Kernel:
         forward: Callable[..., Arrays],
         tangent: Callable[..., Arrays],
         backward: Callable[..., Arrays],
+        any_batch_rank: bool = False,
     ) -> None:
-        self.name, self._results = name, results
+        self.name, self._results, self._any_batch_rank = name, results, any_batch_rank
         self.forward_p = self._primitive("", forward)
         self.tangent_p = self._primitive("_tangent", tangent)
         self.backward_p = self._primitive("_backward", backward)
@@ -61,10 +63,14 @@ class Kernel:
 
     def __call__(self, operands: Mapping[str, Any], **static: Any) -> jax.Array:
         """The "out" of the kernel. Operands that are ``None`` are left out."""
+        return self.all_results(operands, **static)["out"]
+
+    def all_results(self, operands: Mapping[str, Any], **static: Any) -> Arrays:
+        """The "out" of the kernel and its residuals."""
         given = {name: x for name, x in operands.items() if x is not None}
         outputs = tuple(self._results(jax.tree.map(jax.typeof, given), **static))
         params = {"mapped": 0, "static": tuple(static.items())}
-        return _bind(self.forward_p, given, outputs, params)["out"]
+        return _bind(self.forward_p, given, outputs, params)
 
     def _primitive(self, suffix: str, fn: Callable[..., Arrays]) -> core.Primitive:
         primitive = core.Primitive(f"jshard_{self.name}{suffix}")
@@ -73,7 +79,7 @@ class Kernel:
         def local(*args: Any, inputs: Any, outputs: Any, mapped: int, static: Any) -> list[Any]:
             wrt = {"wrt": tuple(n[2:] for n in outputs)} if suffix == "_backward" else {}
             call = functools.partial(fn, **dict(static), **wrt)
-            for _ in range(mapped):
+            for _ in range(0 if self._any_batch_rank else mapped):
                 call = jax.vmap(call)
             out = call(dict(zip(inputs, args)))
             return [out[name] for name in outputs]

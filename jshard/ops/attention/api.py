@@ -5,27 +5,28 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+
+from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.attention import arguments
 from jshard.ops.attention.kernel import KERNEL
 
-from jshard.ops.attention import arguments
 
-
+@accepts_shard_arrays
 def attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
     *,
-    scale: ArrayLike | None = None,
+    scale: Any = None,
     is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "pallas", "cudnn"] | None = None,
     return_residual: bool = False,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids: Any = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -79,9 +80,9 @@ def attention(
     x |= arguments.segments(x, segment_ids)
     if options.dropout_rate:
         x |= arguments.dropout(x, dropout_rng, broadcast_dropout)
-    results = KERNEL.all_results(x, options=options)
+    results = KERNEL.all_results(arguments.grouped(x), options=options)
     added = tuple(range(x["query"].ndim - jnp.ndim(query)))
-    out = lax.squeeze(results["out"], added)
+    out = lax.squeeze(lax.collapse(results["out"], -3, -1), added)
     if not return_residual:
         return out
     peak, total = results["peak"], results["total"]
@@ -89,4 +90,4 @@ def attention(
     residual = jnp.where(
         total == 0, -0.7 * float(jnp.finfo(jnp.float32).max), peak + jnp.log(total)
     )
-    return out, lax.squeeze(residual.astype(dtype), added)
+    return out, lax.squeeze(lax.collapse(residual, -2).astype(dtype), added)

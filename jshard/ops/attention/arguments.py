@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.ops.attention.operands import Arrays, Options
+from jshard.ops.attention.operands import DIMS, Arrays, Options
 from jshard.ops.attention.passes import BLOCK_KERNELS
 
 # Wider than any sequence, and narrow enough to add to a position in int32.
@@ -116,6 +116,20 @@ def dropout(x: Arrays, rng: Any, broadcast: bool) -> Arrays:
         index = lax.broadcasted_iota(jnp.uint32, shape, dim)
         stream = stream * jnp.asarray(length, jnp.uint32) + index
     return {"seed": _with_rank(seed, len(shape)), "stream": stream}
+
+
+def grouped(x: Arrays) -> Arrays:
+    """Splits each dim of query heads into the key heads and the group that shares each."""
+    key_heads = x["key"].shape[-2]
+
+    def split_heads(name: str, a: jax.Array) -> jax.Array:
+        if "g" not in DIMS[name]:
+            return a
+        dim = x["key"].ndim - 3 + DIMS[name].index("k")
+        heads = (1, 1) if a.shape[dim] == 1 else (key_heads, a.shape[dim] // key_heads)
+        return a.reshape(*a.shape[:dim], *heads, *a.shape[dim + 1 :])
+
+    return {name: split_heads(name, a) for name, a in x.items()}
 
 
 def _window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:

@@ -9,6 +9,7 @@ Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias o
 """
 
 import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +50,27 @@ def dims_of(name: str, ndim: int) -> tuple[Dim, ...]:
     return (*range(ndim - len(DIMS[name])), *DIMS[name])
 
 
+def varying_dims(name: str, shape: Sequence[Any]) -> tuple[Dim | None, ...]:
+    """Like `dims_of`, with None for each dim along which the array broadcasts."""
+    dims = dims_of(name, len(shape))
+    if name.removeprefix("d_") in ("query", "key", "value", "out", "peak", "total"):
+        return dims
+    return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
+
+
+def result_types(types: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The abstract values of the results `names`, given those of the operands."""
+    query = types["query"].update(weak_type=False)
+    rows = query.update(
+        shape=query.shape[:-1],
+        dtype=accumulator_dtype(query.dtype),
+        sharding=query.sharding.update(spec=jax.P(*query.sharding.spec[:-1])),
+    )
+    shape = (*rows.shape, types["value"].shape[-1])
+    known = {**types, "out": rows.update(shape=shape, dtype=query.dtype)}
+    return {name: known.get(name.removeprefix("d_"), rows) for name in names}
+
+
 def accumulator_dtype(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
@@ -73,6 +95,11 @@ class Options:
     dropout_rate: float = 0.0
     precision: jax.lax.PrecisionLike = None
     implementation: str = "xla"
+
+    @property
+    def needs_all_keys(self) -> bool:
+        """Whether the block kernel cannot add to running sums, and so cannot run on a ring."""
+        return self.implementation == "cudnn"
 
     def in_window(self, ahead: jax.Array) -> Any:
         """Whether a key that lies `ahead` of its query by so many rows is in its window."""

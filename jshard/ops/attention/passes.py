@@ -6,7 +6,7 @@ round which the key blocks travel. Over the others the keys stay put and the res
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ from jshard.ops.attention.operands import (
     dims_of,
     empty_softmax,
 )
-from jshard.ops.attention.tiles import Tile, repeat
+from jshard.ops.attention.tiles import Extent, Tile, repeat
 
 # The module with the block kernels of each implementation. Pallas is slow to import.
 BLOCK_KERNELS = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn"}
@@ -42,9 +42,9 @@ class Split:
     With `halo`, shard `i` holds the keys `halo[i]`, as `[lo, hi)`, and needs no others.
     """
 
-    partitions: Mapping[Dim, Partition] = dataclasses.field(default_factory=dict)
-    sharded: Mapping[str, frozenset[Dim]] = dataclasses.field(default_factory=dict)
-    halo: tuple[tuple[int, int], ...] | None = None
+    partitions: Mapping[Dim, Partition]
+    sharded: Mapping[str, frozenset[Dim]]
+    halo: tuple[tuple[int, int], ...] | None
 
     def axes(self, *dims: Dim) -> tuple[str, ...]:
         return tuple(a for dim in dims if dim in self.partitions for a in self.partitions[dim].axes)
@@ -71,7 +71,7 @@ class Split:
             owner = (lax.axis_index(self.ring) - step) % lax.axis_size(self.ring)
             at |= zip(self.ring, jnp.unravel_index(owner, [lax.axis_size(a) for a in self.ring]))
         shape = [lax.axis_size(axis) for axis in keys.axes]
-        return tuple(jnp.reshape(table, shape)[*at.values()] for table in (offsets, sizes))
+        return tuple(jnp.asarray(table).reshape(shape)[*at.values()] for table in (offsets, sizes))
 
 
 def _limit(x: Arrays, side: str, offset: Any, size: Any, split: Split) -> Any:
@@ -88,11 +88,11 @@ def _limit(x: Arrays, side: str, offset: Any, size: Any, split: Split) -> Any:
     return limit
 
 
-def _pad_whole_dims(name: str, x: jax.Array, split: Split) -> jax.Array:
+def _pad_whole_dims(name: str, x: jax.Array, split: Split, capacities: Extent) -> jax.Array:
     """Where `x` holds a whole sharded sequence, lets a block be cut from it at any offset."""
     sharded = split.sharded.get(name, ())
     widths = [
-        (0, split.partitions[dim].capacity)
+        (0, capacities[dim])
         if dim in ("t", "s") and dim in split.partitions and dim not in sharded and length != 1
         else (0, 0)
         for dim, length in zip(dims_of(name, x.ndim), x.shape, strict=True)
@@ -103,10 +103,9 @@ def _pad_whole_dims(name: str, x: jax.Array, split: Split) -> jax.Array:
 Visit = Callable[[Any, Arrays, Arrays], Arrays]
 
 
-def _visitor(kind: str, x: Arrays, split: Split, options: Options) -> Visit:
+def _visitor(kind: str, x: Arrays, split: Split, capacities: Extent, options: Options) -> Visit:
     """The function that adds to the sums the key block that is here after `step` rotations."""
     module = importlib.import_module(f"{__package__}.{BLOCK_KERNELS[options.implementation]}")
-    capacities: dict[Dim, int] = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
     queries, keys = split.partitions.get("t"), split.partitions.get("s")
     query_offset = local_offset(queries) if queries else 0
     query_size = local_size(queries) if queries else capacities["t"]
@@ -171,8 +170,12 @@ def _circulate_with_sums(
 
 def _sum_blocks(kind: str, x: Arrays, sums: Arrays, split: Split, options: Options) -> Arrays:
     shapes = {name: a.shape for name, a in sums.items()}
-    x, sums = ({n: _pad_whole_dims(n, a, split) for n, a in group.items()} for group in (x, sums))
-    visit = _visitor(kind, x, split, options)
+    capacities: Extent = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
+    x, sums = (
+        {name: _pad_whole_dims(name, a, split, capacities) for name, a in group.items()}
+        for group in (x, sums)
+    )
+    visit = _visitor(kind, x, split, capacities, options)
     if not split.ring or lax.axis_size(split.ring) == 1:
         sums = visit(0, {}, sums)
     else:
@@ -185,13 +188,7 @@ def _sum_blocks(kind: str, x: Arrays, sums: Arrays, split: Split, options: Optio
     return {name: lax.slice(sums[name], [0] * len(shape), shape) for name, shape in shapes.items()}
 
 
-def _zeros_for(x: Arrays, names: list[str]) -> Arrays:
-    dtype = accumulator_dtype(x["query"].dtype)
-    return {f"d_{name}": jnp.zeros(x[name].shape, dtype) for name in names}
-
-
-def forward(x: Arrays, split: Split, options: Options) -> Arrays:
-    """Gives "out", "peak" and "total". Like the other passes, it leaves them in float32."""
+def _forward(x: Arrays, split: Split, options: Options) -> Arrays:
     sums = _sum_blocks("forward", x, empty_softmax(x), split, options)
     out, peak, total = sums["out"], sums["peak"], sums["total"]
     if axes := split.axes_to_sum("out"):
@@ -201,13 +198,11 @@ def forward(x: Arrays, split: Split, options: Options) -> Arrays:
     return {"out": out * reciprocal(total)[..., None], "peak": peak, "total": total}
 
 
-def tangent(x: Arrays, split: Split, options: Options) -> Arrays:
-    """Gives "d_out"."""
-    d_out = _sum_blocks("tangent", x, _zeros_for(x, ["out"]), split, options)["d_out"]
-    return {"d_out": all_reduce(d_out, split.axes_to_sum("d_out"))}
-
-
-def backward(x: Arrays, split: Split, options: Options, wrt: tuple[str, ...]) -> Arrays:
-    """Gives the gradient "d_<name>" of each name in `wrt`."""
-    sums = _sum_blocks("backward", x, _zeros_for(x, list(wrt)), split, options)
+def run(x: Arrays, outputs: Sequence[str], split: Split, options: Options) -> Arrays:
+    """This device's blocks of `outputs`, in float32 or wider, by the pass that gives them."""
+    if "out" in outputs:
+        return _forward(x, split, options)
+    dtype = accumulator_dtype(x["query"].dtype)
+    zeros = {name: jnp.zeros(x[name.removeprefix("d_")].shape, dtype) for name in outputs}
+    sums = _sum_blocks("tangent" if "d_out" in outputs else "backward", x, zeros, split, options)
     return {name: all_reduce(a, split.axes_to_sum(name)) for name, a in sums.items()}

@@ -1,0 +1,100 @@
+"""Attention on padded arrays: picks the halo or the ring, and runs a pass on each device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jshard.exchange import window as exchange
+from jshard.exchange.local import on_shards
+from jshard.layout import Layout, Partition, balanced_sizes
+from jshard.layout.layout import shard_count
+from jshard.ops.attention import passes
+from jshard.ops.attention.operands import Arrays, Dim, Options, dims_of, varying_dims
+
+Layouts = Mapping[str, Layout]
+
+
+def run(
+    arrays: Arrays,
+    outputs: Sequence[str],
+    layouts: Layouts,
+    types: Mapping[str, Any],
+    options: Options,
+) -> Arrays:
+    """The padded `outputs` of the pass that gives them.
+
+    `layouts` and the logical `types` cover both the aligned `arrays` and the outputs.
+    """
+    layouts = _with_explicit_axes(layouts, types, options)
+    partitions = _partitions(layouts)
+    dims = {name: dims_of(name, t.ndim) for name, t in types.items()}
+    split = {name: frozenset(dims[name][d] for d in x.sharded) for name, x in layouts.items()}
+    halo = _halo(partitions.get("t"), partitions.get("s"), options)
+    widened = {name: dims[name].index("s") for name in layouts if halo and "s" in split[name]}
+
+    arrays, held = dict(arrays), dict(layouts)
+    for name, dim in widened.items():
+        assert halo
+        if name in arrays:
+            arrays[name], _ = exchange.fetch(arrays[name], layouts[name], dim, halo)
+        held[name] = layouts[name].with_partitions({dim: halo.partition(partitions["s"].axes)})
+
+    def on_blocks(blocks: Arrays) -> Arrays:
+        how = passes.Split(partitions, split, halo and halo.intervals)
+        results = passes.run(blocks, outputs, how, options)
+        return {n: x if n in widened else x.astype(types[n].dtype) for n, x in results.items()}
+
+    given, wanted = ({name: held[name] for name in names} for names in (arrays, outputs))
+    results = on_shards(on_blocks, [given], wanted)(arrays)
+    for name in (name for name in outputs if name in widened):
+        assert halo
+        folded, _ = exchange.fold(results[name], held[name], widened[name], halo, partitions["s"])
+        results[name] = folded.astype(types[name].dtype)
+    return results
+
+
+def _partitions(layouts: Layouts) -> dict[Dim, Partition]:
+    return {
+        dims_of(name, len(layout.partitions))[dim]: partition
+        for name, layout in layouts.items()
+        for dim, partition in layout.sharded.items()
+    }
+
+
+def _with_explicit_axes(layouts: Layouts, types: Mapping[str, Any], options: Options) -> Layouts:
+    """Adds the even splits that the types state, such as heads under tensor parallelism.
+
+    Left to XLA, they would be gathered: the loop over tiles slices every dim.
+    """
+    mesh, taken = layouts["query"].mesh, _partitions(layouts)
+    whole = ("d", "s") if options.needs_all_keys else ("d",)
+    added: dict[Dim | None, Partition] = {}
+    for name in ("query", "key"):
+        shape, spec = types[name].shape, types[name].sharding.spec
+        for dim, length, entry in zip(dims_of(name, len(shape)), shape, spec):
+            axes = (entry,) if isinstance(entry, str) else entry or ()
+            busy = {a for d, p in taken.items() if {d, dim} != {"t", "s"} for a in p.axes}
+            if axes and dim not in taken and dim not in whole and busy.isdisjoint(axes):
+                sizes = balanced_sizes(length, shard_count(mesh, axes))
+                added[dim] = taken[dim] = Partition(axes, sizes)
+    return {
+        name: layout.adding(dict(enumerate(map(added.get, varying_dims(name, types[name].shape)))))
+        for name, layout in layouts.items()
+    }
+
+
+def _halo(
+    queries: Partition | None, keys: Partition | None, options: Options
+) -> exchange.Window | None:
+    """The keys in reach of each shard's queries, unless the ring would hold far fewer at once."""
+    if not (queries and keys) or options.before is None or options.after is None:
+        return None
+    if queries.is_dynamic or keys.is_dynamic or queries.axes != keys.axes:
+        return None
+    intervals = []
+    for first, end in queries.intervals:
+        lo, hi = max(first - options.before, 0), min(end + options.after, keys.length)
+        intervals.append((lo, hi) if first < end and lo < hi else (0, 0))
+    width = max(1, *(hi - lo for lo, hi in intervals))
+    if width > max(3 * queries.capacity, 3 * keys.capacity, keys.length // 2):
+        return None
+    return exchange.Window(tuple(intervals), width)
