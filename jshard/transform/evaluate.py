@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import urllib.parse
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import source_info_util
 
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
@@ -17,6 +19,10 @@ from jshard.rules.value import Need, Step, Value
 from jshard.source import Site
 
 Key = tuple[Value, Layout]
+
+# True under `jshard.explain`, which lists gathers itself. Each step then puts its site in the name
+# stack, the one thing that XLA keeps through cached inner functions and its own partitioning.
+explaining = jax.make_user_context(False)
 
 
 def placeholder(aval: Any, layout: Layout, site: Site, **attributes: Any) -> Value:
@@ -105,6 +111,8 @@ class Schedule:
         )
 
     def _warn(self, message: str) -> None:
+        if explaining.value:
+            return
         message += ' To accept it, call jshard.unshard on the operand, or pass on_gather="allow".'
         if self._on_gather == "raise":
             raise GatherError(message)
@@ -123,6 +131,9 @@ class Schedule:
         names = source_info_util.current_name_stack()
         for key, inputs, step, site in self._tasks:
             name_stack = names + site.name_stack if site.name_stack else names
+            if explaining.value:
+                mark = "gather" if step.gathers else "step"
+                name_stack = name_stack.extend(f"jshard.{mark}:{urllib.parse.quote(str(site), '')}")
             with source_info_util.user_context(site.traceback, name_stack=name_stack):
                 with run_time_errors(site):
                     arrays[key, None] = step.fn(*(read(*i) for i in inputs))
