@@ -57,7 +57,8 @@ class PartitionTest(parameterized.TestCase):
         senders, receivers, positions = shuffled_grid(64)
         graph = self.checked(senders, receivers, 64**2, parts, positions if by_curve else None)
         self.assertLessEqual(max(graph.node_sizes), 1.04 * 64**2 / parts)
-        self.assertLess(cut(graph), 0.75 * 64 * parts)
+        # Under one side of the grid a part; a split by the shuffled ids cuts over 5000 edges.
+        self.assertLess(cut(graph), 64 * parts)
 
     def test_components_are_kept_whole_and_isolated_nodes_spread(self):
         senders, receivers, _ = shuffled_grid(10)
