@@ -1,18 +1,23 @@
 """Neighborhood attention on padded arrays: fetch the halo, then run the local kernel."""
 
+import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jshard.exchange import window as exchange
 from jshard.exchange.local import fill_block, local_offset, local_size, on_shards, pick
 from jshard.exchange.reduce import all_reduce
-from jshard.layout import Layout, Partition
+from jshard.layout import Layout, Merged, Partition, balanced_sizes
+from jshard.layout.layout import shard_count
+from jshard.ops.neighborhood import passes
 from jshard.ops.neighborhood.local import Placement, Spec
 from jshard.ops.neighborhood.tiling import Extent
 from jshard.ops.neighborhood.window import Window
 from jshard.ops.primitive import Arrays
+
+Pass = Callable[[Arrays, Spec, Placement], Arrays]
 
 _WITH_HALO = ("key", "value", "d_key", "d_value", "key_mask")
 
@@ -23,20 +28,27 @@ def _halo(window: Window, partition: Partition) -> exchange.Window:
 
 
 def run(
-    step: Callable[[Arrays, Spec, Placement], Arrays],
+    step: Pass,
     arrays: Arrays,
     layouts: Mapping[str, Layout],
-    out_layouts: Mapping[str, Layout],
+    types: Mapping[str, Any],
     spec: Spec,
 ) -> Arrays:
-    """Runs the forward, tangent or backward `step` on aligned padded arrays."""
+    """Runs the forward, tangent or backward `step` on aligned padded arrays.
+
+    `layouts` has an entry for each array and for each result that is wanted. `types` has the
+    logical types of query and key.
+    """
+    layouts = _with_typed_axes(layouts, types, spec)
+    out_layouts = {name: layout for name, layout in layouts.items() if name not in arrays}
+    layouts = {name: layouts[name] for name in arrays}
     query, dtype = layouts["query"], arrays["query"].dtype
     batch_rank = len(query.partitions) - len(spec.windows) - 3
     spatial = dict(enumerate(spec.windows, batch_rank))
     halos = {d: _halo(w, query.sharded[d]) for d, w in spatial.items() if d in query.sharded}
     widened = {dim: halo.partition(query.sharded[dim].axes) for dim, halo in halos.items()}
 
-    arrays, layouts = dict(arrays), dict(layouts)
+    arrays = dict(arrays)
     for name in (n for n in _WITH_HALO if n in arrays):
         for dim, halo in halos.items():
             arrays[name], layouts[name] = exchange.fetch(arrays[name], layouts[name], dim, halo)
@@ -52,7 +64,7 @@ def run(
     def on_blocks(blocks: Arrays) -> Arrays:
         placement = Placement(
             _platform(query),
-            [p and local_size(p) for p in query.partitions[:batch_rank]],
+            [_true_entries(p) for p in query.partitions[:batch_rank]],
             [extent(dim) if dim in halos else None for dim in spatial],
         )
         results = step(_zero_padded_heads(blocks, query), spec, placement)
@@ -72,6 +84,27 @@ def run(
     return results
 
 
+def _with_typed_axes(
+    layouts: Mapping[str, Layout], types: Mapping[str, Any], spec: Spec
+) -> Mapping[str, Layout]:
+    """Adds the even splits that Explicit types state. XLA would gather them to read the tiles."""
+    names = functools.partial(passes.factors, query_ndim=types["query"].ndim, spec=spec)
+    query, by_factor = layouts["query"], names("query")
+    for name in ("query", "key"):
+        for factor, length, entry in zip(names(name), types[name].shape, types[name].sharding.spec):
+            if entry and factor not in passes.WHOLE:
+                axes = (entry,) if isinstance(entry, str) else entry
+                even = Partition(axes, balanced_sizes(length, shard_count(query.mesh, axes)))
+                query = query.adding({by_factor.index(factor): even})
+    split = dict(zip(by_factor, query.partitions))
+    return {name: Layout(query.mesh, [*map(split.get, names(name))]) for name in layouts}
+
+
+def _true_entries(batch: Partition | None) -> Any:
+    """None has every entry computed, which a merged dim needs: its padding is not at the end."""
+    return None if batch is None or isinstance(batch, Merged) else local_size(batch)
+
+
 def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
     """A key's cotangent sums over its query heads, so their padding must not hold NaN."""
     if "d_out" not in blocks:
@@ -81,5 +114,5 @@ def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
 
 
 def _platform(layout: Layout) -> str:
-    mesh = layout.mesh
-    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
+    device = layout.mesh.abstract_mesh.abstract_device
+    return device.platform if device else jax.default_backend()

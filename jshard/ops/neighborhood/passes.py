@@ -1,12 +1,8 @@
-"""The forward, tangent and backward primitives, as functions of one device's named blocks.
+"""The forward, tangent and backward passes, as functions of one device's named blocks.
 
 Query, output and their derivatives are `[*batch, *spatial, kv_heads, group, dim]`, where `group`
 counts the query heads that share a key head. Key and value are `[*batch, *spatial, kv_heads, dim]`.
 """
-
-import functools
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +10,25 @@ from jax import lax
 
 from jshard.ops.neighborhood import local
 from jshard.ops.neighborhood.local import Inputs, Placement, Spec
-from jshard.ops.primitive import Arrays, Kernel
+from jshard.ops.primitive import Arrays
+
+WHOLE = ("dim", "value dim", "additional keys")
+
+
+def factors(name: str, query_ndim: int, spec: Spec) -> list[str]:
+    """The factor of each dim of a named operand, result or derivative."""
+    spatial = [f"spatial {i}" for i in range(len(spec.windows))]
+    batch = [f"batch {i}" for i in range(query_ndim - len(spatial) - 3)]
+    grid = batch + spatial
+    return {
+        "query": [*grid, "heads", "group", "dim"],
+        "out": [*grid, "heads", "group", "value dim"],
+        "key": [*grid, "heads", "dim"],
+        "value": [*grid, "heads", "value dim"],
+        "additional_keys": [*batch, "additional keys", "heads", "dim"],
+        "additional_values": [*batch, "additional keys", "heads", "value dim"],
+        "key_mask": grid,
+    }[name.removeprefix("d_")]
 
 
 def _merge_heads(x: jax.Array) -> jax.Array:
@@ -50,24 +64,3 @@ def backward(arrays: Arrays, spec: Spec, placement: Placement) -> Arrays:
     grads = local.backward(spec, placement, _inputs(arrays), arrays.get("key_mask"), d_out)
     grads = grads._replace(query=_split_heads(grads.query, arrays["query"]))
     return {f"d_{name}": x for name, x in grads._asdict().items() if x is not None}
-
-
-def _on_one_device(step: Any, arrays: Arrays, *, spec: Spec, wrt: Sequence[str] = ()) -> Arrays:
-    whole = Placement(jax.default_backend(), [None], [None] * len(spec.windows))
-    results = step(arrays, spec, whole)
-    return {name: x.astype(arrays["query"].dtype) for name, x in results.items()}
-
-
-def _results(avals: Arrays, *, spec: Spec) -> Arrays:
-    query = avals["query"]
-    shape = (*query.shape[:-1], avals["value"].shape[-1])
-    return {"out": query.update(shape=shape, weak_type=False)}
-
-
-KERNEL = Kernel(
-    "neighborhood",
-    results=_results,
-    forward=functools.partial(_on_one_device, forward),
-    tangent=functools.partial(_on_one_device, tangent),
-    backward=functools.partial(_on_one_device, backward),
-)
