@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.reduce import all_reduce
+
 
 def permute(tree: Any, axes: Sequence[str], pairs: Sequence[tuple[int, int]]) -> Any:
     """``ppermute`` between shards that are numbered with the first of ``axes`` major."""
@@ -43,3 +45,29 @@ def scan_shards(
         both = combine(rotate(tree, axes, -distance if reverse else distance), tree)
         tree = jax.tree.map(jax.tree_util.Partial(jnp.where, place >= distance), both, tree)
     return tree
+
+
+def reduce_shards(combine: Callable[[Any, Any], Any], tree: Any, axes: Sequence[str]) -> Any:
+    """Gives every shard the combination, in order, of all the shards' ``tree``s."""
+    last = lax.axis_index(tuple(axes)) == lax.axis_size(tuple(axes)) - 1
+    return jax.tree.map(
+        lambda x: all_reduce(jnp.where(last, x, jnp.zeros_like(x)), axes),
+        scan_shards(combine, tree, axes),
+    )
+
+
+def circulate(visit: Callable[[Any, Any], Any], own: Any, moving: Any, axes: Sequence[str]) -> Any:
+    """Updates ``own = visit(own, blocks)`` with every shard's ``moving`` blocks in turn."""
+
+    def step(_: Any, carry: Any) -> Any:
+        arrived = rotate(carry[1], axes)
+        return visit(carry[0], arrived), arrived
+
+    first = visit(own, moving)
+    return lax.fori_loop(1, lax.axis_size(tuple(axes)), step, (first, moving))[0] if axes else first
+
+
+def tour(visit: Callable[[Any], Any], tree: Any, axes: Sequence[str]) -> Any:
+    """Sends ``tree`` round the ring and home again, with every shard applying ``visit`` to it."""
+    shards = lax.axis_size(tuple(axes))
+    return lax.fori_loop(0, shards, lambda _, tree: rotate(visit(tree), axes), tree)

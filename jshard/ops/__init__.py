@@ -2,7 +2,21 @@
 
 from jshard.ops.attention import attention
 from jshard.ops.cross import cross
+from jshard.ops.indexing import scatter_add, scatter_max, scatter_min, scatter_update, take
 from jshard.ops.neighborhood import na1d, na2d, na3d
 from jshard.ops.search import knn, radius_search
 
-__all__ = ["attention", "cross", "knn", "na1d", "na2d", "na3d", "radius_search"]
+__all__ = [
+    "attention",
+    "cross",
+    "knn",
+    "na1d",
+    "na2d",
+    "na3d",
+    "radius_search",
+    "scatter_add",
+    "scatter_max",
+    "scatter_min",
+    "scatter_update",
+    "take",
+]

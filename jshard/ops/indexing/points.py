@@ -1,0 +1,169 @@
+"""Turns a device's block of indices into coordinates. Everything here runs inside `on_shards`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import local_mask, local_offset, local_rows, local_size
+from jshard.exchange.route import Plan
+from jshard.layout import Layout
+from jshard.ops.indexing.access import Access
+
+_DROP = lax.GatherScatterMode.FILL_OR_DROP
+
+
+class Routed(NamedTuple):
+    """A route along operand dim ``dim``, with this device's blocks of its arrays."""
+
+    plan: Plan
+    dim: int
+    slots: jax.Array
+    table: jax.Array
+
+
+@dataclasses.dataclass
+class Points:
+    """One device's view of an `Access`.
+
+    A window whose rows may lie on several devices is spread into one point a row.
+
+    Attributes:
+      operand: the operand's layout.
+      values: the layout of the values.
+      lengths: the operand's logical shape, traced where it has run-time sizes.
+      settled: mesh axes along which every point is known to lie on its own device.
+      single: whether every window is spread, so that two points either coincide or are apart.
+    """
+
+    access: Access
+    operand: Layout
+    values: Layout
+    lengths: Sequence[Any]
+    settled: Sequence[str] = ()
+    single: bool = False
+
+    def __post_init__(self) -> None:
+        access = self.access
+        self.block = self.values.block_shape(access.values)
+        self.spread = {
+            d: v
+            for d, v in access.windows.items()
+            if d in access.indexed
+            and (self.single or d in self.operand.sharded or v in self.values.sharded)
+        }
+        # The dims of the values that have a point for each element.
+        self.dims = sorted((*access.index_dims, *self.spread.values()))
+        self.shape = tuple(self.block[v] for v in self.dims)
+        self.owner_axes = self._axes(self.operand, access.indexed)
+        self.user_axes = self._axes(self.values, access.free)
+        self.ring = tuple(a for a in self.user_axes if a in self.owner_axes)
+
+    def _axes(self, layout: Layout, dims: Sequence[int]) -> tuple[str, ...]:
+        axes = (a for d, p in layout.sharded.items() if d in dims for a in p.axes)
+        return tuple(a for a in axes if a not in self.settled and layout.mesh.shape[a] > 1)
+
+    def _over(self, x: Any, dims: Sequence[int]) -> jax.Array:
+        """An array along some ``dims`` of the values, with an element for each point."""
+        return lax.broadcast_in_dim(x, self.shape, [self.dims.index(v) for v in dims])
+
+    def _rows(self, dim: int) -> jax.Array:
+        """Each point's global row along a dim of the values."""
+        partition = self.values.partitions[dim]
+        rows = local_rows(partition) if partition else lax.iota(np.int32, self.block[dim])
+        return self._over(rows, [dim])
+
+    def locate(self, indices: jax.Array, route: Routed | None = None) -> tuple[jax.Array, Any]:
+        """Each point's coordinates along the indexed dims, and whether it is in range.
+
+        They are global, but along a route's dim they are rows of the extended block.
+        """
+        access, inside = self.access, jnp.ones(self.shape, bool)
+        starts = {d: jnp.zeros(self.shape, np.int32) for d in access.indexed}
+        for d, column in access.columns.items():
+            start = self._over(_as_int32(indices[..., column]), access.index_dims)
+            last = 0 if d in access.tied or self._is_full(d) else self.lengths[d] - access.width(d)
+            inside &= (start >= 0) & (start <= last)
+            starts[d] = jnp.clip(start, 0, last)
+            if route and d == route.dim:
+                slots = self._over(route.slots[..., 0], access.index_dims)
+                starts[d] = jnp.where(start < 0, route.table[-1], slots - 1)
+        for d, v in self.spread.items():
+            starts[d] += self._rows(v)
+        return jnp.stack([starts[d] for d in access.indexed], -1), inside
+
+    def _is_full(self, dim: int) -> bool:
+        return self.access.width(dim) == self.access.shape[dim]
+
+    def true_points(self) -> jax.Array:
+        """Which points do not come from padding."""
+        masks = (
+            self._over(local_mask(p), [v])
+            for v, p in self.values.sharded.items()
+            if v in self.dims and p.has_padding
+        )
+        return functools.reduce(jnp.logical_and, masks, jnp.ones(self.shape, bool))
+
+    def order(self, lengths: Mapping[int, Any]) -> jax.Array:
+        """Each point's place in global order from 1, with length 1 along the values' other dims."""
+        place = jnp.zeros(self.shape, np.int32)
+        for v in self.access.index_dims:
+            if v in self.access.free:
+                place = place * lengths[v] + self._rows(v)
+        return (place + 1).reshape([n if v in self.dims else 1 for v, n in enumerate(self.block)])
+
+    def box(self) -> jax.Array:
+        """The first global row and the row count of this device's block, along each indexed dim."""
+        spans = [
+            (local_offset(p), local_size(p)) if p else (0, self.lengths[d])
+            for d, p in enumerate(self.operand.partitions)
+            if d in self.access.indexed
+        ]
+        return jnp.array(list(zip(*spans)), np.int32)
+
+    def along_values(self, mask: jax.Array) -> jax.Array:
+        """A flag for each point, as one for each element of the values' block."""
+        return lax.broadcast_in_dim(mask, self.block, self.dims)
+
+    @functools.cached_property
+    def _numbers(self) -> tuple[tuple[int, ...], ...]:
+        access = self.access
+        return (
+            tuple(v for v in range(len(self.block)) if v not in self.dims),
+            tuple(d for d in access.indexed if d in self.spread or d not in access.windows),
+            access.indexed,
+            tuple(access.batch),
+            tuple(self.dims.index(v) for v in access.batch.values()),
+        )
+
+    def read(self, block: jax.Array, coordinates: jax.Array) -> jax.Array:
+        """The values at ``coordinates`` of ``block``, which are clamped."""
+        access = self.access
+        sizes = [
+            1 if d in self.spread or d not in access.windows else n
+            for d, n in enumerate(block.shape)
+        ]
+        for d in set(access.indexed) - set(self.spread):
+            sizes[d] = access.width(d)
+        numbers = lax.GatherDimensionNumbers(*self._numbers)
+        return lax.gather(block, coordinates, numbers, sizes, mode="clip")
+
+    def write(self, scatter: Any, block: jax.Array, coordinates: jax.Array, values: Any) -> Any:
+        """One of ``lax``'s scatters into ``block``. Coordinates outside it are dropped."""
+        numbers = lax.ScatterDimensionNumbers(*self._numbers)
+        return scatter(block, coordinates, values, numbers, mode=_DROP)
+
+
+def _as_int32(indices: jax.Array) -> jax.Array:
+    """The same indices, of which those out of range stay so."""
+    if not np.can_cast(indices.dtype, np.int32):
+        low = max(jnp.iinfo(indices.dtype).min, -1)
+        indices = jnp.clip(indices, low, jnp.iinfo(np.int32).max)
+    return indices.astype(np.int32)
