@@ -8,6 +8,7 @@ from jshard.array.construct import from_shards, shard
 from jshard.array.relayout import align, reshard, unshard
 from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
 from jshard.layout import Dynamic, Layout, Partition
+from jshard.rules.custom import register_rule
 from jshard.transform import jit
 from jshard.validation import validate_aligned_sharding
 
@@ -22,22 +23,28 @@ __all__ = [
     "ShardAlignmentError",
     "ShardArray",
     "align",
+    "explain",
     "from_shards",
     "jit",
+    "register_rule",
     "reshard",
     "shard",
     "unshard",
     "validate_aligned_sharding",
+    "visualize",
 ]
 
-_SUBMODULES = ("checkpoint", "examples", "graph", "nn", "ops", "testing")
+_SUBMODULES = ("checkpoint", "examples", "graph", "nn", "ops", "report", "testing")
+_REPORTS = ("explain", "visualize")
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"jshard.{name}")
+    if name in _REPORTS:
+        return getattr(importlib.import_module("jshard.report"), name)
     raise AttributeError(f"module 'jshard' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_SUBMODULES})
+    return sorted({*globals(), *_SUBMODULES, *_REPORTS})

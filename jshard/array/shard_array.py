@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -189,7 +190,7 @@ class ShardArray(ArrayMethods):
     def __iter__(self) -> Iterator[Any]:
         if self.layout.partitions[:1] != (None,):
             raise TypeError(
-                f"Cannot iterate over {self!r}: its first dim is sharded or missing. Use "
+                f"Cannot iterate over {self}: its first dim is sharded or missing. Use "
                 "`.local_shards()` for the pieces, or `np.asarray` for the whole array."
             )
         return (self[i] for i in range(len(self)))
@@ -212,6 +213,19 @@ class ShardArray(ArrayMethods):
         return float(self.item())
 
     def __repr__(self) -> str:
+        return str(self._picture() or self)
+
+    def _repr_html_(self) -> str | None:
+        picture = self._picture()
+        return picture and picture._repr_html_()
+
+    def _picture(self) -> Any:
+        """The drawing of the shards, which a higher layer makes from the layout alone."""
+        if not hasattr(self._padded, "dtype") or isinstance(self._padded, jax.core.Tracer):
+            return None
+        return importlib.import_module("jshard.report").Picture.of(self)
+
+    def __str__(self) -> str:
         if not hasattr(self._padded, "dtype"):
             return f"ShardArray({self._padded!r}, {self._tail.partitions})"
         layout = self.layout
@@ -230,11 +244,11 @@ def reject(x: ShardArray) -> NoReturn:
     """Raises the error for a ``ShardArray`` that has reached code which knows nothing of it."""
     if dispatch.inside_program.value:
         raise TypeError(
-            f"A function under jshard.jit closes over {x!r}. Pass it as an argument; in an nnx "
+            f"A function under jshard.jit closes over {x}. Pass it as an argument; in an nnx "
             "module, keep it in an nnx.Variable."
         )
     raise TypeError(
-        f"{x!r} was passed to a JAX or flax function outside jshard.jit, which would have to "
+        f"{x} was passed to a JAX or flax function outside jshard.jit, which would have to "
         "gather it. Wrap the code in jshard.jit (jshard.nn.jit for nnx modules), or call "
         "jshard.unshard for the whole array. With a jax.Array, put the ShardArray on the left "
         "of the operator."

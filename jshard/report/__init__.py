@@ -1,1 +1,7 @@
 """Shows what a program moves and holds, and how an array is split."""
+
+from jshard.report.picture import Picture, visualize
+from jshard.report.program import explain
+from jshard.report.summary import Argument, Report, Transfer
+
+__all__ = ["Argument", "Picture", "Report", "Transfer", "explain", "visualize"]

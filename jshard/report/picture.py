@@ -1,0 +1,81 @@
+"""``jshard.visualize``."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jshard.array import ShardArray
+from jshard.layout import Layout
+from jshard.layout.request import request
+from jshard.report import svg, text
+from jshard.report.shards import Split
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Picture:
+    """A drawing of shards. It prints as text, and a notebook shows it as HTML."""
+
+    splits: tuple[Split, ...]
+
+    @staticmethod
+    def of(x: ShardArray) -> Picture:
+        """The repr of ``x``. It reads nothing from a device, not even run-time sizes."""
+        return Picture((_sharded("", x, x.layout),))
+
+    def __repr__(self) -> str:
+        return text.draw(self.splits)
+
+    def _repr_html_(self) -> str:
+        return svg.draw(self.splits)
+
+
+def visualize(*arrays: Any, **named: Any) -> Picture:
+    """Draws how arrays are split, to scale, with devices, sizes and padding.
+
+    Each array after the first is compared with the first, to show where their boundaries differ.
+    Pass arrays by keyword to name them. They may be abstract or plain. No rows are read.
+
+    >>> print(jshard.visualize(jshard.shard(np.ones(17), rows, sizes=(5, 0, 9, 3))))
+    ShardArray(float32[17], 0: (5, 0, 9, 3) over ('x',))
+      cpu:0  ###############............  5  [0:5]
+      cpu:1  ...........................  0  [5:5]
+      cpu:2  ###########################  9  [5:14]
+      cpu:3  #########..................  3  [14:17]
+      capacity 9, 53% padding
+    """
+    alone = len(arrays) + len(named) == 1
+    items = [*(("" if alone else f"array {i}", x) for i, x in enumerate(arrays)), *named.items()]
+    if not items:
+        raise TypeError("visualize needs at least one array.")
+    return Picture(tuple(_split(name, x) for name, x in items))
+
+
+def _sharded(name: str, x: ShardArray, layout: Layout) -> Split:
+    return Split(name, str(x), layout, {d: p.name for d, p in x.layout.sharded.items() if p.name})
+
+
+def _split(name: str, x: Any) -> Split:
+    if isinstance(x, ShardArray):
+        return _sharded(name, x, x._static_layout if x._seal_is_concrete else x.layout)
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(
+            "visualize got a traced array, whose layout is not settled yet. Return it from the "
+            "jitted function and draw the result, or the result of `.eval_shape`."
+        )
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
+        raise TypeError(f"visualize takes arrays, got a {type(x).__name__}. Pass each on its own.")
+    sharding = getattr(x, "sharding", None)
+    layout = Layout(AbstractMesh((), ()), [None] * x.ndim)
+    if isinstance(sharding, NamedSharding):
+        layout = request(x.shape, sharding).layout
+        # Like derived boundaries, those of a plain array yield to any others.
+        layout = layout.with_partitions(
+            {d: p.descending_from(p) for d, p in layout.sharded.items()}
+        )
+    how = f"split evenly as {layout.spec}" if layout.sharded else "not split"
+    return Split(name, f"a plain {x.dtype}[{','.join(map(str, x.shape))}], {how}", layout, {})

@@ -1,0 +1,169 @@
+"""``jshard.explain``."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import re
+import urllib.parse
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from jshard.array import ShardArray
+from jshard.report import hlo, targets
+from jshard.report.summary import Argument, Report, Transfer
+from jshard.transform import jit
+from jshard.transform.evaluate import explaining
+from jshard.transform.trace import labelled_leaves
+
+_LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
+_KINDS = {"all-gather": "gather", "all-reduce": "reduction", "reduce-scatter": "reduction"}
+
+
+def explain(
+    fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any
+) -> Report:
+    """Compiles ``fn(*args, **kwargs)`` without running it, and reports what it moves and holds.
+
+    The `Report` prints as a table, in a terminal and in a notebook. A gather is a row of that
+    table, whatever ``on_gather`` says.
+
+    Args:
+      fn: a plain function, or one under `jshard.jit` or `jshard.nn.jit`.
+      *args: its arguments. They may be abstract, and their mesh a ``jax.sharding.AbstractMesh``.
+      target: chips to compile for in place of the arguments' devices, such as "tpu:v5e:16x16" or
+        "gpu:h100:8". It needs their compiler and no chip. The mesh must have as many devices.
+
+    >>> x = jshard.shard(np.ones((17, 3), np.float32), rows, sizes=(5, 0, 9, 3))
+    >>> report = jshard.explain(lambda x: x.sum(0), x)
+    >>> [t.kind for t in report.transfers], report.collective_bytes, round(report.padding, 2)
+    (['reduction'], 12, 0.53)
+    """
+    if not callable(fn):
+        raise TypeError(f"explain needs a function and then its arguments, got {fn}.")
+    if inspect.ismethod(fn) and hasattr(fn.__func__, "lower"):
+        fn, args = fn.__func__, (fn.__self__, *args)
+    jitted: Any = fn if hasattr(fn, "lower") else jit(fn)
+    arguments = tuple(
+        _argument(label, x)
+        for label, x in labelled_leaves(fn, args, kwargs)
+        if isinstance(x, ShardArray)
+    )
+    chips = None if target is None else targets.find_target(target)
+    mesh = targets.mesh_of((args, kwargs))
+    with contextlib.ExitStack() as stack:
+        if chips or isinstance(mesh, AbstractMesh):
+            mesh = _placed(mesh, chips, target)
+            args, kwargs = targets.abstract_on(mesh, (args, kwargs))
+            if not jax.sharding.get_mesh().empty:
+                stack.enter_context(jax.set_mesh(mesh))
+        stack.enter_context(_labelled())
+        lowered = jitted.lower(*args, **kwargs)
+        device = mesh.devices.flat[0] if mesh else jax.devices()[0]
+        report = Report(
+            name=getattr(fn, "__name__", type(fn).__name__),
+            devices=mesh.size if mesh else 1,
+            device_kind=device.device_kind,
+            arguments=arguments,
+            device_memory_bytes=chips.memory if chips else _memory_of(device),
+        )
+        try:
+            compiled = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if not re.match(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE):
+                raise
+            refusal = _LABEL.sub(lambda label: urllib.parse.unquote(label[2]), str(error))
+            return dataclasses.replace(report, refusal=refusal)
+    found, memory = hlo.collectives(compiled.as_text()), compiled.memory_analysis()
+    return dataclasses.replace(
+        report,
+        transfers=_transfers(found),
+        collective_bytes=hlo.total_bytes(found),
+        temp_bytes=memory.temp_size_in_bytes,
+        argument_bytes=memory.argument_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        code_bytes=memory.generated_code_size_in_bytes,
+    )
+
+
+@contextlib.contextmanager
+def _labelled() -> Iterator[None]:
+    """Has each step labelled, and keeps the disk cache from giving an unlabelled program."""
+    option = "jax_compilation_cache_include_metadata_in_key"
+    before = getattr(jax.config, option)
+    jax.config.update(option, True)
+    try:
+        with explaining(True):
+            yield
+    finally:
+        jax.config.update(option, before)
+
+
+def _placed(mesh: Mesh | AbstractMesh | None, chips: targets.Target | None, name: Any) -> Mesh:
+    """The arguments' mesh, over the target's devices or else over this machine's."""
+    mesh = mesh or AbstractMesh((), ())
+    size = math.prod(mesh.axis_sizes)
+    if chips is None and size > jax.device_count():
+        raise ValueError(
+            f"The arguments' mesh {dict(mesh.shape)} has {size} devices, and JAX has "
+            f"{jax.device_count()}. Pass a target of that size, such as 'tpu:v5e:16x16' for 256."
+        )
+    if chips and size != len(chips.devices):
+        raise ValueError(
+            f"The target {name!r} has {len(chips.devices)} devices, but the arguments' mesh "
+            f"{dict(mesh.shape)} has {size}. Shard jax.ShapeDtypeStructs over a "
+            "jax.sharding.AbstractMesh of the target's size."
+        )
+    return targets.same_mesh_on(mesh, chips.devices if chips else jax.devices()[:size])
+
+
+def _memory_of(device: Any) -> int | None:
+    stats = device.memory_stats() if device in jax.local_devices() else None
+    return stats.get("bytes_limit") if stats else None
+
+
+def _argument(label: str, x: ShardArray) -> Argument:
+    block = math.prod(x.layout.block_shape(x.padded.shape)) * x.dtype.itemsize
+    known = x._seal_is_concrete or not any(p.name for p in x.layout.sharded.values())
+    used = math.prod(
+        sum(x.sizes(d)) / p.padded_length for d, p in x.layout.sharded.items() if known
+    )
+    return Argument(label.replace("`", ""), str(x), block, 1.0 - used if known else None)
+
+
+def _transfers(found: Sequence[hlo.Collective]) -> tuple[Transfer, ...]:
+    """One row for each line, operation and kind of collective, the largest first."""
+    groups: dict[tuple[Any, ...], list[hlo.Collective]] = {}
+    for collective in found:
+        groups.setdefault(_origin(collective), []).append(collective)
+    rows = [
+        Transfer(
+            *origin,
+            count=sum(c.runs for c in group),
+            nbytes=hlo.total_bytes(group),
+            exact=all(c.exact for c in group),
+        )
+        for origin, group in groups.items()
+    ]
+    return tuple(sorted(rows, key=lambda row: -row.nbytes))
+
+
+def _origin(collective: hlo.Collective) -> tuple[str, str, str, bool, str | None]:
+    """The leading fields of a `Transfer`."""
+    # XLA joins the names of operations that it has merged.
+    scope = collective.scope.partition(";")[0]
+    kind, backward = _KINDS.get(collective.kind, "exchange"), "transpose(" in scope
+    if not (labels := _LABEL.findall(scope)):
+        operation = scope.rpartition("/")[2].replace("\\'", "'") or "unknown"
+        return kind, collective.kind, operation, backward, None
+    mark, site = labels[-1]
+    operation, _, source = urllib.parse.unquote(site).replace("`", "").partition(" at ")
+    operation = re.sub(r"jshard\.ops\.(state|follow)", "jshard.reshard", operation)
+    operation = re.sub(r"^(\w+) \(in \1\)$", r"\1", operation.replace("_backward", ""))
+    kind = "gather" if mark == "gather" else kind
+    return kind, collective.kind, operation, backward, source or None
