@@ -1,0 +1,141 @@
+"""Turns each kind of leaf into a record and a plain array of logical shape, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+
+from jshard.array import ShardArray
+from jshard.array.construct import shard
+from jshard.array.relayout import reshard
+from jshard.checkpoint import placement, structure
+from jshard.checkpoint.arrays import Stored
+from jshard.layout import Dynamic, Layout
+from jshard.layout.request import request
+
+Record = dict[str, Any]
+
+
+def take_apart(x: Any) -> tuple[Record, Any]:
+    """The record of a leaf, and the array to store for it if there is one."""
+    padded = x.padded if isinstance(x, ShardArray) else x
+    if isinstance(padded, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise TypeError(f"A {type(padded).__name__} has no values. Save outside jit, after it ran.")
+    if not isinstance(padded, jax.Array | np.ndarray | np.generic):
+        return {"kind": "python", "value": structure.to_json(x)}, None
+    record: Record = {"shape": list(x.shape)}
+    if isinstance(x, ShardArray):
+        sizes = [list(x.sizes(dim)) for dim in range(x.ndim)]
+        record |= {"kind": "sharded", "layout": placement.describe_layout(x.layout), "sizes": sizes}
+        if x.layout.partial:
+            x = reshard(x, x._static_layout.with_partial(None))
+    elif isinstance(x, jax.Array):
+        record |= {"kind": "jax", "sharding": placement.describe_sharding(x)}
+        # Such a scalar is made again from a Python number, so that it promotes as before.
+        record["weak"] = not x.ndim and jax.typeof(x).weak_type
+    elif jnp.issubdtype(x.dtype, np.number) or x.dtype == bool:
+        record["kind"] = "numpy scalar" if isinstance(x, np.generic) else "numpy"
+        x = np.asarray(x, x.dtype.newbyteorder("=") if not x.dtype.isnative else None)
+    else:
+        raise TypeError(f"An array of {x.dtype} does not hold numbers.")
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        record["key"] = str(jax.random.key_impl(padded))
+        x = _with_rank(jax.random.key_data, x, 1)
+    return record | {"stored_shape": list(x.shape), "dtype": x.dtype.name}, x
+
+
+def _with_rank(fn: Any, x: Any, change: int) -> Any:
+    """``fn``, which adds or takes away the last dim, the words of PRNG keys."""
+    if not isinstance(x, ShardArray):
+        return fn(x)
+    partitions = (*x.layout.partitions, None)[: x.ndim + change]
+    return ShardArray(fn(x.padded), Layout(x.layout.mesh, partitions), x._seal)
+
+
+def put_together(record: Record, stored: Stored, like: Any) -> Any:
+    """The array of a record, placed like ``like``, or as it was if that is ``None``."""
+    _check_shape(record, like)
+    where = _target(record, like)
+    lossy = jax.dtypes.canonicalize_dtype(stored.dtype) != stored.dtype
+    if lossy and where is not np and record["kind"] in ("jax", "sharded"):
+        raise ValueError(f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64.")
+    if isinstance(where, Layout):
+        x = _sharded(record, stored, where, like)
+    elif where is np:
+        return stored[...][()] if record["kind"] == "numpy scalar" else stored[...]
+    elif record.get("weak"):
+        x = jax.device_put(jnp.asarray(stored[...].item()), where)
+    elif where is None:
+        x = jnp.asarray(stored[...])
+    else:
+        dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
+        read = lambda rows: stored[rows].astype(dtype, copy=False)
+        x = jax.make_array_from_callback(stored.shape, where, read, dtype)
+    if "key" in record:
+        x = _with_rank(lambda words: jax.random.wrap_key_data(words, impl=record["key"]), x, -1)
+    return x
+
+
+def _check_shape(record: Record, like: Any) -> None:
+    if isinstance(like, ShardArray):
+        # A run-time length belongs to the sample, and not to the layout.
+        dims = zip(like.padded.shape, like.layout.partitions)
+        shape = tuple(n if not p else p.name or p.length for n, p in dims)
+    elif hasattr(like, "shape"):
+        shape = tuple(like.shape)
+    else:
+        return
+    saved = tuple(record["shape"])
+    if len(shape) != len(saved) or any(a != b and type(a) is not str for a, b in zip(shape, saved)):
+        raise ValueError(f"It has shape {saved}, but shape {shape} in `like`. Make them agree.")
+
+
+def _target(record: Record, like: Any) -> Any:
+    """A ``Layout``, a sharding, ``None`` for no device in particular, or ``np`` for the host."""
+    kind = record["kind"]
+    if isinstance(like, ShardArray | Layout):
+        return like.layout if isinstance(like, ShardArray) else like
+    if isinstance(like, Sharding | PartitionSpec):
+        if kind == "sharded":
+            return request(record["shape"], like).layout  # type: ignore[arg-type]
+        return like if isinstance(like, Sharding) else NamedSharding(jax.sharding.get_mesh(), like)
+    if isinstance(like, jax.Array):
+        return like.sharding if like.committed or isinstance(like.sharding, NamedSharding) else None
+    if isinstance(like, jax.ShapeDtypeStruct) and like.sharding is not None:
+        if not isinstance(getattr(like.sharding, "mesh", None), AbstractMesh):
+            return like.sharding
+        if not jax.sharding.get_mesh().empty:
+            return NamedSharding(jax.sharding.get_mesh(), like.sharding.spec)
+    if kind.startswith("numpy") or (isinstance(like, np.ndarray) and "key" not in record):
+        return np
+    if kind == "sharded":
+        return placement.layout_from(record["layout"])
+    # Where `like` names no place, an array that was whole everywhere does not need its old mesh.
+    split = record["sharding"] and any(record["sharding"]["spec"])
+    return placement.sharding_from(record["sharding"]) if split or like is None else None
+
+
+def _sharded(record: Record, stored: Stored, layout: Layout, like: Any) -> ShardArray:
+    sizes = {
+        dim: Dynamic(p.name, p.capacity, _run_time_sizes(record, layout, dim, like))
+        for dim, p in layout.sharded.items()
+        if p.name
+    }
+    x = shard(stored, layout.with_partial(None), sizes)
+    if layout.partial:
+        x = reshard(x, layout, sizes)
+    # Keeps the marks of derived partitions, so that the result has the tree structure of `like`.
+    return ShardArray(x.padded, x.layout.with_partitions(layout.sharded), x._seal)
+
+
+def _run_time_sizes(record: Record, layout: Layout, dim: int, like: Any) -> Any:
+    """Those of ``like`` if they have the saved length, else the saved ones if they fit."""
+    p, length = layout.sharded[dim], record["shape"][dim]
+    options = [like.sizes(dim)] if isinstance(like, ShardArray) and like._is_concrete else []
+    options += [record["sizes"][dim]] if "sizes" in record else []
+    fits = (s for s in options if (len(s), sum(s)) == (p.shards, length) and max(s) <= p.capacity)
+    return next(fits, None)
