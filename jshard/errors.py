@@ -17,5 +17,9 @@ class GatherError(RuntimeError):
     """A program would put a sharded dim whole on every device, under ``on_gather="raise"``."""
 
 
+class WrongRuleError(ValueError):
+    """A primitive does not behave as the factors given to `jshard.register_rule` say."""
+
+
 class RunTimeSizeError(ValueError, TypeError):
     """Something needs, while tracing, a length that is known only at run time."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jshard import transform
 from jshard.array import ShardArray, dispatch
-from jshard.errors import GatherError, GatherWarning
+from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_inexact, on_host, with_gradients
 from jshard.testing.padding import poison
@@ -47,15 +47,18 @@ def assert_matches_unsharded(
     """
     call, arrays = _over_arrays(fn, args)
     run = with_gradients(call) if check_grads else lambda *args: (call(*args), [])
-    if jit and not isinstance(fn, Jitted):
-        actual = transform.jit(run, **jit_options)(*poison(arrays))
-    elif jit_options:
-        raise TypeError(f"{sorted(jit_options)} would be ignored: `fn` is run as it is given.")
-    else:
-        sharded = filter(dispatch.is_sharded, jax.tree.leaves(arrays, dispatch.is_sharded))
-        # Outside jit, jax.grad needs the mesh of a value whose axes are Explicit.
-        with jax.set_mesh(next((x.layout.mesh for x in sharded), jax.sharding.get_mesh())):
-            actual = run(*poison(arrays))
+    try:
+        if jit and not isinstance(fn, Jitted):
+            actual = transform.jit(run, **jit_options)(*poison(arrays))
+        elif jit_options:
+            raise TypeError(f"{sorted(jit_options)} would be ignored: `fn` is run as it is given.")
+        else:
+            sharded = filter(dispatch.is_sharded, jax.tree.leaves(arrays, dispatch.is_sharded))
+            # Outside jit, jax.grad needs the mesh of a value whose axes are Explicit.
+            with jax.set_mesh(next((x.layout.mesh for x in sharded), jax.sharding.get_mesh())):
+                actual = run(*poison(arrays))
+    except WrongRuleError as error:
+        raise AssertionError(str(error)) from None
     whole = on_host(arrays)
     # Here `shard` and its family only state layouts, which one device ignores.
     with dispatch.inside_program(True):
