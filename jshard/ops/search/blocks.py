@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.ring import rotate
+from jshard.exchange.ring import circulate
 
 _MOST_POINTS_A_TILE = 1 << 14
 # A CPU wants a tile in its cache; an accelerator wants few steps.
@@ -49,28 +49,15 @@ def search(
     def absorb(best: Neighbors, block: Any) -> Neighbors:
         return _absorb(best, queries, *block)
 
-    best = _go_round(ring, absorb, none, (points, jnp.asarray(offset, np.int32)))
+    best = circulate(absorb, none, (points, jnp.asarray(offset, np.int32)), ring)
     if merged:
-        best = _go_round(merged, _merge, none, best)
+        best = circulate(_merge, none, best, merged)
     best = best._replace(indices=jnp.where(best.distances < np.inf, best.indices, -1))
     return Neighbors(*(x.reshape(shape) for x in best))
 
 
 def _none(shape: Sequence[int], dtype: Any) -> Neighbors:
     return Neighbors(jnp.full(shape, np.inf, dtype), jnp.full(shape, -1, np.int32))
-
-
-def _go_round(
-    axes: Sequence[str], absorb: Callable[..., Neighbors], best: Neighbors, block: Any
-) -> Neighbors:
-    """``best`` once it has absorbed the ``block`` of every shard of ``axes``."""
-    if not axes:
-        return absorb(best, block)
-
-    def step(_: Any, carry: Any) -> Any:
-        return absorb(*carry), rotate(carry[1], axes)
-
-    return lax.fori_loop(0, lax.axis_size(tuple(axes)), step, (best, block))[0]
 
 
 def _merge(best: Neighbors, found: Neighbors) -> Neighbors:

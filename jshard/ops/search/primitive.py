@@ -40,9 +40,11 @@ def _distance_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     distances, indices = _with_derivative(*primals), primals[2]
     # A distance has no derivative at zero; 0 is the subgradient that favours no direction.
     smooth = (indices >= 0) & (distances > 0)
+    # JAX infers no sharding for a gather from points that are split over Explicit axes.
+    sharding = jax.typeof(indices).sharding if any(jax.typeof(primals[0]).sharding.spec) else None
 
     def offsets(points: jax.Array, queries: jax.Array) -> jax.Array:
-        neighbors = jnp.take(points, jnp.maximum(indices, 0), axis=0, mode="clip")
+        neighbors = points.at[jnp.maximum(indices, 0)].get(mode="clip", out_sharding=sharding)
         return jnp.where(smooth[..., None], queries[..., None, :] - neighbors, 0)
 
     directions = offsets(*primals[:2]) / jnp.where(smooth, distances, 1)[..., None]
