@@ -86,7 +86,7 @@ class Claim:
     def refuted(self) -> frozenset[str]:
         """The factors along which two stretches of a sample's rows do not give its result."""
         nowhere = jax.sharding.AbstractMesh((), ())
-        with jax.sharding.use_abstract_mesh(nowhere), core.take_current_trace():
+        with jax.sharding.use_abstract_mesh(nowhere), jax.ensure_compile_time_eval():
             return frozenset(f for sample in self.samples for f in self._refuted_by(sample))
 
     def _refuted_by(self, sample: Call) -> list[str]:
