@@ -8,8 +8,10 @@ from jshard.array.construct import from_shards, shard
 from jshard.array.relayout import align, reshard, unshard
 from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
 from jshard.layout import Dynamic, Layout, Partition
+from jshard.layout.buckets import capacity_buckets
 from jshard.rules.custom import register_rule
 from jshard.transform import jit
+from jshard.transform.stencil import map_shards
 from jshard.validation import validate_aligned_sharding
 
 __version__ = "0.1.0"
@@ -23,9 +25,11 @@ __all__ = [
     "ShardAlignmentError",
     "ShardArray",
     "align",
+    "capacity_buckets",
     "explain",
     "from_shards",
     "jit",
+    "map_shards",
     "register_rule",
     "reshard",
     "shard",

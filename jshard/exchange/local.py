@@ -128,11 +128,10 @@ def per_row(fn: Callable[[Partition], jax.Array], partition: Partition) -> jax.A
 
 def where_rows(keep: jax.Array, dim: int, x: jax.Array, other: Any) -> jax.Array:
     """``x`` where the vector ``keep`` holds along ``dim``, and ``other`` elsewhere."""
-    other = (
-        other
-        if np.ndim(other)
-        else lax.full(x.shape, np.asarray(other, x.dtype) if np.isscalar(other) else other, x.dtype)
-    )
+    if not np.ndim(other):
+        # As a Python number, the largest unsigned integers would overflow on the way.
+        number = isinstance(other, int) and jnp.issubdtype(x.dtype, np.integer)
+        other = lax.full(x.shape, np.asarray(other, x.dtype) if number else other, x.dtype)
     return lax.select(lax.broadcast_in_dim(keep, x.shape, (dim,)), x, other)
 
 

@@ -17,6 +17,8 @@ from jshard.layout import Layout, Partition, schedule
 from jshard.layout.merged import runs
 from jshard.layout.schedule import Copy, Run
 
+Wanted = Sequence[Sequence[Run]]
+
 
 class Window(NamedTuple):
     """Shard ``i`` needs the global rows ``intervals[i]``, as ``[lo, hi)``, in ``width`` rows.
@@ -52,9 +54,9 @@ def fetch(
     """
     held = layout.sharded[dim]
     out = layout.with_partitions({dim: window.partition(held.axes)})
-    source = (padded, layout, window.wanted(held.length))
     key = (id(padded), layout.declared(), dim, window, fill)
-    return remember(key, lambda: assemble([source], dim, out, fill), padded), out
+    wanted = window.wanted(held.length)
+    return remember(key, lambda: _exchange(padded, layout, dim, wanted, out, fill), padded), out
 
 
 def fold(
@@ -72,34 +74,38 @@ def fold(
 
 def repartition(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Array:
     """Moves the rows of ``dim`` that change owner under ``new``, which may use other mesh axes."""
-    return assemble([(padded, layout, runs(new))], dim, layout.with_partitions({dim: new}), 0)
+    return _exchange(padded, layout, dim, runs(new), layout.with_partitions({dim: new}), 0)
+
+
+def _exchange(
+    padded: jax.Array, layout: Layout, dim: int, wanted: Wanted, out: Layout, fill: Any
+) -> jax.Array:
+    def local(block: jax.Array) -> jax.Array:
+        return assemble([(block, layout.sharded[dim], wanted)], dim, out.sharded[dim], fill)
+
+    return on_shards(local, [layout], out)(padded)
 
 
 def assemble(
-    sources: Sequence[tuple[jax.Array, Layout, Sequence[Sequence[Run]]]],
-    dim: int,
-    out: Layout,
-    fill: Any,
+    sources: Sequence[tuple[jax.Array, Partition, Wanted]], dim: int, new: Partition, fill: Any = 0
 ) -> jax.Array:
-    """Builds an array of layout ``out`` from rows of several, with ``fill`` everywhere else.
+    """Inside `on_shards`: a block of ``new`` from rows of several arrays, and ``fill`` elsewhere.
 
-    A source is a padded array, its layout, and the runs of its rows that each shard wants.
+    A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
     """
-    new = out.sharded[dim]
-    plans = []
-    for _, layout, wanted in sources:
-        held = layout.sharded[dim]
-        plan = schedule.copies(held, wanted)
-        plans.append(schedule.across_axes(plan, held.axes, new.axes, out.mesh.shape))
+    result: Any = None
+    # The first source is written in one pass and the others in place, so the largest leads.
+    for block, held, wanted in sorted(sources, key=lambda source: -source[0].shape[dim]):
+        copies = schedule.copies(held, wanted)
+        mesh = jax.sharding.get_abstract_mesh()
+        axes, plan = schedule.across_axes(copies, held.axes, new.axes, mesh.shape)
+        result = _deliver(result, block, dim, new.capacity, axes, plan, fill)
+    return result
 
-    def local(*blocks: jax.Array) -> jax.Array | None:
-        result = None
-        # The first source is written in one pass and the others in place, so the largest leads.
-        for block, (axes, plan) in sorted(zip(blocks, plans), key=lambda s: -s[0].shape[dim]):
-            result = _deliver(result, block, dim, new.capacity, axes, plan, fill)
-        return result
 
-    return on_shards(local, [s[1] for s in sources], out)(*(s[0] for s in sources))
+def moved_by(new: Partition, shift: int) -> Wanted:
+    """The runs with which row ``r`` of ``new`` is row ``r + shift`` of a source."""
+    return [[(0, lo + shift, hi - lo)] for lo, hi in new.intervals]
 
 
 def _deliver(

@@ -66,7 +66,7 @@ def all_auto(mesh: Any) -> Any:
 def same_mesh(a: Mesh | AbstractMesh, b: Mesh | AbstractMesh) -> bool:
     """Whether two meshes agree in all that is known of both."""
     concrete = isinstance(a, Mesh) and isinstance(b, Mesh)
-    return a == b if concrete else a.abstract_mesh == b.abstract_mesh
+    return a == b if concrete else (a.shape_tuple, a.axis_types) == (b.shape_tuple, b.axis_types)
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -2,5 +2,6 @@
 
 from jshard.nn.attention import attention_fn
 from jshard.nn.neighborhood import NeighborhoodAttention
+from jshard.nn.stateful import jit
 
-__all__ = ["NeighborhoodAttention", "attention_fn"]
+__all__ = ["NeighborhoodAttention", "attention_fn", "jit"]

@@ -19,16 +19,17 @@ Split = dict[Factor, Partition]
 
 
 class Link(NamedTuple):
-    """A result's factor that has other rows than the operand factors it comes from.
+    """A factor that has other rows than the operand factors it comes from.
 
     ``forward(*partitions)`` derives its partition from theirs, of which some may be ``None``.
-    ``backward(i, partition)`` gives the partition in which an unsplit source ``i`` serves it best.
+    ``backward(i, partition)`` gives the partition in which an unsplit source ``i`` serves it best,
+    or ``None`` to leave it whole.
     """
 
     sources: Sequence[Factor]
     target: Factor
     forward: Callable[..., Partition]
-    backward: Callable[[int, Partition], Partition]
+    backward: Callable[[int, Partition], Partition | None]
 
 
 @dataclasses.dataclass
@@ -58,7 +59,8 @@ class Factors:
 
     def is_reduced(self, factor: Factor) -> bool:
         """Whether the results combine all the rows of ``factor``."""
-        return not (factor in self.kept or factor in self.linked or factor in self.ring)
+        source = factor in self.linked and factor != self.linked[factor].target
+        return not (factor in self.kept or source or factor in self.ring)
 
     def group(self, factor: Factor) -> Any:
         """Factors of one group may use the same mesh axes."""
@@ -74,8 +76,9 @@ class Factors:
             if link.target not in split and any(sources):
                 split[link.target] = link.forward(*sources)
             for i, factor in enumerate(link.sources):
-                if link.target in split and factor not in split:
-                    split[factor] = link.backward(i, split[link.target])
+                unplaced = link.target in split and factor not in split
+                if unplaced and (partition := link.backward(i, split[link.target])):
+                    split[factor] = partition
         return split
 
 

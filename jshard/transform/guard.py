@@ -23,7 +23,7 @@ Sealed = tuple[str, Layout, seal.Seal]
 def open_seals(inputs: Sequence[Sealed], site: Site, guarded: bool) -> tuple[dict[str, Any], Any]:
     """The sizes of each ``Dynamic`` name, and a flag that exists only once all checks have passed."""
     where, layouts = str(site), [item[:2] for item in inputs]
-    seals = [item[2] for item in inputs]
+    seals = lax.stop_gradient([item[2] for item in inputs])
     sizes, checks = _read(layouts, seals, where)
     if not guarded or not checks:
         return sizes, None

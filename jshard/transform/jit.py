@@ -10,12 +10,11 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jshard import compat
 from jshard.array import ShardArray, dispatch, seal
 from jshard.array.shard_array import reject
-from jshard.layout.layout import all_auto
 from jshard.rules.op import Options
 from jshard.source import Site
+from jshard.transform import eager
 from jshard.transform.trace import labelled_leaves, run_traced
 from jshard.validation.alignment import check_run_time_sizes
 
@@ -40,10 +39,9 @@ class Jitted:
         self._checked, self._guarded = compiled(False), compiled(True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        out = self._call(args, kwargs)
-        if not _eagerly_transformed() or any(map(_typed_explicit, _leaves((args, kwargs)))):
-            return out
-        return jax.tree.map(_seedable, out, is_leaf=dispatch.is_sharded)
+        if eager.lacks_mesh():
+            return eager.call(self._call, args, kwargs)
+        return self._call(args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if not seal.any_made():
@@ -81,23 +79,6 @@ def _inline(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for x in filter(dispatch.is_sharded, _leaves((args, kwargs))):
         reject(x)
     return fn(*args, **kwargs)
-
-
-def _eagerly_transformed() -> bool:
-    """Whether the caller is under ``jax.grad`` or its like, with no jit and no ``jax.set_mesh``."""
-    return compat.is_tracing() and not compat.under_jit() and jax.sharding.get_abstract_mesh().empty
-
-
-def _typed_explicit(x: Any) -> bool:
-    return isinstance(x, jax.Array) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
-
-
-def _seedable(x: Any) -> Any:
-    """Without ``jax.set_mesh``, ``jax.grad`` fails on a value whose mesh has Explicit axes."""
-    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) and _typed_explicit(x) else None
-    if value is None or not value.is_fully_replicated:
-        return x
-    return jax.device_put(x, NamedSharding(all_auto(value.sharding.mesh), PartitionSpec()))
 
 
 def _leaves(tree: Any) -> list[Any]:

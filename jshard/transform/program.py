@@ -89,7 +89,7 @@ class Program:
                     guard.after(passed, a) if k[1].partial else a for k, a in zip(keys, arrays)
                 ]
                 outputs = schedule.run(dict(zip(keys, arrays)))[len(planner.kept) :]
-            placed = [self._place(x, layout) for x, layout in zip(outputs, layouts)]
+            placed = [self._place(x, layout, inputs) for x, layout in zip(outputs, layouts)]
             return placed, [layout and seal.make_seal(layout, sizes) for layout in layouts]
 
         specs = [
@@ -98,7 +98,7 @@ class Program:
         ]
         arguments = [array for _, array in given], [x._seal for _, x in sealed]
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            outputs, seals = _with_auto_axes(evaluate, self.mesh, specs)(*arguments)
+            outputs, seals = with_auto_axes(evaluate, self.mesh, specs)(*arguments)
         routes = {value: getattr(x, "_route", None) for value, x in zip(values, inputs)}
         return [
             ShardArray(x, layout, leaves, routes.get(value)) if layout else x
@@ -122,12 +122,14 @@ class Program:
             value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
         return value if sharded or not any(aval.sharding.spec) else _evenly_split(value)
 
-    def _place(self, x: Any, layout: Layout | None) -> Any:
-        """Pins the sharding of an output. A concrete mesh also tells JAX which devices to use."""
+    def _place(self, x: Any, layout: Layout | None, inputs: Sequence[Any]) -> Any:
+        """Pins the sharding of an output, and the devices too if no input names them."""
         if layout is None:
             return x
-        spec = layout.stored_sharding.spec
-        return lax.with_sharding_constraint(x, NamedSharding(all_auto(self.mesh), spec))
+        # A program with a callback may have only one concrete mesh, so this one is a last resort.
+        named = any(map(dispatch.is_sharded, inputs))
+        mesh = all_auto(self.mesh.abstract_mesh if named else self.mesh)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
 
 
 def _even_layout(mesh: Mesh | AbstractMesh, aval: Any) -> Layout:
@@ -168,8 +170,8 @@ def _output_layout(planner: Planner, x: Value, aval: Any, inputs: Sequence[Value
     return layout
 
 
-def _with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]) -> Any:
-    """``fn`` with every mesh axis left to XLA, and with ``specs`` in the types of its arrays."""
+def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:
+    """``fn`` with every mesh axis left to XLA. It returns arrays, typed by ``specs``, and seals."""
     explicit = mesh.explicit_axes
     if not explicit:
         return fn
@@ -178,6 +180,6 @@ def _with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Sequence[Partitio
         axes = entry if isinstance(entry, tuple) else (entry,)
         return tuple(a for a in axes if a in explicit) or None
 
-    arrays = [NamedSharding(mesh, PartitionSpec(*map(typed, spec))) for spec in specs]
+    arrays = jax.tree.map(lambda spec: NamedSharding(mesh, PartitionSpec(*map(typed, spec))), specs)
     seals = NamedSharding(mesh, PartitionSpec())
     return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=(arrays, seals))

@@ -9,17 +9,16 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch, markers
 from jshard.array.shard_array import reject
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.layout import symbols
-from jshard.layout.layout import all_auto
 from jshard.rules.op import Options
 from jshard.source import Site
-from jshard.transform import derivative
+from jshard.transform import derivative, eager
 from jshard.transform.program import Program, logical_type
 from jshard.validation.alignment import check_meshes
 
@@ -53,7 +52,7 @@ def run_traced(
     layouts = [(labels[i], leaves[i].layout) for i in traced if isinstance(leaves[i], ShardArray)]
     check_meshes(layouts, site)
     mesh = _best_mesh([layout.mesh for _, layout in layouts])
-    leaves = tuple(_retyped(x, mesh) for x in leaves)
+    leaves = tuple(eager.retyped(x, mesh) for x in leaves)
 
     def logical(*tracers: Any) -> Any:
         given = list((dict(enumerate(leaves)) | dict(zip(traced, tracers))).values())
@@ -84,15 +83,6 @@ def run_traced(
         program = Program(jaxpr, mesh, options, site, named, guarded=guarded)
         outputs = derivative.call(program, closed_over + inputs)
     return jax.tree.unflatten(jax.tree.structure(out_types), outputs)
-
-
-def _retyped(x: Any, mesh: Mesh | AbstractMesh | None) -> Any:
-    """A result of an eager ``jax.grad`` has Auto axes in its type, and gets the mesh's own back."""
-    if not (mesh and mesh.explicit_axes and isinstance(x, jax.core.Tracer)):
-        return x
-    if jax.typeof(x).sharding.mesh != all_auto(mesh.abstract_mesh):
-        return x
-    return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
 
 def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:

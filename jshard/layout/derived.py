@@ -1,0 +1,56 @@
+"""The boundaries of a dim whose rows an operation changes. They leave rows where they are."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from jshard.layout.partition import Partition
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def mapped(old: Partition, length: int, place: Callable[[int], int]) -> Partition:
+    """A partition of ``length`` rows in which the boundary before old row ``r`` is ``place(r)``.
+
+    Rows that are new at either end join the first or the last shard that has any.
+    """
+    inner = [
+        0 if b == 0 else length if b == old.length else min(max(place(b), 0), length)
+        for b in old.bounds[1:-1]
+    ]
+    return old.derive([hi - lo for lo, hi in itertools.pairwise([0, *inner, length])])
+
+
+def settled(
+    length: int, parents: Sequence[Partition], *choices: Partition, growth: int = 1
+) -> Partition:
+    """The partition for ``length`` rows that came from ``parents``, on the first one's mesh axes.
+
+    A declared ancestor of that length wins, since the rows are then most likely on their way back
+    to it, as in the gradient of a slice. Next is the first choice that does not pile rows on one
+    device, given that each becomes ``growth`` rows, and last a balanced one.
+    """
+    first = parents[0]
+    origins = first.descending_from(*parents).origins
+    homes = [o for o in origins if not o.is_dynamic and (o.axes, o.length) == (first.axes, length)]
+    fair = max(ceil_div(length, first.shards), *(p.capacity * growth for p in parents))
+    even = [p for p in choices if p.capacity <= 1.4 * fair + 8]
+    return [*homes, *even, first.balanced(length)][0].descending_from(*parents)
+
+
+def joined(lengths: Sequence[int], parts: Sequence[Partition | None]) -> Partition:
+    """The partition of pieces laid end to end, of which those with ``None`` are not split."""
+    total, starts = sum(lengths), list(itertools.accumulate(lengths, initial=0))
+    split = [(p, start) for p, start in zip(parts, starts) if p]
+    largest, start = max(split, key=lambda piece: piece[0].length)
+    choices = [mapped(largest, total, lambda row: row + start)]
+    if all(p.axes == largest.axes for p, _ in split):
+        held = [(i, s + p.bounds[i + 1]) for p, s in split for i, n in enumerate(p.sizes) if n]
+        if held and held == sorted(held):
+            ends = dict(held) | {held[-1][0]: total}
+            bounds = itertools.accumulate((ends.get(i, 0) for i in range(largest.shards)), max)
+            choices.insert(0, largest.derive([b - a for a, b in itertools.pairwise([0, *bounds])]))
+    return settled(total, [largest, *(p for p, _ in split)], *choices)
