@@ -58,7 +58,7 @@ def _merge(x: jax.Array) -> jax.Array:
 def _scores(products: jax.Array, columns: Columns) -> jax.Array:
     scores = products * columns.rows.options.scale
     if "bias" in columns.rows.x:
-        scores += columns.read("bias").astype(scores.dtype)
+        scores += columns["bias"].astype(scores.dtype)
     return jnp.where(columns.allowed(), scores, -jnp.inf)
 
 
@@ -122,7 +122,7 @@ def tangent(rows: Rows, dot: _Products) -> Step:
         if "d_key" in given:
             d_scores += with_query(columns["d_key"]) * scale
         if "d_bias" in given:
-            d_scores += jnp.where(columns.allowed(), columns.read("d_bias"), 0).astype(peak.dtype)
+            d_scores += jnp.where(columns.allowed(), columns["d_bias"], 0).astype(peak.dtype)
         d_weights = weights * d_scores
         part = dot.over_keys(drop(d_weights), columns["value"])
         part -= _spread(d_weights.sum(-3)) * out.astype(part.dtype)
@@ -135,11 +135,11 @@ def tangent(rows: Rows, dot: _Products) -> Step:
 
 @_block_kernel
 def backward(rows: Rows, dot: _Products) -> Step:
-    """Adds to any of "d_query", "d_key", "d_value" and "d_bias", given "d_out"."""
+    """Adds to any of "d_query", "d_key", "d_value" and "d_bias", given "d_out" and "mean"."""
     query, peak, scale = rows["query"], rows["peak"], rows.options.scale
     # Dividing the cotangent by the total spares dividing every weight.
-    d_out = rows["d_out"].astype(peak.dtype) * _spread(reciprocal(rows["total"]))
-    mean = (d_out * rows["out"].astype(peak.dtype)).sum(-3)
+    share = reciprocal(rows["total"])
+    d_out, mean = rows["d_out"].astype(peak.dtype) * _spread(share), rows["mean"] * share
     with_query, with_d_out = dot.against(query), dot.against(d_out)
     onto_query, onto_d_out = dot.onto(query), dot.onto(d_out)
 

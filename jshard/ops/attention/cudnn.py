@@ -49,7 +49,7 @@ def _pad(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
 
 def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Arrays]:
     """The output, and the log-sum-exp as a "peak" whose "total" is 1, or 0 in a dead row."""
-    *batch, queries, heads, groups, features = shape = x["query"].shape
+    *batch, queries, _, _, features = shape = x["query"].shape
     keys, value_features = x["key"].shape[-3], x["value"].shape[-1]
     live = {
         "query": jnp.arange(queries) < x["query_limit"][..., None],

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Arrays = dict[str, jax.Array]
 Dim = int | str  # a batch dim's position, or a letter
@@ -36,6 +37,8 @@ DIMS = {
     # sum to rounding under a bias such as -1e9, and with it the gradient's scale.
     "peak": "tkg",
     "total": "tkg",
+    # The mean of a row's weights' cotangents under the weights themselves: `d_out . out`.
+    "mean": "tkg",
     # How many of a block's first rows count: neither padding nor past the sequence's length.
     "query_limit": "kg",
     "key_limit": "k",
@@ -73,6 +76,11 @@ def result_types(types: Mapping[str, Any], names: Iterable[str]) -> dict[str, An
 
 def accumulator_dtype(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
+
+
+def as_int32(n: Any) -> Any:
+    """A static number stays static."""
+    return n.astype(jnp.int32) if isinstance(n, jax.Array) else np.int32(n)
 
 
 def empty_softmax(x: Arrays) -> Arrays:

@@ -1,12 +1,7 @@
-"""One device's share of the forward, tangent or backward pass. With no partitions, all of it.
+"""One device's share of the forward, tangent or backward pass. With no partitions, all of it."""
 
-The mesh axes that split the keys are of two kinds. Those that split the queries too form a ring,
-round which the key blocks travel. Over the others the keys stay put and the results are merged.
-"""
-
-import dataclasses
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import all_offsets, all_sizes, local_mask, local_offset, local_size
+from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.ring import rotate
-from jshard.layout import Partition
 from jshard.ops.attention.blockwise import reciprocal
 from jshard.ops.attention.operands import (
     DIMS,
@@ -26,52 +20,15 @@ from jshard.ops.attention.operands import (
     Options,
     Place,
     accumulator_dtype,
+    as_int32,
     dims_of,
     empty_softmax,
 )
+from jshard.ops.attention.split import Split
 from jshard.ops.attention.tiles import Extent, Tile, repeat
 
 # The module with the block kernels of each implementation. Pallas is slow to import.
 BLOCK_KERNELS = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """How the work is split: the partition of each sharded dim, and each array's sharded dims.
-
-    With `halo`, shard `i` holds the keys `halo[i]`, as `[lo, hi)`, and needs no others.
-    """
-
-    partitions: Mapping[Dim, Partition]
-    sharded: Mapping[str, frozenset[Dim]]
-    halo: tuple[tuple[int, int], ...] | None
-
-    def axes(self, *dims: Dim) -> tuple[str, ...]:
-        return tuple(a for dim in dims if dim in self.partitions for a in self.partitions[dim].axes)
-
-    @property
-    def ring(self) -> tuple[str, ...]:
-        return () if self.halo else tuple(a for a in self.axes("s") if a in self.axes("t"))
-
-    def axes_to_sum(self, name: str) -> tuple[str, ...]:
-        """The mesh axes over which the devices hold different terms of the result `name`."""
-        own = self.axes(*self.sharded.get(name, ()))
-        return tuple(a for a in dict.fromkeys(self.axes(*self.partitions)) if a not in own)
-
-    def key_rows(self, step: Any) -> tuple[Any, Any]:
-        """The offset and the size of the key block that is here after `step` rotations."""
-        keys = self.partitions["s"]
-        if self.halo:
-            offsets, ends = np.asarray(self.halo, np.int32).T
-            sizes = ends - offsets
-        else:
-            offsets, sizes = all_offsets(keys), all_sizes(keys)
-        at = {axis: lax.axis_index(axis) for axis in keys.axes}
-        if self.ring:
-            owner = (lax.axis_index(self.ring) - step) % lax.axis_size(self.ring)
-            at |= zip(self.ring, jnp.unravel_index(owner, [lax.axis_size(a) for a in self.ring]))
-        shape = [lax.axis_size(axis) for axis in keys.axes]
-        return tuple(jnp.asarray(table).reshape(shape)[*at.values()] for table in (offsets, sizes))
 
 
 def _limit(x: Arrays, side: str, offset: Any, size: Any, split: Split) -> Any:
@@ -88,15 +45,17 @@ def _limit(x: Arrays, side: str, offset: Any, size: Any, split: Split) -> Any:
     return limit
 
 
-def _pad_whole_dims(name: str, x: jax.Array, split: Split, capacities: Extent) -> jax.Array:
-    """Where `x` holds a whole sharded sequence, lets a block be cut from it at any offset."""
-    sharded = split.sharded.get(name, ())
-    widths = [
-        (0, capacities[dim])
-        if dim in ("t", "s") and dim in split.partitions and dim not in sharded and length != 1
-        else (0, 0)
-        for dim, length in zip(dims_of(name, x.ndim), x.shape, strict=True)
-    ]
+def _pad_for_cuts(name: str, x: jax.Array, split: Split, capacities: Extent) -> jax.Array:
+    """Lets a block be cut at any offset of a whole sequence, and a folded block in equal halves."""
+
+    def missing(dim: Dim, length: int) -> int:
+        if dim not in capacities or dim not in split.partitions:
+            return 0
+        if dim in split.sharded[name]:
+            return length % 2 if split.folded else 0
+        return 0 if length == 1 else capacities[dim]
+
+    widths = [(0, missing(*pair)) for pair in zip(dims_of(name, x.ndim), x.shape)]
     return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
 
@@ -106,31 +65,30 @@ Visit = Callable[[Any, Arrays, Arrays], Arrays]
 def _visitor(kind: str, x: Arrays, split: Split, capacities: Extent, options: Options) -> Visit:
     """The function that adds to the sums the key block that is here after `step` rotations."""
     module = importlib.import_module(f"{__package__}.{BLOCK_KERNELS[options.implementation]}")
-    queries, keys = split.partitions.get("t"), split.partitions.get("s")
-    query_offset = local_offset(queries) if queries else 0
-    query_size = local_size(queries) if queries else capacities["t"]
-    query_limit = _limit(x, "query", query_offset, query_size, split)
-    lengths = [
-        all_sizes(p).sum(dtype=np.int32) if p else capacity
-        for p, capacity in zip((queries, keys), capacities.values(), strict=True)
-    ]
+    lengths = [split.length(dim, capacity) for dim, capacity in capacities.items()]
 
-    def visit(step: Any, visiting: Arrays, sums: Arrays) -> Arrays:
-        key_offset, key_size = split.key_rows(step) if keys else (0, capacities["s"])
-        block = Tile({"t": jnp.int32(query_offset), "s": jnp.int32(key_offset)}, capacities)
-        arrays = {name: block.cut(name, a) for name, a in (x | visiting).items()}
-        arrays["query_limit"] = query_limit
+    def meet(halves: dict[Dim, Any], step: Any, arrays: Arrays, sums: Arrays) -> Arrays:
+        query_offset, query_size = split.rows("t", capacities["t"], 0, halves["t"])
+        key_offset, key_size = split.rows("s", capacities["s"], step, halves["s"])
+        # An array that has a sequence whole is cut at the block's place in it.
+        offsets = {"t": query_offset, "s": key_offset}
+        starts = {dim: halves[dim] * capacities[dim] for dim in halves} if split.folded else offsets
+        block = Tile({dim: jnp.int32(start) for dim, start in starts.items()}, capacities)
+        arrays = {name: block.cut(name, a) for name, a in arrays.items()}
+        arrays["query_limit"] = _limit(x, "query", query_offset, query_size, split)
         arrays["key_limit"] = _limit(x, "key", key_offset, key_size, split)
         ours = {name: block.cut(name, a) for name, a in sums.items()}
-        place = Place(*(_int32(n) for n in (query_offset, key_offset, *lengths)))
+        place = Place(*map(as_int32, (query_offset, key_offset, *lengths)))
         ours = getattr(module, kind)(arrays, ours, place, options)
         return {name: block.paste(name, a, ours[name]) for name, a in sums.items()}
 
+    def visit(step: Any, visiting: Arrays, sums: Arrays) -> Arrays:
+        def meet_halves(pair: jax.Array, sums: Arrays) -> Arrays:
+            return meet({"t": pair >> 1, "s": pair & 1}, step, x | visiting, sums)
+
+        return repeat(4 if split.folded else 1, meet_halves, sums)
+
     return visit
-
-
-def _int32(n: Any) -> Any:
-    return n if isinstance(n, jax.Array) else np.int32(n)
 
 
 def _circulate(visit: Visit, keys: Arrays, sums: Arrays, ring: tuple[str, ...]) -> Arrays:
@@ -171,10 +129,13 @@ def _circulate_with_sums(
 def _sum_blocks(kind: str, x: Arrays, sums: Arrays, split: Split, options: Options) -> Arrays:
     shapes = {name: a.shape for name, a in sums.items()}
     capacities: Extent = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
+    if split.folded:
+        capacities = {dim: -(-capacity // 2) for dim, capacity in capacities.items()}
     x, sums = (
-        {name: _pad_whole_dims(name, a, split, capacities) for name, a in group.items()}
+        {name: _pad_for_cuts(name, a, split, capacities) for name, a in group.items()}
         for group in (x, sums)
     )
+    x = split.trade_halves(x)
     visit = _visitor(kind, x, split, capacities, options)
     if not split.ring or lax.axis_size(split.ring) == 1:
         sums = visit(0, {}, sums)
@@ -185,6 +146,7 @@ def _sum_blocks(kind: str, x: Arrays, sums: Arrays, split: Split, options: Optio
             sums = _circulate_with_sums(visit, keys, sums, zeros, split.ring)
         else:
             sums = _circulate(visit, keys, sums, split.ring)
+    sums = split.trade_halves(sums)
     return {name: lax.slice(sums[name], [0] * len(shape), shape) for name, shape in shapes.items()}
 
 
@@ -204,5 +166,11 @@ def run(x: Arrays, outputs: Sequence[str], split: Split, options: Options) -> Ar
         return _forward(x, split, options)
     dtype = accumulator_dtype(x["query"].dtype)
     zeros = {name: jnp.zeros(x[name.removeprefix("d_")].shape, dtype) for name in outputs}
-    sums = _sum_blocks("tangent" if "d_out" in outputs else "backward", x, zeros, split, options)
+    if "d_out" in outputs:
+        sums = _sum_blocks("tangent", x, zeros, split, options)
+    else:
+        mean = (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)
+        x = {name: a for name, a in x.items() if name != "out"} | {"mean": mean}
+        split = split._replace(sharded={**split.sharded, "mean": split.sharded["total"]})
+        sums = _sum_blocks("backward", x, zeros, split, options)
     return {name: all_reduce(a, split.axes_to_sum(name)) for name, a in sums.items()}

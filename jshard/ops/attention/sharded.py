@@ -9,8 +9,12 @@ from jshard.layout import Layout, Partition, balanced_sizes
 from jshard.layout.layout import shard_count
 from jshard.ops.attention import passes
 from jshard.ops.attention.operands import Arrays, Dim, Options, dims_of, varying_dims
+from jshard.ops.attention.split import Split
 
 Layouts = Mapping[str, Layout]
+
+# Smaller blocks gain less from sharing out a causal mask's work than the trade costs.
+_LEAST_TO_FOLD = 512
 
 
 def run(
@@ -38,8 +42,10 @@ def run(
             arrays[name], _ = exchange.fetch(arrays[name], layouts[name], dim, halo)
         held[name] = layouts[name].with_partitions({dim: halo.partition(partitions["s"].axes)})
 
+    folded = _folds(partitions.get("t"), partitions.get("s"), types, options)
+    how = Split(partitions, split, halo and halo.intervals, folded)
+
     def on_blocks(blocks: Arrays) -> Arrays:
-        how = passes.Split(partitions, split, halo and halo.intervals)
         results = passes.run(blocks, outputs, how, options)
         return {n: x if n in widened else x.astype(types[n].dtype) for n, x in results.items()}
 
@@ -80,6 +86,17 @@ def _with_explicit_axes(layouts: Layouts, types: Mapping[str, Any], options: Opt
         name: layout.adding(dict(enumerate(map(added.get, varying_dims(name, types[name].shape)))))
         for name, layout in layouts.items()
     }
+
+
+def _folds(
+    queries: Partition | None, keys: Partition | None, types: Mapping[str, Any], options: Options
+) -> bool:
+    """Whether to share out a causal mask's work. That would move half of a dense bias or mask."""
+    if not (queries and keys) or options.before is not None or options.after is None:
+        return False
+    dense = any({"t", "s"} <= set(varying_dims(name, t.shape)) for name, t in types.items())
+    large = min(queries.capacity, keys.capacity) >= _LEAST_TO_FOLD
+    return large and not dense and queries.axes == keys.axes and queries.shards > 1
 
 
 def _halo(

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jshard.ops.attention import dropout
-from jshard.ops.attention.operands import DIMS, Arrays, Dim, Options, Place, dims_of
+from jshard.ops.attention.operands import DIMS, Arrays, Dim, Options, Place, as_int32, dims_of
 
 Extent = dict[Dim, int]
 
@@ -23,7 +23,7 @@ _OF_KEYS = ("key", "value", "d_key", "d_value")
 
 # (queries a tile, scores a tile). A CPU's tile stays in its L2 cache. An accelerator's is large
 # enough to hide the cost of launching a loop's step.
-_CPU_TILE = (256, 256 * 352)
+_CPU_TILE = (448, 448 * 256)
 _ACCELERATOR_TILE = (2048, 2**24)
 
 
@@ -119,10 +119,11 @@ class Rows:
         return self.tile.read(name, self.x[name])
 
     def __getitem__(self, name: str) -> jax.Array:
-        part = self.read(name)
-        return jnp.where(
-            self.live[..., None, :, :] if part.ndim > self.live.ndim else self.live, part, 0
-        )
+        return self.where_live(self.read(name), 0)
+
+    def where_live(self, part: jax.Array, other: Any) -> jax.Array:
+        live = self.live[..., None, :, :] if part.ndim > self.live.ndim else self.live
+        return jnp.where(live, part, other)
 
     def key_range(self) -> tuple[jax.Array, jax.Array]:
         """The keys of the block that the window and the lengths leave to these queries."""
@@ -152,7 +153,7 @@ class Rows:
 
 
 class Columns:
-    """A tile of keys against `rows`. `columns[name]` is `[*batch, k, s, ...]`, zero where dead."""
+    """A tile of keys against `rows`. `columns[name]` is `[*batch, k, s, ...]`."""
 
     def __init__(self, rows: Rows, start: jax.Array, first: jax.Array):
         self.rows = rows
@@ -161,22 +162,24 @@ class Columns:
         self.position = rows.place.key_offset + index
         self.live = (index >= first) & (index < rows.read("key_limit")[..., None])
 
-    def read(self, name: str) -> jax.Array:
+    def __getitem__(self, name: str) -> jax.Array:
         return self.tile.read(name, self.rows.x[name])
 
-    def __getitem__(self, name: str) -> jax.Array:
-        return jnp.where(self.live[..., None], self.read(name), 0)
-
     def allowed(self) -> jax.Array:
-        """Which pairs attend, broadcastable to `[*batch, k, s, g, t]`."""
+        """Which pairs attend, broadcastable to `[*batch, k, s, g, t]`.
+
+        A dead row holds zeros and its sums are dropped, so only a bias can make it do harm.
+        """
         rows, options = self.rows, self.rows.options
-        allowed = self.live[..., None, None] & rows.live[..., None, :, :]
+        allowed = self.live[..., None, None]
+        if "bias" in rows.x:
+            allowed &= rows.live[..., None, :, :]
         allowed &= options.in_window(self.position[:, None, None] - rows.position)
         if "mask" in rows.x:
-            allowed &= self.read("mask")
+            allowed &= self["mask"]
         if "key_segments" in rows.x:
             ours = rows.read("query_segments")[..., None, None, None, :]
-            allowed &= self.read("key_segments")[..., None, :, None, None] == ours
+            allowed &= self["key_segments"][..., None, :, None, None] == ours
         return allowed
 
     def dropout(self) -> Callable[[jax.Array], jax.Array]:
@@ -215,8 +218,10 @@ def sweep(
     extent: Extent = {**dict(enumerate(batch)), "k": heads, "g": groups, "t": queries, "s": keys}
     if 0 in extent.values():
         return sums
-    sizes = choose_tile(extent, options, platform)
+    sizes, limit = choose_tile(extent, options, platform), x["key_limit"]
     counts = {dim: extent[dim] // sizes[dim] for dim in extent if dim not in ("t", "s")}
+
+    start, stop = _query_range(x, place, options)
 
     def visit_heads(number: jax.Array, sums: Arrays) -> Arrays:
         starts: dict[Dim, Any] = {}
@@ -225,26 +230,46 @@ def sweep(
             number = lax.div(number, jnp.int32(count))
         heads = Tile(starts, sizes)
         # Every tile of queries goes over these heads' keys, faster if they are contiguous.
-        ours = x | {name: heads.cut(name, x[name]) for name in _OF_KEYS if name in x}
+        live = (
+            jnp.arange(keys, dtype=jnp.int32)[:, None] < heads.cut("key_limit", limit)[..., None, :]
+        )
+        ours = x | {
+            name: jnp.where(live[..., None], heads.cut(name, x[name]), 0)
+            for name in _OF_KEYS
+            if name in x
+        }
         cut = {name: heads.cut(name, sums[name]) for name in _OF_KEYS if name in sums}
 
         def visit_rows(number: jax.Array, sums: Arrays) -> Arrays:
-            first = number * sizes["t"]
+            first = start + number * sizes["t"]
             tile = Tile(starts | {"t": jnp.minimum(first, queries - sizes["t"])}, sizes)
             rows = Rows(ours, tile, first, place, options)
             return _sweep_keys(begin(rows), rows, sums)
 
-        rest = repeat(-(-queries // sizes["t"]), visit_rows, sums | cut)
+        tiles = 1 if sizes["t"] == queries else -((start - stop) // sizes["t"])
+        rest = repeat(tiles, visit_rows, sums | cut)
         return rest | {name: heads.paste(name, sums[name], rest[name]) for name in cut}
 
-    return repeat(math.prod(counts.values()), visit_heads, sums)
+    count = math.prod(counts.values())
+    return repeat(1 if count == 1 else jnp.where(start < stop, count, 0), visit_heads, sums)
 
 
-def repeat(count: int, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
-    """`lax.fori_loop`, with no loop round a single step: what that step leaves unused is dropped."""
-    if count == 1:
+def _query_range(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, jax.Array]:
+    """The queries of the block that the window and the lengths leave some key to."""
+    shift, keys = place.key_offset - place.query_offset, x["key_limit"].max()
+    start, stop = jnp.int32(0), jnp.where(keys > 0, x["query_limit"].max(), 0)
+    if options.after is not None:
+        start = jnp.maximum(start, shift - options.after)
+    if options.before is not None:
+        stop = jnp.minimum(stop, shift + keys + options.before)
+    return start, stop
+
+
+def repeat(count: Any, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+    """`lax.fori_loop`, with no loop round a single step, so that XLA drops what is unused."""
+    if isinstance(count, int) and count == 1:
         return body(jnp.int32(0), carry)
-    return lax.fori_loop(np.int32(0), np.int32(count), body, carry)
+    return lax.fori_loop(np.int32(0), as_int32(count), body, carry)
 
 
 def _sweep_keys(step: Step, rows: Rows, sums: Arrays) -> Arrays:
@@ -266,8 +291,11 @@ def _sweep_keys(step: Step, rows: Rows, sums: Arrays) -> Arrays:
         return next_wanted(first + size), running, shared
 
     shared = {name: x for name, x in sums.items() if "s" in DIMS[name]}
-    running = {name: rows.tile.read(name, x) for name, x in sums.items() if name not in shared}
-    _, running, shared = lax.while_loop(
-        lambda carry: carry[0] < stop, visit, (next_wanted(start), running, shared)
+    old = {name: rows.tile.read(name, x) for name, x in sums.items() if name not in shared}
+    _, new, shared = lax.while_loop(
+        lambda carry: carry[0] < stop, visit, (next_wanted(start), old, shared)
     )
-    return shared | {name: rows.tile.write(name, sums[name], x) for name, x in running.items()}
+    return shared | {
+        name: rows.tile.write(name, sums[name], rows.where_live(x, old[name]))
+        for name, x in new.items()
+    }

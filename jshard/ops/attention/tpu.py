@@ -35,6 +35,7 @@ _DIMS = {
     "out": "kget",
     "peak": "kg1t",
     "total": "kg1t",
+    "share": "kg1t",
     "mean": "kg1t",
     "d_query": "kgdt",
     "d_key": "ksd",
@@ -153,7 +154,7 @@ def _inputs(x: Arrays, names: tuple[str, ...], grid: _Grid) -> Arrays:
     inputs = {}
     for name in names:
         source = name.removesuffix("_transposed")
-        dims = DIMS["total" if name == "mean" else source]
+        dims = DIMS["total" if name == "share" else source]
         alive = live[dims[0]][..., None] if dims[-1] in "de" else live[dims[0]]
         inputs[name] = _to_kernel(jnp.where(alive, x[source], 0), dims, name, grid)
     if "bias" in x or "mask" in x:
@@ -224,7 +225,7 @@ class _Step:
 
     def weights_and_d_scores(self) -> tuple[jax.Array, jax.Array]:
         refs = self.refs
-        weights = jnp.exp(self.scores() - refs["peak"][...])
+        weights = jnp.exp(self.scores() - refs["peak"][...]) * refs["share"][...]
         d_weights = self.drop(self.dot(refs["value"][...], refs["d_out"][...]))
         return weights, weights * (d_weights - refs["mean"][...])
 
@@ -309,11 +310,9 @@ def backward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
     """As `blockwise.backward`, which still serves when the bias needs a gradient."""
     if "d_bias" in sums:
         return blockwise.backward(x, sums, place, options)
-    d_out = x["d_out"] * blockwise.reciprocal(x["total"])[..., None]
-    d_out = d_out.astype(x["query"].dtype)
-    x = x | {"d_out": d_out, "mean": (d_out.astype(jnp.float32) * x["out"]).sum(-1)}
+    x = x | {"share": blockwise.reciprocal(x["total"])}
     by_query, by_key = _Grid.of(x, "gts", options), _Grid.of(x, "sgt", options)
-    inputs = _inputs(x, ("query", "key", "value", "peak", "mean", "d_out"), by_query)
+    inputs = _inputs(x, ("query", "key", "value", "peak", "share", "mean", "d_out"), by_query)
     table, new = _table(x, place, by_query), {}
     if of_keys := {name: a for name, a in sums.items() if name != "d_query"}:
         new |= _call(_key_step, inputs, of_keys, table, by_key)
