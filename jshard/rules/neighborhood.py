@@ -1,5 +1,6 @@
 """The rule for neighborhood attention's forward, tangent and backward primitives."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,6 +12,13 @@ from jshard.rules.factors import Factors
 from jshard.rules.op import Op, rule
 from jshard.rules.value import Value
 
+_LABELS = {
+    "query": "the query, with its heads grouped by key head",
+    "key": "the key",
+    "value": "the value",
+    "key_mask": "key_mask",
+}
+
 
 def _neighborhood(step: sharded.Pass, op: Op, *operands: Value) -> list[Value]:
     spec, outputs = dict(op.params["static"])["spec"], op.params["outputs"]
@@ -18,7 +26,9 @@ def _neighborhood(step: sharded.Pass, op: Op, *operands: Value) -> list[Value]:
     named = {name: x for name, x in zip(op.params["inputs"], operands) if name != "out"}
     types = {name: x.aval for name, x in named.items()}
     factors = functools.partial(passes.factors, query_ndim=named["query"].ndim, spec=spec)
+    op = dataclasses.replace(op, site=op.site.renamed(f"jshard.ops.na{len(spec.windows)}d"))
     for name, x in named.items():
+        x.label = x.label or _LABELS.get(name, "")
         merged = (factors(name)[d] for d, p in x.layout.sharded.items() if isinstance(p, Merged))
         if not all(factor.startswith("batch") for factor in merged):
             named[name] = op.contiguous(x)

@@ -1,0 +1,98 @@
+"""Neighborhood attention, forward plus backward in float32, against gathering the windows."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jshard
+from benchmarks import harness
+from jshard.report import hlo
+
+HEADS, DIM = 4, 32
+
+
+def tiled(query: Any, key: Any, value: Any, kernel: int) -> jax.Array:
+    return (jshard.ops.na1d if query.ndim == 4 else jshard.ops.na2d)(query, key, value, kernel)
+
+
+def gathered(query: jax.Array, key: jax.Array, value: jax.Array, kernel: int) -> jax.Array:
+    """The usual way in plain JAX: copy out every query's window of keys and values."""
+    spatial = query.shape[1:-2]
+    index = []
+    for dim, length in enumerate(spatial):
+        starts = jnp.clip(jnp.arange(length) - kernel // 2, 0, length - kernel)
+        others = [d for d in range(2 * len(spatial)) if d % len(spatial) != dim]
+        index.append(jnp.expand_dims(starts[:, None] + jnp.arange(kernel), others))
+    key, value = (x[:, *index].reshape(1, *spatial, -1, HEADS, DIM) for x in (key, value))
+    scores = jnp.einsum("...hd,...khd->...hk", query, key) * DIM**-0.5
+    return jnp.einsum("...hk,...khd->...hd", jax.nn.softmax(scores), value)
+
+
+def both_passes(attend: Callable[..., jax.Array], kernel: int) -> Callable[..., Any]:
+    def run(query: Any, key: Any, value: Any, d_out: Any) -> Any:
+        out, pull_back = jax.vjp(functools.partial(attend, kernel=kernel), query, key, value)
+        return out, pull_back(d_out)
+
+    return run
+
+
+def abstract(spatial: Sequence[int], **placement: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, *spatial, HEADS, DIM), np.float32, **placement)
+
+
+def compiled(attend: Callable[..., jax.Array], kernel: int, x: Any) -> jax.stages.Compiled:
+    return jshard.jit(both_passes(attend, kernel), on_gather="raise").lower(x, x, x, x).compile()
+
+
+def on_one_device(spatial: Sequence[int], kernel: int, speed: float, memory: float = 0) -> None:
+    name = f"na{len(spatial)}d, {'x'.join(map(str, spatial))}, kernel {kernel}"
+    x = abstract(spatial)
+    args = list(jax.random.normal(jax.random.key(0), (4, *x.shape)))
+    ours, theirs = (compiled(attend, kernel, x) for attend in (tiled, gathered))
+    for a, b in zip(*(jax.tree.leaves(program(*args)) for program in (ours, theirs))):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+    seconds = harness.interleaved({"ours": lambda: ours(*args), "theirs": lambda: theirs(*args)}, 5)
+    temp = harness.temp_bytes(ours)
+    print(f"{name}: {seconds['ours'] * 1e3:.0f} ms, {temp / 1e6:.1f} MB of temp memory")
+    harness.report("  faster than gathering", seconds["theirs"] / seconds["ours"], at_least=speed)
+    harness.report("  less temp memory", harness.temp_bytes(theirs) / temp, at_least=memory)
+    larger = compiled(tiled, kernel, abstract((10 * spatial[0], *spatial[1:])))
+    growth = harness.temp_bytes(larger) / temp
+    harness.report("  temp memory at ten times the tokens", growth, at_most=10)
+
+
+def traffic(rows: int = 721, columns: int = 1440, kernel: int = 7, devices: int = 8) -> None:
+    """Compiles only."""
+    latitude = NamedSharding(harness.line_mesh(devices), P(None, "x"))
+    # `kernel - 1` rows of keys and of values come in, and their gradients go back.
+    halo = (kernel - 1) * 4 * columns * HEADS * DIM * 4
+    even = math.ceil(rows / devices) * devices
+    ours, theirs = (
+        hlo.total_bytes(hlo.collectives(compiled(attend, kernel, x).as_text()))
+        for attend, x in [
+            (tiled, jshard.shard(abstract((rows, columns)), latitude)),
+            (gathered, abstract((even, columns), sharding=latitude)),
+        ]
+    )
+    print(f"na2d, {rows}x{columns}, kernel {kernel}, {devices} devices: {ours / 1e6:.1f} MB moved")
+    harness.report("  against the halo's own bytes", ours / halo, at_most=1.1)
+    harness.report(f"  gathering on {even} rows, partitioned by XLA", theirs / halo)
+
+
+def main() -> None:
+    harness.simulate_devices()
+    on_one_device((96, 96), 7, speed=10, memory=35)
+    on_one_device((96, 96), 13, speed=20)
+    on_one_device((4096,), 255, speed=25)
+    traffic()
+
+
+if __name__ == "__main__":
+    main()
