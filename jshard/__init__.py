@@ -7,6 +7,7 @@ from jshard.array import ShardArray
 from jshard.array.construct import from_shards, shard
 from jshard.array.relayout import align, reshard, unshard
 from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
+from jshard.exchange.routing import route
 from jshard.layout import Dynamic, Layout, Partition
 from jshard.layout.buckets import capacity_buckets
 from jshard.rules.custom import register_rule
@@ -32,6 +33,7 @@ __all__ = [
     "map_shards",
     "register_rule",
     "reshard",
+    "route",
     "shard",
     "unshard",
     "validate_aligned_sharding",

@@ -5,15 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.array import ShardArray
 from jshard.exchange.ring import permute
 from jshard.layout import Partition
+
+STALE = (
+    "The route of {} no longer fits its indices: a function given to jax.tree.map under jax.jit "
+    "changed them both. Compute on the indices inside jshard.jit, or pass is_leaf so that the "
+    "function gets whole ShardArrays."
+)
 
 
 class Round(NamedTuple):
@@ -33,6 +40,7 @@ class Plan:
     into: Partition
     axes: tuple[str, ...]
     rounds: tuple[Round, ...] | None
+    ghost_capacity: int | None = None
 
     @property
     def ghosts(self) -> int:
@@ -82,8 +90,14 @@ class Route:
     owners: Any
     checksum: Any
     plan: Plan = dataclasses.field(metadata={"static": True})
+    # Until a process has made a route, no call needs to look for one.
+    any_made: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        Route.any_made = True
 
 
+@jax.jit
 def checksum(indices: jax.Array, slots: jax.Array, table: jax.Array) -> jax.Array:
     """A hash of the padded arrays of a route and of its true indices."""
     total = jnp.uint32(1)
@@ -94,3 +108,38 @@ def checksum(indices: jax.Array, slots: jax.Array, table: jax.Array) -> jax.Arra
             words = (words ^ (words >> 15)) * np.uint32(0x85EBCA6B)
         total = total * np.uint32(0x01000193) + (words ^ (words >> 13)).sum(dtype=np.uint32)
     return total
+
+
+def is_readable(x: Any) -> bool:
+    """Whether ``x`` has a route whose leaves still have their types."""
+    route = getattr(x, "_route", None)
+    if route is None or x.dtype.kind not in "iu":
+        return False
+    leaves = (route.slots.padded, route.table.padded, route.checksum)
+    types = [(np.int32, x.padded.ndim), (np.int32, 1), (np.uint32, 0)]
+    return [(leaf.dtype, leaf.ndim) for leaf in leaves] == types
+
+
+def is_traced(x: Any) -> bool:
+    """Whether ``x`` has a route that only the running program can check."""
+    return is_readable(x) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x.padded, x._route))
+    )
+
+
+def without_stale_route(x: Any) -> Any:
+    """``x``, less a route that ``jax.tree.map`` has changed along with the indices."""
+    if not is_readable(x) or not x._is_concrete or is_traced(x):
+        return x
+    if "_route_intact" not in vars(x):
+        route = x._route
+        with jax.ensure_compile_time_eval():
+            found = checksum(x.padded, route.slots.padded, route.table.padded)
+        vars(x)["_route_intact"] = int(np.asarray(found)) == int(np.asarray(route.checksum))
+    return x if vars(x)["_route_intact"] else ShardArray(x.padded, x.layout, x._seal)
+
+
+def owners(label: str, x: Any) -> list[tuple[str, ShardArray]]:
+    """The labelled array that has the run-time sizes for which the route of ``x`` was made."""
+    found = x._route.owners if is_readable(x) else None
+    return [] if found is None else [(f"the route of {label}", found)]

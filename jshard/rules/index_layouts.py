@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jshard.exchange.regroup import subdivided
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Layout, Merged, Partition, balanced_sizes
 from jshard.layout.layout import shard_count
-from jshard.layout.symbols import is_symbolic
+from jshard.layout.symbols import is_symbolic, name_of
 from jshard.ops.indexing.access import Access
 from jshard.rules.op import Op
 from jshard.rules.value import Value
+from jshard.validation.alignment import Operand, align_factors
 
 # A factor is a dim of the values, or ("row", d) for the indexed dim d of the operand.
 Split = dict[Any, Partition]
@@ -53,7 +55,11 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
     them. A tied dim that wants those axes too gives them up, by all-to-all, so nothing is gathered.
     """
     operands = [x, indices] if updates is None else [x, indices, updates]
-    wanted = op.align(operands, _factors(access)[: len(operands)])
+    described = [
+        Operand(f"the {role} {y.label or ''}".rstrip(), y.shape, y.layout, names)
+        for role, y, names in zip(("operand", "indices", "updates"), operands, _factors(access))
+    ]
+    wanted = align_factors(described, op.site, op.planner.options.on_misaligned == "reshard")
     rows = {("row", d): access.shape[d] for d in access.indexed}
     free = {v: access.values[v] for v in access.free}
     windows = [v for d, v in access.tied.items() if d not in access.batch]
@@ -67,10 +73,7 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
     ranked = [f for f in (*access.batch.values(), *ranked) if f in wanted]
     split: Split = {}
     for factor in sorted(ranked, key=lambda f: not wanted[f].is_dynamic):
-        apart = free if factor in rows else rows if factor in free else ()
-        if set(wanted[factor].axes).isdisjoint(
-            axes_of(split, [f for f in split if f not in apart])
-        ):
+        if _fits(access, split, factor, wanted[factor]):
             split[factor] = wanted[factor]
     for takers, givers in ((rows, operands[:1]), (free, operands[1:])):
         for giver in givers:
@@ -91,3 +94,58 @@ def _hand_over(
         taker = max(able, key=takers.__getitem__)
         fine = subdivided(split.get(taker), takers[taker], lost, shard_count(mesh, lost))
         split[taker] = fine.descending_from(given)
+
+
+def remember_rows(op: Op, access: Access, x: Value) -> None:
+    """Notes how a gather found its operand, since its gradient scatters into zeros of that shape."""
+    for dim in access.indexed:
+        partition = x.layout.partitions[dim]
+        if partition or dim not in x.born:
+            op.planner.indexed[x.shape, dim] = partition
+        if partition:
+            op.planner.indexed[x.shape[dim]] = partition
+
+
+def place_born_dims(op: Op, access: Access, split: Split, x: Value) -> Split:
+    """Splits, by their lengths, run-time dims and indexed dims that only a shape argument made.
+
+    Otherwise the zeros into which a ``segment_sum`` adds would be whole on every device.
+    """
+    planner, split = op.planner, dict(split)
+    found: dict[Any, Partition | None] = {
+        v: planner.partition_of_length(n) for v, n in enumerate(access.values) if name_of(n)
+    }
+    for dim in access.indexed:
+        length = x.shape[dim]
+        if name_of(length) or (dim in x.born and axes_of(split, access.free)):
+            seen = planner.indexed.get((x.shape, dim), planner.indexed.get(length))
+            like = seen and seen.descending_from(seen)
+            found["row", dim] = like or planner.partition_of_length(length)
+    for factor, partition in found.items():
+        if partition and factor not in split and _fits(access, split, factor, partition):
+            split[factor] = partition
+    return split
+
+
+def spread_result(access: Access, split: Split, settled: Sequence[str]) -> Split:
+    """Splits a gather's result where unsplit indices would make it larger than a block."""
+    used = (*settled, *axes_of(split, access.free))
+    held = [split[f] for f in access.rows if f in split and set(split[f].axes).isdisjoint(used)]
+    whole = {v: access.values[v] for v in access.free if v not in split}
+    if not held or not whole or any(map(is_symbolic, whole.values())):
+        return split
+    block = math.prod(split[f].capacity if f in split else access.shape[f[1]] for f in access.rows)
+    points = math.prod(split[v].capacity if v in split else whole[v] for v in access.free)
+    dim = max(whole, key=whole.__getitem__)
+    if points <= block or whole[dim] == 1:
+        return split
+    if len(held) == 1 and not held[0].is_dynamic and held[0].length == whole[dim]:
+        return split | {dim: held[0].descending_from(*held)}
+    sizes = balanced_sizes(whole[dim], math.prod(p.shards for p in held))
+    return split | {dim: Partition([a for p in held for a in p.axes], sizes).descending_from(*held)}
+
+
+def _fits(access: Access, split: Split, factor: Any, partition: Partition) -> bool:
+    """Whether no array that has ``factor`` has already used a mesh axis of ``partition``."""
+    rivals = [f for names in _factors(access) if factor in names for f in names]
+    return set(partition.axes).isdisjoint(axes_of(split, rivals))

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jshard.exchange.convert import convert
 from jshard.exchange.local import on_shards
-from jshard.layout import Layout, Merged, Partition, balanced_sizes
-from jshard.layout.symbols import is_symbolic, name_of
+from jshard.layout import Layout, Merged, Partition
 from jshard.ops.indexing import kernels
 from jshard.ops.indexing.access import Access
-from jshard.ops.indexing.points import Points
-from jshard.rules import pending
+from jshard.ops.indexing.points import Points, Routed
+from jshard.rules import pending, routes
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.index_layouts import Split, axes_of, layouts, operand_factors, place
+from jshard.rules.index_layouts import (
+    Split,
+    axes_of,
+    layouts,
+    operand_factors,
+    place,
+    place_born_dims,
+    remember_rows,
+    spread_result,
+)
+from jshard.rules.known_indices import Known
 from jshard.rules.op import Op, rule
+from jshard.rules.routes import Trail
 from jshard.rules.shapes import true_length
 from jshard.rules.slices import ordered
 from jshard.rules.value import Need, Step, Value
@@ -46,50 +56,63 @@ _PASSES = {
 @rule("gather", any_order=True)
 def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     access = Access.of(op.params["dimension_numbers"], op.params["mode"], x.shape, op.shape)
-    if not access.indexed:
-        return gather_and_bind(op, x, indices)
     if 0 in op.shape:
         return op.expand(lambda: jnp.zeros(op.shape, x.dtype))
+    known = Known.of(op, access, indices)
+    if known and known.is_one_window and (x.layout.axes or x.born):
+        return known.as_slice(x)
+    if not access.indexed:
+        return gather_and_bind(op, x, indices)
     x = ordered(op, x, access.indexed)
-    split = place(op, access, x, indices)
-    _place_born_dims(op, access, split, x, indices)
-    _spread_result(access, split)
+    split, settled = _place(op, access, x, indices), ()
+    remember_rows(op, access, x)
+    if known:
+        split, settled = known.settle(split)
+    split = spread_result(access, split, settled)
     used = axes_of(split, list(split))
     partial = x.layout.partial if set(x.layout.partial).isdisjoint(used) else None
-    row_axes = axes_of(split, [("row", d) for d in access.indexed])
+    row_axes = axes_of(split, access.rows)
 
     def adopts(dim: int, partition: Partition) -> bool:
         return dim in access.free or set(partition.axes).isdisjoint(row_axes)
 
     def step(final: Layout) -> Step:
-        operand, index, values = layouts(op, access, split | final.sharded, partial)
+        parts = split | final.sharded
+        operand, index, values = layouts(op, access, parts, partial)
 
-        def kernel(*blocks: Any) -> jax.Array:
-            points = Points(access, operand, values, list(map(true_length, x.shape)))
-            return kernels.gather(points, op.params["fill_value"], *blocks)
+        def kernel(route: Routed | None, *blocks: jax.Array) -> jax.Array:
+            points = Points(access, operand, values, list(map(true_length, x.shape)), settled)
+            return kernels.gather(points, op.params["fill_value"], *blocks, route=route)
 
-        return _step(op, kernel, [Need(x, operand), Need(indices, index)], values)
+        way = _way(access, parts, settled, indices, known)
+        return _step(op, kernel, [Need(x, operand), Need(indices, index)], way, values)
 
     born = {v for d, v in access.tied.items() if d in x.born}
     born |= {v for i, v in enumerate(access.index_dims) if i in indices.born and v in access.free}
-    layout = layouts(op, access, split, partial)[2]
-    known = not split and x.known and indices.known
-    return [
-        Value(op.avals[0], layout, step, op.site, adopts=adopts, born=frozenset(born), known=known)
-    ]
+    result = Value(
+        op.avals[0], layouts(op, access, split, partial)[2], step, op.site, adopts=adopts
+    )
+    result.born, result.known = frozenset(born), not split and x.known and indices.known
+    return [result]
 
 
 @rule(" ".join(_KINDS), any_order=True)
-def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
-    access = Access.of(op.params["dimension_numbers"], op.params["mode"], x.shape, updates.shape)
-    if not access.indexed:
-        return gather_and_bind(op, x, indices, updates)
-    if 0 in updates.shape or 0 in x.shape:
-        return [x]
+def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value]:
+    numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+    access = Access.of(numbers, mode, given.shape, updates.shape)
+    if 0 in updates.shape or 0 in given.shape:
+        return [given]
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
-    given, x = x, ordered(op, x, access.indexed)
-    split = place(op, access, x, indices, updates)
-    _place_born_dims(op, access, split, x, indices, updates)
+    name = "scatter_update" if kind == "set" else op.name.replace("-", "_")
+    op = dataclasses.replace(op, site=op.site.renamed(name))
+    known = Known.of(op, access, indices)
+    placed = given.layout.axes or updates.layout.axes or given.born
+    if known and known.is_one_window and placed and kind != "apply":
+        return known.as_slice(given, updates)
+    if not access.indexed:
+        return gather_and_bind(op, given, indices, updates)
+    x = ordered(op, given, access.indexed)
+    split = _place(op, access, x, indices, updates)
     partial = _pending(op, access, split, kind, x, updates)
     names, free_axes = operand_factors(access), axes_of(split, access.free)
 
@@ -102,84 +125,124 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         merged = [d for d in access.indexed if isinstance(final.partitions[d], Merged)]
         if merged:
             plain = final.with_partitions({d: final.sharded[d].balanced() for d in merged})
+            plain = plain.declared()
             return Step([Need(result, plain)], lambda padded: convert(padded, plain, final))
-        adopted = {names[d]: p for d, p in final.sharded.items()}
-        operand, index, values = layouts(op, access, split | adopted, partial)
+        parts, settled = split | {names[d]: p for d, p in final.sharded.items()}, ()
+        if known:
+            parts, settled = known.settle(parts)
+        operand, index, values = layouts(op, access, parts, partial)
         if kind == "prod":
             values = values.with_partial(None)
-        repeats = kind == "set" and not op.params["unique_indices"]
+        # A route sends back what combines by itself, and combines copies only by a reduction.
+        copies = set(axes_of(parts, access.free)) - set(axes_of(parts, access.rows))
+        routable = kind in ("sum", "max", "min") or (kind != "apply" and not copies)
+        way = _way(access, parts, settled, indices, known) if routable else None
+        repeats = kind == "set" and (way is not None or not op.params["unique_indices"])
 
-        def kernel(block: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-            lengths = dict(enumerate(map(true_length, access.values))) if repeats else None
-            points = Points(access, operand, values, list(map(true_length, x.shape)), (), repeats)
-            writing = kernels.Writing(kind, kernels.SCATTERS.get(kind) or _applying(op), lengths)
+        def kernel(route: Routed | None, block: Any, indices: Any, updates: Any) -> jax.Array:
+            lengths = list(map(true_length, x.shape))
+            points = Points(access, operand, values, lengths, settled, single=repeats)
+            writing = kernels.Writing(
+                kind,
+                kernels.SCATTERS.get(kind) or _applying(op),
+                list(map(true_length, access.values)) if repeats else None,
+            )
             signed = -updates if op.name == "scatter-sub" else updates
-            return kernels.scatter(points, writing, block, indices, signed)
+            return kernels.scatter(points, writing, block, indices, signed, route)
 
         needs = [Need(x, operand), Need(indices, index), Need(updates, values)]
-        return _step(op, kernel, needs, operand)
+        return _step(op, kernel, needs, way, operand)
 
     layout = layouts(op, access, split, partial)[0]
-    known = not split and x.known and indices.known and updates.known
-    result = Value(op.avals[0], layout, step, op.site, adopts=adopts, born=x.born, known=known)
-    home = given.layout.with_partial(partial).adding(layout.sharded)
-    if all(p.same_boundaries(layout.sharded.get(d, p)) for d, p in home.sharded.items()):
-        home = layout if home.sharded.keys() == layout.sharded.keys() else home
-    return [result.moved(home, op.site)]
+    result = Value(op.avals[0], layout, step, op.site, adopts=adopts, born=x.born)
+    result.known = not split and x.known and indices.known and updates.known
+    # Where both have a derived partition, or the same one, the rows need not go back.
+    home = {
+        d: p for d, p in given.layout.sharded.items() if not p.derived or d not in layout.sharded
+    }
+    kept = layout.with_partitions(dict.fromkeys(range(x.ndim))).adding(home).adding(layout.sharded)
+    return [result.moved(kept, op.site)]
+
+
+def _place(op: Op, access: Access, x: Value, indices: Value, *updates: Value) -> Split:
+    """The partition of each factor, with that of a route for the dim that it serves."""
+    split = place(op, access, x, indices, *updates)
+    trail = routes.trail_of(indices)
+    dim = trail and _routed_dim(access, trail)
+    if trail and dim in access.indexed:
+        into, row = trail.plan.into, ("row", dim)
+        if dim in x.layout.sharded:
+            routes.check_target(op, trail, x, dim)
+        others = axes_of(split, [f for f in operand_factors(access) if f != row])
+        fits = x.shape[dim] == routes.length_of(into) and set(into.axes).isdisjoint(others)
+        unlike = row in split and split[row].declared() != into
+        if fits and (unlike or (row not in split and dim in x.born)):
+            split[row] = into.descending_from(split.get(row, into))
+    return place_born_dims(op, access, split, x)
+
+
+def _routed_dim(access: Access, trail: Trail) -> int:
+    return next(d for d, column in access.columns.items() if column == trail.column)
+
+
+class _Way(NamedTuple):
+    """A route that serves operand ``dim``."""
+
+    trail: Trail
+    dim: int
+
+
+def _way(
+    access: Access, split: Split, settled: Sequence[str], indices: Value, known: Known | None
+) -> _Way | None:
+    """The route for an access that has one sharded indexed dim, and is laid out as it planned."""
+    dims = [d for d in access.indexed if ("row", d) in split]
+    if len(dims) != 1 or settled or access.width(dims[0]) != 1:
+        return None
+    (dim,), trail = dims, routes.trail_of(indices)
+    if known:
+        trail = known.trail(split, dim)
+    if not trail or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
+        return None
+    planned = trail.slots.layout.sharded.items()
+    stayed = all(
+        i < len(access.index_dims) and p.same_boundaries(split.get(access.index_dims[i], p))
+        for i, p in planned
+    )
+    fits = split["row", dim].declared() == trail.plan.into
+    complete = set(trail.plan.axes) <= set(axes_of(split, access.index_dims))
+    return _Way(trail, dim) if stayed and fits and complete else None
+
+
+def _step(
+    op: Op, kernel: Callable[..., Any], needs: list[Need], way: _Way | None, result: Layout
+) -> Step:
+    """Runs ``kernel(route, *blocks)`` on each device. The indices are the second of ``needs``."""
+    if not result.axes and not any(need.layout.axes for need in needs):
+        return Step(needs, op.bind)
+    if way:
+        plan, slots, table = way.trail[:3]
+        shards = table.shape[0] // (plan.ghosts + 1)
+        each = Layout(result.mesh, [Partition(plan.axes, [plan.ghosts + 1] * shards)])
+        needs = [*needs, Need(slots, needs[1].layout), Need(table, each)]
+
+    def local(*blocks: jax.Array) -> jax.Array:
+        if way is None:
+            return kernel(None, *blocks)
+        return kernel(Routed(way.trail.plan, way.dim, *blocks[-2:]), *blocks[:-2])
+
+    given = [need.layout for need in needs]
+    return Step(needs, lambda *padded: on_shards(local, given, result)(*padded))
 
 
 def _applying(op: Op) -> Callable[..., jax.Array]:
-    def scatter(*arrays: Any, mode: Any) -> jax.Array:
+    """The scatter of ``x.at[i].apply(fn)``, called like ``lax.scatter``."""
+
+    def scatter(block: Any, coordinates: Any, values: Any, numbers: Any, mode: Any) -> jax.Array:
         flags = {"indices_are_sorted": False, "unique_indices": False}
-        return op.bind(*arrays[:3], dimension_numbers=arrays[3], mode=mode, **flags)
+        return op.bind(block, coordinates, values, dimension_numbers=numbers, mode=mode, **flags)
 
     return scatter
-
-
-def _step(op: Op, kernel: Callable[..., Any], needs: Sequence[Need], result: Layout) -> Step:
-    given = [need.layout for need in needs]
-    if not any(layout.axes for layout in given) and not result.axes:
-        return Step(needs, op.bind)
-    return Step(needs, lambda *padded: on_shards(kernel, given, result)(*padded))
-
-
-def _place_born_dims(op: Op, access: Access, split: Split, x: Value, *others: Value) -> None:
-    """Splits, by their lengths, run-time dims and indexed dims that only a shape argument made.
-
-    Otherwise the zeros into which a ``segment_sum`` adds would be whole on every device.
-    """
-    tied, rows = list(access.tied.values()), [("row", d) for d in access.indexed]
-    shared = bool(axes_of(split, access.free))
-    lengths: dict[Any, Any] = {v: n for v, n in enumerate(access.values) if name_of(n)}
-    for d in access.indexed:
-        if name_of(x.shape[d]) or (shared and d in x.born):
-            lengths["row", d] = x.shape[d]
-    for factor, length in lengths.items():
-        rivals = (
-            list(split) if factor in tied else tied + (rows if factor in rows else [*access.free])
-        )
-        partition = op.planner.partition_of_length(length)
-        if partition and factor not in split:
-            if set(partition.axes).isdisjoint(axes_of(split, rivals)):
-                split[factor] = partition
-
-
-def _spread_result(access: Access, split: Split) -> None:
-    """Splits a gather's result where unsplit indices would make it larger than a block."""
-    rows = [split[f] for d in access.indexed if (f := ("row", d)) in split]
-    if not rows or axes_of(split, access.free) or any(map(is_symbolic, access.values)):
-        return
-    block = math.prod(
-        split["row", d].capacity if ("row", d) in split else access.shape[d] for d in access.indexed
-    )
-    if math.prod(access.values[v] for v in access.free) > block:
-        dim = max(access.free, key=access.values.__getitem__)
-        length, first = access.values[dim], rows[0]
-        if len(rows) == 1 and not first.is_dynamic and first.length == length:
-            split[dim] = first.descending_from(first)
-            return
-        axes, shards = [a for p in rows for a in p.axes], math.prod(p.shards for p in rows)
-        split[dim] = Partition(axes, balanced_sizes(length, shards)).descending_from(*rows)
 
 
 def _pending(
@@ -198,6 +261,6 @@ def _pending(
         return {}
     if updates.layout.partial and passes(updates.layout.partial, taken + free_axes):
         return updates.layout.partial
-    if op.planner.options.keep_partial and kind in ("sum", "max", "min") and not taken:
+    if op.planner.options.keep_partial and kind in ("sum", "max", "min"):
         return dict.fromkeys(free_axes, kind)
     return {}

@@ -29,6 +29,8 @@ class Planner(Protocol):
     """What a rule may ask of the transform."""
 
     options: Options
+    # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
+    indexed: dict[Any, Partition | None]
 
     def whole(self, ndim: int) -> Layout:
         """The layout that splits nothing."""

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.array import seal
 from jshard.errors import ShardAlignmentError
+from jshard.exchange import route
 from jshard.layout import Layout
 from jshard.source import Site
 from jshard.validation.alignment import different_sizes
@@ -20,24 +21,33 @@ from jshard.validation.alignment import different_sizes
 Sealed = tuple[str, Layout, seal.Seal]
 
 
-def open_seals(inputs: Sequence[Sealed], site: Site, guarded: bool) -> tuple[dict[str, Any], Any]:
-    """The sizes of each ``Dynamic`` name, and a flag that exists only once all checks have passed."""
+def open_seals(
+    inputs: Sequence[Sealed], site: Site, guarded: bool, routes: Sequence[tuple[str, Any]] = ()
+) -> tuple[dict[str, Any], Any]:
+    """The sizes of each ``Dynamic`` name, and a flag that exists only once all checks have passed.
+
+    ``routes`` has, for each labelled input with a route, whether that still fits its indices.
+    """
     where, layouts = str(site), [item[:2] for item in inputs]
     seals = lax.stop_gradient([item[2] for item in inputs])
     sizes, checks = _read(layouts, seals, where)
-    if not guarded or not checks:
+    labels, intact = [label for label, _ in routes], [flag for _, flag in routes]
+    if not guarded or not (checks or routes):
         return sizes, None
 
-    def explain(seals: Any) -> np.ndarray:
+    def explain(seals: Any, intact: Any) -> np.ndarray:
+        for label, flag in zip(labels, intact):
+            if not np.asarray(flag):
+                raise ValueError(route.STALE.format(label))
         for passed, error in _read(layouts, jax.tree.map(np.asarray, seals), where)[1]:
             if not passed:
                 raise error()
         return np.ones((), bool)
 
-    def on_each_device(passed: jax.Array, seals: Any) -> jax.Array:
+    def on_each_device(passed: jax.Array, *leaves: Any) -> jax.Array:
         def fail() -> jax.Array:
             flag = jax.ShapeDtypeStruct((), bool)
-            return jax.pure_callback(explain, flag, seals, vmap_method="sequential")
+            return jax.pure_callback(explain, flag, *leaves, vmap_method="sequential")
 
         return lax.cond(passed, lambda: passed, fail)
 
@@ -46,7 +56,7 @@ def open_seals(inputs: Sequence[Sealed], site: Site, guarded: bool) -> tuple[dic
     check = jax.shard_map(
         on_each_device, in_specs=everywhere, out_specs=everywhere, check_vma=False
     )
-    passed = check(jnp.stack([passed for passed, _ in checks]).all(), seals)
+    passed = check(jnp.stack([passed for passed, _ in checks] + intact).all(), seals, intact)
     return {name: after(passed, counts) for name, counts in sizes.items()}, passed
 
 

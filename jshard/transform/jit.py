@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.array import ShardArray, dispatch, seal
 from jshard.array.shard_array import reject
+from jshard.exchange import route
 from jshard.rules.op import Options
 from jshard.source import Site
 from jshard.transform import eager
@@ -44,17 +45,25 @@ class Jitted:
         return self._call(args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        if not seal.any_made():
+        if not (seal.any_made() or route.Route.any_made):
             return self._checked(*args, **kwargs)
         leaves, treedef = jax.tree.flatten((args, kwargs), dispatch.is_sharded)
+        if routed := [x for x in leaves if route.is_readable(x)]:
+            leaves = list(map(route.without_stale_route, leaves))
+            args, kwargs = jax.tree.unflatten(treedef, leaves)
         sealed = [x for x in leaves if isinstance(x, ShardArray) and x._seal]
-        if not all(x._seal_is_concrete for x in sealed):
+        sealed += [found for x in leaves for _, found in route.owners("", x)]
+        if not all(x._seal_is_concrete for x in sealed) or any(map(route.is_traced, routed)):
             return self._guarded(*args, **kwargs)
         if sealed:
             site = Site.here(getattr(self._fn, "__name__", "jshard.jit"))
-            check_run_time_sizes(sealed, site, lambda: labelled_leaves(self._fn, args, kwargs))
+            check_run_time_sizes(sealed, site, lambda: self._labelled(args, kwargs))
             args, kwargs = jax.tree.unflatten(treedef, _committed(leaves, sealed[0].layout.mesh))
         return self._checked(*args, **kwargs)
+
+    def _labelled(self, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+        labelled = labelled_leaves(self._fn, args, kwargs)
+        return labelled + [found for item in labelled for found in route.owners(*item)]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -65,8 +74,11 @@ class Jitted:
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Like ``jax.jit(...).trace``. Its jaxpr is the program on padded arrays."""
+        args, kwargs = jax.tree.map(
+            route.without_stale_route, (args, kwargs), is_leaf=dispatch.is_sharded
+        )
         leaves = _leaves((args, kwargs))
-        sealed = any(isinstance(x, ShardArray) and x._seal for x in leaves)
+        sealed = any(getattr(x, "_seal", None) or route.owners("", x) for x in leaves)
         return (self._guarded if sealed else self._checked).trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jshard import compat
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import name_of
-from jshard.rules import RULES
+from jshard.rules import RULES, routes
 from jshard.rules.fallback import gather_and_bind
 from jshard.rules.op import Op, Options
 from jshard.rules.value import Need, Step, Value
@@ -32,6 +32,7 @@ class Planner:
         self.kept: list[Value] = []
         # In order of declaration, so the first argument's come first.
         self.declared: dict[Partition, Any] = {}
+        self.indexed: dict[Any, Partition | None] = {}
         self._unsharded_lengths: set[Any] = set()
 
     def plan(
@@ -57,7 +58,9 @@ class Planner:
     def _apply(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         fn, any_order = RULES.get(op.name, (gather_and_bind, True))
         with run_time_errors(op.site):
-            return fn(op, *(operands if any_order else map(op.contiguous, operands)))
+            results = fn(op, *(operands if any_order else map(op.contiguous, operands)))
+        routes.follow(op, operands, results)
+        return results
 
     def _literal(self, constant: Any, aval: Any, site: Site) -> Value:
         def read() -> Any:

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard.array import ShardArray, dispatch, seal
+from jshard.exchange import route
 from jshard.exchange.convert import convert
 from jshard.exchange.scope import program_scope
 from jshard.layout import Layout
@@ -79,14 +80,20 @@ class Program:
         needs += [Need(x, lay, 0) if lay else Need(x, x.layout) for x, lay in zip(results, layouts)]
         schedule = Schedule(needs, self.site, self.options.on_gather)
         sealed = [(label, x) for label, x in zip(self.labels, inputs) if getattr(x, "_seal", None)]
+        sealed += [found for item in zip(self.labels, inputs) for found in route.owners(*item)]
+        routed = [x for x in values if self.guarded and x.route is not None]
+        gated = {x.route.table for x in routed}
 
         def evaluate(arrays: list[Any], seals: list[Any]) -> tuple[list[Any], list[Any]]:
             described = [(label, x.layout, s) for (label, x), s in zip(sealed, seals)]
-            sizes, passed = guard.open_seals(described, self.site, self.guarded)
+            held = {value: array for (value, _), array in zip(given, arrays)}
+            intact = [(str(x.label), _route_intact(x, held)) for x in routed]
+            sizes, passed = guard.open_seals(described, self.site, self.guarded, intact)
             with program_scope(sizes):
                 keys = [key_of(value) for value, _ in given]
                 arrays = [
-                    guard.after(passed, a) if k[1].partial else a for k, a in zip(keys, arrays)
+                    guard.after(passed, a) if k[1].partial or k[0] in gated else a
+                    for k, a in zip(keys, arrays)
                 ]
                 outputs = schedule.run(dict(zip(keys, arrays)))[len(planner.kept) :]
             placed = [self._place(x, layout, inputs) for x, layout in zip(outputs, layouts)]
@@ -117,7 +124,7 @@ class Program:
             layout = Layout(self.mesh, x.layout.partitions, x.layout.partial)
         value = placeholder(aval, layout, self.site, label=label)
         given.append((value, x.padded if sharded else x))
-        if sharded and x._route is not None:
+        if route.is_readable(x):
             enter = functools.partial(self._input, planner, given, label=f"the route of {label}")
             value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
         return value if sharded or not any(aval.sharding.spec) else _evenly_split(value)
@@ -130,6 +137,12 @@ class Program:
         named = any(map(dispatch.is_sharded, inputs))
         mesh = all_auto(self.mesh.abstract_mesh if named else self.mesh)
         return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
+
+
+def _route_intact(x: Value, held: dict[Value, Any]) -> jax.Array:
+    return (
+        route.checksum(held[x], held[x.route.slots], held[x.route.table]) == held[x.route.checksum]
+    )
 
 
 def _even_layout(mesh: Mesh | AbstractMesh, aval: Any) -> Layout:

@@ -38,7 +38,9 @@ class Access:
     @staticmethod
     def of(numbers: Any, mode: Any, shape: Sequence[Any], values: Sequence[Any]) -> Access:
         """From the dimension numbers of either primitive, whose fields correspond."""
-        window_dims, collapsed, started, batched, index_batched = numbers
+        window_dims, collapsed, started, batched, index_batched = (
+            tuple(map(int, dims)) for dims in numbers
+        )
         index_dims = tuple(v for v in range(len(values)) if v not in window_dims)
         kept = [d for d in range(len(shape)) if d not in (*collapsed, *batched)]
         # Where bounds are promised, XLA clamps what it reads and drops what it writes.
@@ -66,6 +68,11 @@ class Access:
         dims = [d for d in range(len(self.shape)) if d not in self.batch]
         partial = [d for d in dims if d not in self.windows or self.width(d) != self.shape[d]]
         return tuple(partial or [d for d in dims if d in self.columns] or dims[:1])
+
+    @property
+    def rows(self) -> list[tuple[str, int]]:
+        """A factor for each indexed dim. Every other factor is a dim of the values."""
+        return [("row", d) for d in self.indexed]
 
     @functools.cached_property
     def tied(self) -> dict[int, int]:

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.array.dispatch import accepts_shard_arrays, inside_program
-from jshard.validation.alignment import validate_aligned_sharding
+from jshard.array.dispatch import accepts_shard_arrays
 
 
 @accepts_shard_arrays
@@ -110,9 +109,4 @@ def _scatter(name: str, method: str, operand: Any, indices: Any, updates: Any) -
     for dim, (given, wanted) in enumerate(zip(updates.shape, expected)):
         if given not in (1, wanted):
             raise ValueError(f"{need}, whose dim {dim} should have length {wanted}.")
-    if inside_program.value and updates.ndim:
-        # The rule would find these too, but under the name of JAX's primitive.
-        lead, rest = tuple(range(indices.ndim)), tuple(range(1 - operand.ndim, 0))
-        validate_aligned_sharding({"indices": indices, "updates": updates}, dims=lead, op=name)
-        validate_aligned_sharding({"operand": operand, "updates": updates}, dims=rest, op=name)
     return getattr(operand.at[indices], method)(updates)

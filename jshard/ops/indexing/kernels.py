@@ -79,7 +79,7 @@ class Writing(NamedTuple):
 
     kind: str
     scatter: Callable[..., jax.Array]
-    lengths: Mapping[int, Any] | None = None
+    lengths: Sequence[Any] | None = None
 
 
 class _Target(NamedTuple):

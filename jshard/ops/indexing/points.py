@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -111,7 +111,7 @@ class Points:
         )
         return functools.reduce(jnp.logical_and, masks, jnp.ones(self.shape, bool))
 
-    def order(self, lengths: Mapping[int, Any]) -> jax.Array:
+    def order(self, lengths: Sequence[Any]) -> jax.Array:
         """Each point's place in global order from 1, with length 1 along the values' other dims."""
         place = jnp.zeros(self.shape, np.int32)
         for v in self.access.index_dims:

@@ -1,0 +1,107 @@
+"""Works out, on the host, which rows a route moves and in which round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jshard.exchange.route import Round
+from jshard.layout import Partition, schedule
+
+
+class Tables(NamedTuple):
+    """The rounds, slots and table of a `Route`, and the most rows that one message must hold."""
+
+    rounds: tuple[Round, ...]
+    slots: dict[int, np.ndarray]
+    table: np.ndarray
+    largest: int
+
+
+def tabulate(
+    into: Partition,
+    axes: Mapping[str, int],
+    rows: Mapping[int, np.ndarray],
+    clamping: Sequence[int],
+    width: int | None = None,
+    merge: Callable[[np.ndarray], np.ndarray] = lambda x: x,
+) -> Tables:
+    """Plans the exchange that gives each shard the ``rows`` of ``into`` that it names.
+
+    Args:
+      axes: the mesh axes that split the indices, with their sizes. They include those of ``into``.
+      rows: global rows, all in range, for each shard that this process knows.
+      clamping: the shards that may need row 0 too.
+      width: the rows of every round. The rounds then do not depend on ``rows``.
+      merge: the elementwise maximum over all processes.
+    """
+    own, peers = _peers(into, axes)
+    bounds, devices = np.array(into.bounds), len(own)
+    counts = np.zeros((devices, into.shards), np.int32)
+    ghosts, remote = {}, {}
+    for user, named in rows.items():
+        lo, hi = into.intervals[own[user]]
+        remote[user] = (named < lo) | (named >= hi)
+        first = [0] if user in clamping and not lo == 0 < hi else []
+        ghosts[user] = np.union1d(named[remote[user]], np.array(first, named.dtype))
+        counts[user] = np.diff(np.searchsorted(ghosts[user], bounds))
+    counts = merge(counts)
+    largest = int(counts.max())
+    if width is not None and largest > width:
+        raise ValueError(
+            f"A shard names {largest} rows of one other shard, but ghost_capacity is {width}. "
+            f"Use a ghost_capacity of {largest} or more."
+        )
+    rounds = _by_size(counts, peers) if width is None else _by_offset(own, peers, width)
+    starts, total = np.zeros((devices, devices), np.int32), 0
+    for pairs, length in rounds:
+        starts[tuple(zip(*pairs))] = total
+        total += length
+
+    table = np.full((devices, total + 1), -1, np.int32)
+    slots = {}
+    for user, named in rows.items():
+        shard = np.searchsorted(bounds, ghosts[user], "right") - 1
+        owner, before = peers[user, shard], np.cumsum(counts[user]) - counts[user]
+        place = starts[owner, user] + np.arange(len(shard)) - before[shard]
+        table[owner, place] = ghosts[user] - bounds[shard]
+        slot = (named - bounds[own[user]]).astype(np.int32)
+        among = np.searchsorted(ghosts[user], named[remote[user]])
+        slot[remote[user]] = into.capacity + place[among]
+        slots[user] = slot + 1
+        table[user, -1] = into.capacity + place[0] if 0 in ghosts[user][:1] else 0
+    table = merge(table)
+    return Tables(rounds, slots, np.where(table < 0, into.capacity, table), largest)
+
+
+def _peers(into: Partition, axes: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each device's shard of ``into``, and the device from which it gets each other shard."""
+    names = list(axes)
+    order = [names.index(a) for a in (*(a for a in names if a not in into.axes), *into.axes)]
+    numbers = np.arange(np.prod(list(axes.values()))).reshape(list(axes.values()))
+    groups = numbers.transpose(order).reshape(-1, into.shards)
+    group, own = np.divmod(np.argsort(groups.ravel()), into.shards)
+    return own, groups[group]
+
+
+def _by_size(counts: np.ndarray, peers: np.ndarray) -> tuple[Round, ...]:
+    """Rounds in which messages of like size travel together, so that little of it is padding."""
+    copies = [
+        schedule.Copy(int(peers[user, shard]), 0, int(user), 0, int(counts[user, shard]))
+        for user, shard in np.argwhere(counts)
+    ]
+    return tuple(
+        Round(tuple((c.sender, c.receiver) for c in group), max(c.count for c in group))
+        for group in schedule.rounds(copies, len(counts))
+    )
+
+
+def _by_offset(own: np.ndarray, peers: np.ndarray, width: int) -> tuple[Round, ...]:
+    """Rounds in which every shard hears from every other."""
+    users, shards = np.arange(len(own)), peers.shape[1]
+    return tuple(
+        Round(tuple(zip(peers[users, (own + k) % shards].tolist(), users.tolist())), width)
+        for k in range(1, shards)
+    )

@@ -1,0 +1,138 @@
+"""Follows a route from an index array to the gathers and scatters that use it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jshard.errors import ShardAlignmentError
+from jshard.exchange.route import Plan, Route
+from jshard.layout import Partition
+from jshard.layout.merged import merge
+from jshard.layout.symbols import symbol
+from jshard.rules.op import RULES, Op
+from jshard.rules.value import Value
+
+_UNCHANGING = ("copy", "name", "stop_gradient", "stage", "reshard", "sharding_constraint")
+_REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack")
+
+
+class Trail(NamedTuple):
+    """What a value has become of routed indices ``i``, with ``slots`` rearranged like them.
+
+    ``form`` is "index" for ``i``; "negative", "shifted" and "wrapped" for ``i < 0``, ``i + length``
+    and the choice between them that JAX makes; or "column" once it is a ``column`` of several.
+    """
+
+    plan: Plan
+    slots: Value
+    table: Value
+    form: str = "index"
+    column: int = 0
+
+
+class _Length(NamedTuple):
+    """Marks a scalar as a run-time length."""
+
+    dim: Any
+
+
+def _trail(x: Value) -> Trail | None:
+    if isinstance(x.route, Route):
+        return Trail(x.route.plan, x.route.slots, x.route.table)
+    return x.route if isinstance(x.route, Trail) else None
+
+
+def length_of(partition: Partition) -> Any:
+    """The logical length of a partition's dim, as a traced function sees it."""
+    return symbol(partition.name) if partition.name else partition.length
+
+
+def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    """Hands a route on to the results, where they still name the same rows from the same devices."""
+    if op.name == "dim_as_value":
+        results[0].route = _Length(op.params["dim"])
+    elif any(x.route is not None for x in operands):
+        for result, route in zip(results, _routes(op, operands, results)):
+            if result.route is None:
+                result.route = route
+
+
+def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list[Any]:
+    x, trails = operands[0], list(map(_trail, operands))
+    if op.name in _UNCHANGING or (op.name == "convert_element_type" and _is_exact(x, results[0])):
+        return [x.route]
+    if op.name == "concatenate" and op.params["dimension"] == x.ndim - 1:
+        for i, (piece, trail) in enumerate(zip(operands, trails)):
+            if trail and trail.form in ("index", "wrapped") and piece.shape[-1] == 1:
+                column = sum(y.shape[-1] for y in operands[:i])
+                return [trail._replace(form="column", column=column)]
+    forms = [trail and trail.form for trail in trails]
+    trail = trails[0]
+    if trail is None:
+        return []
+    if op.name in _REARRANGING and trail.form in ("index", "wrapped"):
+        typed = dataclasses.replace(op, avals=[aval.update(dtype=np.int32) for aval in op.avals])
+        moved = RULES[op.name].fn(typed, trail.slots)
+        return [trail._replace(slots=y) if _stays(op, trail.slots, y) else None for y in moved]
+    if op.name == "lt" and forms == ["index", None] and _equals(op, operands[1], 0):
+        return [trail._replace(form="negative")]
+    if op.name == "add" and forms == ["index", None]:
+        wraps = _equals(op, operands[1], length_of(trail.plan.into))
+        return [trail._replace(form="shifted")] if wraps else []
+    if op.name == "select_n" and forms == ["negative", "index", "shifted"]:
+        same = all(other and other.slots is trail.slots for other in trails)
+        return [trail._replace(form="wrapped")] if same else []
+    return []
+
+
+def _is_exact(x: Value, result: Value) -> bool:
+    """Whether a conversion keeps every index."""
+    return result.dtype.kind in "iu" and np.can_cast(x.dtype, result.dtype)
+
+
+def _equals(op: Op, x: Value, number: Any) -> bool:
+    if isinstance(x.route, _Length):
+        return x.route.dim == number
+    return x.known and not x.ndim and op.planner.constant(x).item() == number
+
+
+def _stays(op: Op, old: Value, new: Value) -> bool:
+    """Whether every element of a rearranged array is on the device that had it."""
+    if op.name == "reshape" and op.params["dimensions"] is None:
+        before, after = (merge(list(zip(x.shape, x.layout.partitions))) for x in (old, new))
+        return bool(before and after and before.same_boundaries(after))
+    kept = new.layout.sharded.values()
+    return op.name != "reshape" and all(
+        any(map(p.same_boundaries, kept)) for p in old.layout.sharded.values()
+    )
+
+
+def trail_of(indices: Value) -> Trail | None:
+    """The route of the index operand of a gather or a scatter."""
+    trail = _trail(indices)
+    single = trail and trail.form in ("index", "wrapped") and indices.shape[-1] == 1
+    return trail if single or (trail and trail.form == "column") else None
+
+
+def check_target(op: Op, trail: Trail, x: Value, dim: int) -> None:
+    """Raises unless a sharded dim has the partition that the route was made for, or yields to it."""
+    into, own = trail.plan.into, x.layout.sharded[dim]
+    yields = own.derived and x.shape[dim] == length_of(into)
+    if own.same_boundaries(into) or yields or op.planner.options.on_misaligned == "reshard":
+        return
+
+    def split(p: Partition) -> str:
+        sizes = f"the run-time sizes {p.name!r}" if p.name else f"sizes {p.sizes}"
+        return f"{sizes} over mesh axes {p.axes}"
+
+    raise ShardAlignmentError(
+        f"{op.site} uses a route on another partition than its own.\n"
+        f"  {trail.table.label}: was made for {split(into)}\n"
+        f"  {x.label or 'the operand'}, of shape {x.shape}: dim {dim} has {split(own)}\n"
+        "Make a route for this array with jshard.route(indices, into=x), or move the array with "
+        "jshard.align."
+    )
