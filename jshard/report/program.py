@@ -17,8 +17,8 @@ from jax.sharding import AbstractMesh, Mesh
 from jshard.array import ShardArray
 from jshard.report import hlo, targets
 from jshard.report.summary import Argument, Report, Transfer
-from jshard.transform import jit
 from jshard.transform.evaluate import explaining
+from jshard.transform.jit import Jitted, jit
 from jshard.transform.trace import labelled_leaves
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
@@ -46,9 +46,9 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"explain needs a function and then its arguments, got {fn}.")
-    if inspect.ismethod(fn) and hasattr(fn.__func__, "lower"):
+    if inspect.ismethod(fn) and _is_jitted(fn.__func__):
         fn, args = fn.__func__, (fn.__self__, *args)
-    jitted: Any = fn if hasattr(fn, "lower") else jit(fn)
+    jitted: Any = fn if _is_jitted(fn) else jit(fn)
     arguments = tuple(
         _argument(label, x)
         for label, x in labelled_leaves(fn, args, kwargs)
@@ -89,6 +89,11 @@ def explain(
         output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
         code_bytes=memory.generated_code_size_in_bytes,
     )
+
+
+def _is_jitted(fn: Any) -> bool:
+    """Whether ``fn`` is under `jshard.jit`, or under `jshard.nn.jit`, which wraps one."""
+    return isinstance(getattr(fn, "pure", fn), Jitted)
 
 
 @contextlib.contextmanager

@@ -133,6 +133,9 @@ class ExplainTest(parameterized.TestCase):
         self.assertNotIn("<script>", page)
         self.assertEqual(page.count("&lt;script&gt;"), 3)
 
+    def test_a_function_under_jax_jit_counts_as_plain(self):
+        self.assertEqual(jshard.explain(jax.jit(total), split(normal(17, 3))).collective_bytes, 12)
+
     def test_misalignment_still_raises(self):
         with self.assertRaises(jshard.ShardAlignmentError):
             jshard.explain(jnp.add, split(normal(17)), split(normal(17), (5, 4, 4, 4)))
