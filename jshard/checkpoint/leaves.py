@@ -14,6 +14,8 @@ from jshard.array.construct import shard
 from jshard.array.relayout import reshard
 from jshard.checkpoint import placement, structure
 from jshard.checkpoint.arrays import Stored
+from jshard.exchange.route import is_readable
+from jshard.exchange.routing import route
 from jshard.layout import Dynamic, Layout
 from jshard.layout.request import request
 
@@ -31,6 +33,8 @@ def take_apart(x: Any) -> tuple[Record, Any]:
     if isinstance(x, ShardArray):
         sizes = [list(x.sizes(dim)) for dim in range(x.ndim)]
         record |= {"kind": "sharded", "layout": placement.describe_layout(x.layout), "sizes": sizes}
+        if is_readable(x):
+            record["route"] = _describe_route(x)
         if x.layout.partial:
             x = reshard(x, x._static_layout.with_partial(None))
     elif isinstance(x, jax.Array):
@@ -64,7 +68,7 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     if lossy and where is not np and record["kind"] in ("jax", "sharded"):
         raise ValueError(f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64.")
     if isinstance(where, Layout):
-        x = _sharded(record, stored, where, like)
+        x = _routed(_sharded(record, stored, where, like), record.get("route"), like)
     elif where is np:
         return stored[...][()] if record["kind"] == "numpy scalar" else stored[...]
     elif record.get("weak"):
@@ -119,7 +123,7 @@ def _target(record: Record, like: Any) -> Any:
     return placement.sharding_from(record["sharding"]) if split or like is None else None
 
 
-def _sharded(record: Record, stored: Stored, layout: Layout, like: Any) -> ShardArray:
+def _sharded(record: Record, stored: Any, layout: Layout, like: Any) -> ShardArray:
     sizes = {
         dim: Dynamic(p.name, p.capacity, _run_time_sizes(record, layout, dim, like))
         for dim, p in layout.sharded.items()
@@ -139,3 +143,35 @@ def _run_time_sizes(record: Record, layout: Layout, dim: int, like: Any) -> Any:
     options += [record["sizes"][dim]] if "sizes" in record else []
     fits = (s for s in options if (len(s), sum(s)) == (p.shards, length) and max(s) <= p.capacity)
     return next(fits, None)
+
+
+def _describe_route(x: ShardArray) -> Record:
+    """What `jshard.route` needs to make the route again. Its tables fit only today's boundaries."""
+    plan, owners = x._route.plan, x._route.owners
+    sizes = plan.into.sizes if owners is None else owners.sizes(0)
+    return {
+        "into": placement.describe_partition(plan.into),
+        "shape": [sum(sizes)],
+        "sizes": [list(sizes)],
+        "ghost_capacity": plan.ghost_capacity,
+    }
+
+
+def _routed(x: ShardArray, saved: Record | None, like: Any) -> ShardArray:
+    """``x`` with a route to the partition that ``like`` has one to, or else the saved array had."""
+    owners = None
+    if is_readable(like):
+        into, capacity = like._route.plan.into, like._route.plan.ghost_capacity
+        owners = like._route.owners
+        if not into.name or (not saved and like._is_concrete):
+            saved = _describe_route(like)
+    elif saved and not isinstance(like, ShardArray | Layout | Sharding | PartitionSpec):
+        into, capacity = placement.partition_from(saved["into"]), saved["ghost_capacity"]
+    else:
+        return x
+    if not saved:
+        return x
+    target = np.zeros(saved["shape"], bool)
+    return route(
+        x, _sharded(saved, target, Layout(x.layout.mesh, [into]), owners), ghost_capacity=capacity
+    )

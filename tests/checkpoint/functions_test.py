@@ -43,10 +43,12 @@ def contents(x):
 def version_1_tree():
     """What `version_1/` holds. That folder must stay readable, so never write it again."""
     values = np.arange(10, dtype=np.float32).reshape(5, 2)
+    rows = jshard.shard(values, on(2, "x"), (1, 4))
     return {
-        "rows": jshard.shard(values, on(2, "x"), (1, 4)),
+        "rows": rows,
         "dynamic": jshard.shard(np.arange(3), on(2, "x"), jshard.Dynamic("points", 4, (3, 0))),
         "pending": jshard.from_shards([values[0], values[1]], on(2), {"x": "sum"}),
+        "routed": jshard.route(jshard.shard(np.array([4, 0]), on(2, "x")), rows),
         "others": [jax.random.key(7), jnp.ones(2, jnp.bfloat16), (np.zeros(0), 3, 0.5, None)],
     }
 
@@ -148,6 +150,25 @@ class RoundTripTest(CheckpointTestCase):
             np.testing.assert_array_equal(np.asarray(restored), X)
         with self.assertRaisesRegex(ValueError, "needs capacity=9"):
             restore(self.path, dynamic(X[:3], 2, 8))
+
+    @parameterized.parameters(False, True)
+    def test_routes_are_made_again_for_the_saved_indices(self, dynamic):
+        def graph(nodes, indices, sizes):
+            rows = on(len(sizes), "x")
+            nodes = jshard.shard(nodes, rows, jshard.Dynamic("n", 12, sizes) if dynamic else sizes)
+            indices = jshard.shard(indices, rows, jshard.Dynamic("e", 4) if dynamic else None)
+            return nodes, jshard.route(indices, nodes, ghost_capacity=4 if dynamic else None)
+
+        indices = np.array([16, 0, 7, 7, 3, 14, 5])
+        saved = graph(X, indices, LOPSIDED)
+        save(self.path, saved)
+        self.assert_same(restore(self.path), saved)
+        # Another graph, whose tables would give wrong rows.
+        other = graph(X[:9], indices[:5] % 9, (2, 7)) if dynamic else graph(X, indices * 0, (9, 8))
+        restored = restore(self.path, other)
+        self.assert_same(restored, graph(X, indices, (9, 8)))
+        gathered = jshard.jit(lambda x, i: x[i])(*restored)
+        np.testing.assert_array_equal(np.asarray(gathered), X[indices])
 
     def test_nnx_and_optax_state(self):
         def state(seed, sizes):
