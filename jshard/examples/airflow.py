@@ -1,0 +1,188 @@
+"""Trains a MeshGraphNet-style model to give the air's velocity round a wing.
+
+A graph partitioner splits the mesh into uneven shards. The model is ordinary flax, with plain
+indexing and `segment_sum`; only `shard_graph` and the decorator of `train_step` know of jshard.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jshard
+from jshard.examples import common
+from jshard.examples.airflow_mesh import WIND, TriangleMesh, from_wall, make_mesh, solve_flow
+
+WALL_NODES, STEPS = 63, 300
+_COMPARED_STEPS = 5
+
+
+class Graph(NamedTuple):
+    """Features of nodes and edges, and the velocity at each node."""
+
+    nodes: Any
+    edges: Any
+    senders: Any
+    receivers: Any
+    flow: Any
+
+
+def mlp(inputs: int, width: int, outputs: int, rngs: nnx.Rngs) -> nnx.Sequential:
+    layers = nnx.Linear(inputs, width, rngs=rngs), nnx.Linear(width, outputs, rngs=rngs)
+    return nnx.Sequential(layers[0], nnx.silu, layers[1])
+
+
+class MessagePassing(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.edge_mlp = mlp(3 * width, width, width, rngs)
+        self.node_mlp = mlp(2 * width, width, width, rngs)
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, nodes: jax.Array, edges: jax.Array, graph: Graph) -> tuple[Any, Any]:
+        states = self.norm(nodes)
+        ends = states[graph.senders], states[graph.receivers]
+        messages = self.edge_mlp(jnp.concatenate([edges, *ends], -1))
+        # A node of a triangular mesh has about six neighbours.
+        incoming = jax.ops.segment_sum(messages, graph.receivers, nodes.shape[0]) / 6
+        return nodes + self.node_mlp(jnp.concatenate([states, incoming], -1)), edges + messages
+
+
+class MeshGraphNet(nnx.Module):
+    def __init__(self, width: int = 32, depth: int = 3, *, rngs: nnx.Rngs) -> None:
+        self.encode_nodes = mlp(6, width, width, rngs)
+        self.encode_edges = mlp(3, width, width, rngs)
+        self.layers = nnx.List([MessagePassing(width, rngs) for _ in range(depth)])
+        self.decode = mlp(width, width, 2, rngs)
+
+    def __call__(self, graph: Graph) -> jax.Array:
+        nodes, edges = self.encode_nodes(graph.nodes), self.encode_edges(graph.edges)
+        for layer in self.layers:
+            nodes, edges = layer(nodes, edges, graph)
+        return self.decode(nodes)
+
+
+def update(model: MeshGraphNet, optimizer: nnx.Optimizer, graph: Graph) -> jax.Array:
+    def error(model: MeshGraphNet) -> jax.Array:
+        return jnp.square(model(graph) - graph.flow).mean()
+
+    loss, gradients = nnx.value_and_grad(error)(model)
+    optimizer.update(model, gradients)
+    return loss
+
+
+train_step = jshard.nn.jit(update, on_gather="raise")
+
+
+def _polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / lengths, lengths
+
+
+def make_graph(cells: TriangleMesh) -> Graph:
+    senders, receivers = cells.edges()
+    normals, clearances = _polar(from_wall(cells.positions))
+    directions, lengths = _polar(cells.positions[senders] - cells.positions[receivers])
+    nodes = np.c_[np.arcsinh(cells.positions), normals, 2 * np.exp(-clearances), cells.on_wall]
+    edges = np.c_[directions, np.log(lengths / np.median(lengths))]
+    nodes, edges, flow = (x.astype(np.float32) for x in (nodes, edges, solve_flow(cells)))
+    return Graph(nodes, edges, senders, receivers, flow)
+
+
+def shard_graph(graph: Graph, mesh: Mesh) -> tuple[Graph, np.ndarray]:
+    """The graph split over every device of ``mesh``, and the old id of each of its nodes."""
+    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    parts = jshard.graph.partition(graph.senders, graph.receivers, len(graph.nodes), mesh.size)
+    nodes, flow = (
+        jshard.shard(x[parts.node_order], rows, parts.node_sizes) for x in (graph.nodes, graph.flow)
+    )
+    edges, senders, receivers = (
+        jshard.shard(x, rows, parts.edge_sizes)
+        for x in (graph.edges[parts.edge_order], parts.senders, parts.receivers)
+    )
+    senders, receivers = jshard.route(senders, nodes), jshard.route(receivers, nodes)
+    return Graph(nodes, edges, senders, receivers, flow), parts.node_order
+
+
+def new_model(mesh: Mesh | None, steps: int, **sizes: int) -> tuple[MeshGraphNet, nnx.Optimizer]:
+    """A model and its optimizer, whole on every device of ``mesh``, or on one."""
+    model = MeshGraphNet(**sizes, rngs=nnx.Rngs(0))
+    schedule = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, steps // 10, steps)
+    state = model, nnx.Optimizer(model, optax.adam(schedule, b2=0.95), wrt=nnx.Param)
+    return jax.device_put(state, mesh and NamedSharding(mesh, PartitionSpec()))
+
+
+def build(mesh: Mesh, wall_nodes: int = WALL_NODES, **sizes: int) -> tuple[Any, tuple[Any, ...]]:
+    """The training step and its arguments on ``mesh``; ``sizes`` are those of `MeshGraphNet`."""
+    graph, _ = shard_graph(make_graph(make_mesh(wall_nodes)), mesh)
+    return train_step, (*new_model(mesh, STEPS, **sizes), graph)
+
+
+def draw(cells: TriangleMesh, owners: Any, solved: Any, predicted: Any, path: str) -> None:
+    """Saves the partition, and the solved and predicted velocities with their difference."""
+    figure = common.new_figure(12, 7.4)
+    (whole, solution), (errors, prediction) = axes = figure.subplots(2, 2)
+    grid = (*cells.positions.T, cells.triangles)
+    colors = owners[cells.triangles[:, 0]] % 10
+    whole.tripcolor(*grid, facecolors=colors, cmap="tab10", clim=(-0.5, 9.5), ec="white", lw=0.3)
+    whole.set_title(f"{len(owners)} nodes in {owners.max() + 1} shards")
+
+    speeds = [np.linalg.norm(v, axis=1) for v in (solved, predicted, predicted - solved)]
+    levels = np.linspace(0, np.ceil(speeds[0].max() * 10) / 10, 21)
+    names = "Finite elements", "Prediction"
+    for ax, name, speed, velocity in zip(
+        (solution, prediction), names, speeds, (solved, predicted)
+    ):
+        filled = ax.tricontourf(*grid, speed, levels, extend="max")
+        ax.quiver(*cells.positions[::3].T, *velocity[::3].T, color="white", scale=40, width=0.002)
+        ax.set_title(name)
+    figure.colorbar(filled, ax=axes[:, 1], label="speed / wind speed", shrink=0.8, format="%.1f")
+    filled = errors.tricontourf(*grid, speeds[2], 20, cmap="magma_r")
+    figure.colorbar(filled, ax=errors, label="error / wind speed", shrink=0.8)
+    errors.set_title("Error of the predicted velocity")
+    for ax in axes.flat:
+        ax.set(xlim=(-5, 5), ylim=(-3, 3.4), aspect="equal", xticks=[], yticks=[])
+    figure.savefig(path)
+
+
+def run(mesh: Mesh, wall_nodes: int, steps: int, output: str, **sizes: int) -> float:
+    """Trains, draws, and returns the prediction's error as a share of the wing's disturbance."""
+    whole = make_graph(make_mesh(wall_nodes))
+    graph, _ = shard_graph(whole, mesh)
+    print(f"Node sizes: {graph.nodes.sizes(0)}\nEdge sizes: {graph.edges.sizes(0)}")
+    model, optimizer = new_model(mesh, steps, **sizes)
+    losses = common.train(lambda _: train_step(model, optimizer, graph), range(steps))
+    plain_step, plain = nnx.jit(update), new_model(None, steps, **sizes)
+    common.print_difference(losses, [plain_step(*plain, whole) for _ in losses[:_COMPARED_STEPS]])
+
+    cells = make_mesh(wall_nodes + 2)
+    graph, node_order = shard_graph(make_graph(cells), mesh)
+    old_order = np.argsort(node_order)
+    predicted = np.asarray(jshard.nn.jit(MeshGraphNet.__call__)(model, graph))[old_order]
+    solved = np.asarray(graph.flow)[old_order]
+    error = np.linalg.norm(predicted - solved) / np.linalg.norm(solved - WIND)
+    print(f"Error on a new mesh: {error:.1%} of the change that the wing makes to the wind")
+    owners = np.repeat(np.arange(mesh.size), graph.nodes.sizes(0))[old_order]
+    draw(cells, owners, solved, predicted, output)
+    print(f"Saved {output}")
+    return float(error)
+
+
+def main(argv: list[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"Unknown arguments {argv[1:]}. See --help.")
+    devices = common.choose_devices()
+    print(f"Running on {common.describe(devices)}")
+    given = flags.FLAGS
+    run(jax.make_mesh((len(devices),), ("x",)), given.wall_nodes, given.steps, given.output)
+
+
+if __name__ == "__main__":
+    flags.DEFINE_integer("steps", STEPS, "Training steps.", lower_bound=1)
+    flags.DEFINE_integer("wall_nodes", WALL_NODES, "Mesh nodes round the wing.", lower_bound=8)
+    flags.DEFINE_string("output", "airflow.png", "Where to save the picture.")
+    app.run(main)
