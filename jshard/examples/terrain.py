@@ -1,0 +1,203 @@
+"""Rebuilds real terrain from scattered survey points, on a grid that is split unevenly.
+
+Each point gives a height and a surface normal. A training step hides some of the points, scatters
+the rest onto the grid, and has the model predict the hidden ones. The other cells' true heights
+are used only to report the error.
+"""
+
+import os
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags, logging
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jshard
+from jshard.examples import common
+from jshard.examples.terrain_data import load_heights
+from jshard.examples.terrain_model import CHANNELS, TerrainModel
+from jshard.examples.terrain_picture import draw
+
+SURVEYED = 0.25
+_HIDDEN = 0.25
+_RELIEF = 4.0  # One standard deviation of height, in cell widths.
+_COMPARED_STEPS = 3
+_STEPS_BETWEEN_SAVES = 50
+
+
+class Survey(NamedTuple):
+    """The points, and the grid that they fall on."""
+
+    cells: Any  # [points]: row * columns + column.
+    readings: Any  # [points, CHANNELS]: 1, the standardized height and the unit normal.
+    blank: Any  # [rows, columns, CHANNELS] of zeros.
+
+
+def readings_of(heights: jax.Array) -> jax.Array:
+    """What a survey would read at each cell, `[rows * columns, CHANNELS]`."""
+    ones, zeros = jnp.ones_like(heights), jnp.zeros_like(heights)
+    southward, eastward = jnp.gradient(_RELIEF * heights)
+    normals = jshard.ops.cross(
+        jnp.stack([ones, zeros, southward], -1), jnp.stack([zeros, ones, eastward], -1)
+    )
+    normals /= jnp.linalg.norm(normals, axis=-1, keepdims=True)
+    return jnp.concatenate([jnp.stack([ones, heights], -1), normals], -1).reshape(-1, CHANNELS)
+
+
+def rebuild(model: TerrainModel, survey: Survey) -> jax.Array:
+    """The standardized height of every cell."""
+    sums = jshard.ops.scatter_add(survey.blank.reshape(-1, CHANNELS), survey.cells, survey.readings)
+    return model(sums.reshape(survey.blank.shape))
+
+
+def update(model: TerrainModel, optimizer: nnx.Optimizer, survey: Survey) -> jax.Array:
+    """One training step. Its randomness follows from the step's number, so a run can resume."""
+    key = jax.random.fold_in(jax.random.key(0), optimizer.step[...])
+    hidden = jax.random.bernoulli(key, _HIDDEN, survey.cells.shape)
+    shown = survey._replace(readings=jnp.where(hidden[:, None], 0, survey.readings))
+
+    def loss_of(model: TerrainModel) -> jax.Array:
+        predicted = jshard.ops.take(readings_of(rebuild(model, shown)), survey.cells)
+        errors = jnp.square(predicted - survey.readings)
+        height_error, normal_error = errors[:, 1], errors[:, 2:].sum(-1)
+        return jnp.sum(height_error + 0.2 * normal_error, where=hidden) / hidden.sum().clip(1)
+
+    loss, gradients = nnx.value_and_grad(loss_of)(model)
+    optimizer.update(model, gradients)
+    return loss
+
+
+train_step = jshard.nn.jit(update, on_gather="raise")
+
+
+def take_survey(heights: np.ndarray, share: float) -> tuple[Survey, float, float]:
+    """A survey of a random ``share`` of the cells, and the mean and spread of its heights."""
+    count = int(np.clip(share * heights.size, 1, heights.size - 1))
+    cells = np.random.default_rng(0).choice(heights.size, count, replace=False).astype(np.int32)
+    mean, spread = heights.flat[cells].mean(), heights.flat[cells].std() or heights.std()
+    readings = np.asarray(jax.jit(readings_of)((heights - mean) / spread))[cells]
+    return Survey(cells, readings, np.zeros((*heights.shape, CHANNELS), np.float32)), mean, spread
+
+
+def new_model(steps: int) -> tuple[TerrainModel, nnx.Optimizer]:
+    """A model, and its optimizer for a run of ``steps``."""
+    schedule = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, steps // 10, steps, 5e-4)
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
+
+    # One program compiles faster than each layer's initializer by itself.
+    @jax.jit
+    def initialize() -> tuple[TerrainModel, nnx.Optimizer]:
+        model = TerrainModel(rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, adam, wrt=nnx.Param)
+
+    return initialize()
+
+
+def place(state: Any, survey: Survey, mesh: Mesh, abstract: bool = False) -> tuple[Any, ...]:
+    """Copies the model and optimizer to every device, and splits the points and the grid's rows."""
+    everywhere, rows = (NamedSharding(mesh, PartitionSpec(*s)) for s in ([], [mesh.axis_names]))
+    if abstract:
+        describe = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere)
+        state, survey = jax.tree.map(describe, (state, survey))
+    else:
+        state = jax.device_put(state, everywhere)
+    return *state, jax.tree.map(lambda x: jshard.shard(x, rows), survey)
+
+
+def default_steps(heights: np.ndarray) -> int:
+    """Fewer on a large grid, where a step takes longer and learns from more points."""
+    return int(np.clip(5_000_000 // heights.size, 30, 200))
+
+
+def build(mesh: Mesh, data: str = "topobathy", abstract: bool = False) -> tuple[Any, Any]:
+    """The training step and its arguments on ``mesh``. Abstract ones need no real devices."""
+    heights = load_heights(data)
+    survey, _, _ = take_survey(heights, SURVEYED)
+    return train_step, place(new_model(default_steps(heights)), survey, mesh, abstract)
+
+
+def resume(path: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint at ``path``, placed like ``saved``, or ``saved`` itself if there is none."""
+    try:
+        found = jshard.checkpoint.restore(path, like=saved)
+    except FileNotFoundError:
+        return saved
+    if found["survey"] != saved["survey"]:
+        raise app.UsageError(
+            f"The checkpoint {path!r} is of another survey. Give the same --data and --surveyed "
+            "as before, or another --checkpoint."
+        )
+    print(f"Resuming from step {int(found['optimizer'].step[...])} of {path}")
+    return found
+
+
+def run(
+    mesh: Mesh,
+    heights: np.ndarray,
+    steps: int,
+    output: str,
+    surveyed: float = SURVEYED,
+    checkpoint: str | None = None,
+) -> float:
+    """Trains and draws. Returns the error on unsurveyed cells, as a share of the mean's error."""
+    whole, mean, spread = take_survey(heights, surveyed)
+    model, optimizer, survey = place(new_model(steps), whole, mesh)
+    print(jshard.visualize(grid=survey.blank), f"points: {survey.readings}", sep="\n")
+    fingerprint = zlib.crc32(heights.flat[whole.cells].tobytes())
+    saved = {"model": model, "optimizer": optimizer, "survey": fingerprint}
+    if checkpoint:
+        saved = resume(checkpoint, saved)
+    model, optimizer = saved["model"], saved["optimizer"]
+
+    def step(i: int) -> jax.Array:
+        loss = train_step(model, optimizer, survey)
+        if checkpoint and ((i + 1) % _STEPS_BETWEEN_SAVES == 0 or i + 1 == steps):
+            jshard.checkpoint.save(checkpoint, saved)
+        return loss
+
+    if remaining := range(int(optimizer.step[...]), steps):
+        plain, plain_step = common.on_one_device((model, optimizer, whole)), nnx.jit(update)
+        losses = common.train(step, remaining)
+        common.print_difference(losses, [plain_step(*plain) for _ in losses[:_COMPARED_STEPS]])
+
+    rebuilt = np.asarray(jshard.nn.jit(rebuild, on_gather="raise")(model, survey)) * spread + mean
+    error, baseline = (
+        np.sqrt(np.mean(np.delete(guess - heights, whole.cells) ** 2)) for guess in (rebuilt, mean)
+    )
+    print(f"RMS error on the unsurveyed cells: {error:.4g}; predicting the mean: {baseline:.4g}")
+    draw(heights, rebuilt, whole.cells, survey.blank.sizes(0), output)
+    print(f"Saved {output}")
+    return float(error / baseline)
+
+
+def main(argv: list[str]) -> None:
+    given = flags.FLAGS
+    if argv[1:]:
+        raise app.UsageError(f"Unknown arguments {argv[1:]}. For your own heights, use --data.")
+    if os.path.isdir(given.output) or not os.access(os.path.dirname(given.output) or ".", os.W_OK):
+        raise app.UsageError(f"Cannot write {given.output!r}. Give --output a file in a folder.")
+    try:
+        heights = load_heights(given.data)
+    except ValueError as error:
+        raise app.UsageError(str(error)) from error
+    logging.set_verbosity(logging.WARNING)
+    devices = common.choose_devices()
+    print(f"Rebuilding {given.data} on {common.describe(devices)}")
+    mesh, steps = jax.make_mesh((len(devices),), ("x",)), given.steps or default_steps(heights)
+    run(mesh, heights, steps, given.output, given.surveyed, given.checkpoint)
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string(
+        "data", "topobathy", "'topobathy' (91x120), 'elevation' (344x403), or a 2-D .npy file."
+    )
+    flags.DEFINE_integer("steps", None, "Training steps: 200, or fewer on a large grid.", 1)
+    flags.DEFINE_float("surveyed", SURVEYED, "The share of cells that are surveyed.", 0.001, 0.9)
+    flags.DEFINE_string("output", "terrain.png", "Where to save the picture.")
+    flags.DEFINE_string("checkpoint", None, "A folder to save to, and to resume from.")
+    app.run(main)
