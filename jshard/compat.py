@@ -45,3 +45,11 @@ def is_tracing() -> bool:
 def under_jit() -> bool:
     """Whether the caller is being staged into a jaxpr."""
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+
+
+# Options under which XLA's CPU compiler gives up the speed of its code for its own.
+QUICK_COMPILE: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
+}
