@@ -131,7 +131,7 @@ def _target(indices: Any, into: Any, dim: int) -> Partition:
         )
     if indices.dtype.kind not in "iu":
         raise TypeError(
-            f"jshard.route needs integer indices, got {indices.dtype}. Cast them with `astype(int)`."
+            f"jshard.route needs integer indices, got {indices.dtype}. Use `astype(int)`."
         )
     if indices.layout.partial:
         raise ValueError(f"{indices} has a pending reduction. Resolve it with jshard.reshard.")

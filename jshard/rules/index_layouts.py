@@ -59,7 +59,8 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
         Operand(f"the {role} {y.label or ''}".rstrip(), y.shape, y.layout, names)
         for role, y, names in zip(("operand", "indices", "updates"), operands, _factors(access))
     ]
-    wanted = align_factors(described, op.site, op.planner.options.on_misaligned == "reshard")
+    site = op.site.renamed({"scatter": "scatter_update"}.get(op.name, op.name.replace("-", "_")))
+    wanted = align_factors(described, site, op.planner.options.on_misaligned == "reshard")
     rows = {("row", d): access.shape[d] for d in access.indexed}
     free = {v: access.values[v] for v in access.free}
     windows = [v for d, v in access.tied.items() if d not in access.batch]
@@ -69,8 +70,9 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
         for d, v in access.tied.items():
             if v in windows and d not in x.layout.sharded and d not in x.born:
                 wanted.pop(v, None)
-    ranked = [*rows, *free, *windows] if can_take else [*windows, *rows, *free]
-    ranked = [f for f in (*access.batch.values(), *ranked) if f in wanted]
+    own = [v for i, v in enumerate(access.index_dims) if i in indices.layout.sharded]
+    ranked = [*rows, *own, *free, *windows] if can_take else [*windows, *rows, *own, *free]
+    ranked = [f for f in dict.fromkeys([*access.batch.values(), *ranked]) if f in wanted]
     split: Split = {}
     for factor in sorted(ranked, key=lambda f: not wanted[f].is_dynamic):
         if _fits(access, split, factor, wanted[factor]):
@@ -97,7 +99,7 @@ def _hand_over(
 
 
 def remember_rows(op: Op, access: Access, x: Value) -> None:
-    """Notes how a gather found its operand, since its gradient scatters into zeros of that shape."""
+    """Notes how a gather found its operand, since its gradient scatters into zeros like it."""
     for dim in access.indexed:
         partition = x.layout.partitions[dim]
         if partition or dim not in x.born:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +84,8 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
             return kernels.gather(points, op.params["fill_value"], *blocks, route=route)
 
         way = _way(access, parts, settled, indices, known)
-        return _step(op, kernel, [Need(x, operand), Need(indices, index)], way, values)
+        needs = [Need(x, operand), Need(known.used() if known else indices, index)]
+        return _step(op, kernel, needs, way, values)
 
     born = {v for d, v in access.tied.items() if d in x.born}
     born |= {v for i, v in enumerate(access.index_dims) if i in indices.born and v in access.free}
@@ -103,11 +103,11 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
     if 0 in updates.shape or 0 in given.shape:
         return [given]
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
-    name = "scatter_update" if kind == "set" else op.name.replace("-", "_")
-    op = dataclasses.replace(op, site=op.site.renamed(name))
     known = Known.of(op, access, indices)
     placed = given.layout.axes or updates.layout.axes or given.born
-    if known and known.is_one_window and placed and kind != "apply":
+    rows = {a for d, p in given.layout.sharded.items() if d in access.indexed for a in p.axes}
+    crossed = rows.intersection(axes_of(updates.layout.sharded, list(access.tied.values())))
+    if known and known.is_one_window and placed and not crossed and kind != "apply":
         return known.as_slice(given, updates)
     if not access.indexed:
         return gather_and_bind(op, given, indices, updates)
@@ -150,7 +150,8 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
             signed = -updates if op.name == "scatter-sub" else updates
             return kernels.scatter(points, writing, block, indices, signed, route)
 
-        needs = [Need(x, operand), Need(indices, index), Need(updates, values)]
+        used = known.used() if known else indices
+        needs = [Need(x, operand), Need(used, index), Need(updates, values)]
         return _step(op, kernel, needs, way, operand)
 
     layout = layouts(op, access, split, partial)[0]
@@ -176,6 +177,7 @@ def _place(op: Op, access: Access, x: Value, indices: Value, *updates: Value) ->
         others = axes_of(split, [f for f in operand_factors(access) if f != row])
         fits = x.shape[dim] == routes.length_of(into) and set(into.axes).isdisjoint(others)
         unlike = row in split and split[row].declared() != into
+        unlike = unlike and set(split[row].axes) <= set(into.axes)
         if fits and (unlike or (row not in split and dim in x.born)):
             split[row] = into.descending_from(split.get(row, into))
     return place_born_dims(op, access, split, x)
@@ -204,14 +206,10 @@ def _way(
         trail = known.trail(split, dim)
     if not trail or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
         return None
-    planned = trail.slots.layout.sharded.items()
-    stayed = all(
-        i < len(access.index_dims) and p.same_boundaries(split.get(access.index_dims[i], p))
-        for i, p in planned
-    )
-    fits = split["row", dim].declared() == trail.plan.into
-    complete = set(trail.plan.axes) <= set(axes_of(split, access.index_dims))
-    return _Way(trail, dim) if stayed and fits and complete else None
+    # The slots hold only on the devices that the route was planned for.
+    planned, placed = trail.slots.layout.sharded, [*map(split.get, access.index_dims), None]
+    stayed = all((own := placed[i]) and p.same_boundaries(own) for i, p in planned.items())
+    return _Way(trail, dim) if stayed and split["row", dim].declared() == trail.plan.into else None
 
 
 def _step(

@@ -50,6 +50,21 @@ class Known:
             return np.zeros(self._indices.shape, np.int64)
         return self._op.planner.constant(self._indices).astype(np.int64)
 
+    def used(self) -> Value:
+        """The indices as constants, since a layout that depends on them needs exactly these.
+
+        A column that repeats along a dim, as in a strided grid, is stored once.
+        """
+        if "_array" not in vars(self) or 0 in self._indices.shape:
+            return self._indices
+        shape, columns = self._indices.shape[:-1], []
+        for column in np.moveaxis(self._array.clip(-1, np.iinfo(np.int32).max), -1, 0):
+            first = [slice(None if i in _varying(column) else 1) for i in range(column.ndim)]
+            columns.append(column[tuple(first)].astype(np.int32))
+        return self._op.expand(
+            lambda: jnp.stack([jnp.broadcast_to(c, shape) for c in columns], -1)
+        )[0]
+
     def _given(self, dim: int) -> np.ndarray:
         if dim not in self._access.columns:
             return np.zeros(self._indices.shape[:-1], np.int64)
@@ -92,7 +107,7 @@ class Known:
     def _run(self, dim: int) -> tuple[int, np.ndarray] | None:
         """The one free dim along which the rows of operand ``dim`` ascend, and those rows."""
         access, starts = self._access, self._starts(dim)
-        varying = [i for i in range(starts.ndim) if np.diff(starts, axis=i).any()]
+        varying = _varying(starts)
         if not varying and access.width(dim) > 1:
             return access.windows[dim], starts.flat[0] + np.arange(access.width(dim))
         if len(varying) != 1 or access.width(dim) > 1:
@@ -135,3 +150,8 @@ class Known:
         constants: Sequence[Any] = self._op.expand(lambda: (slots, tables.table.ravel()))
         plan = Plan(into.declared(), users.axes, tables.rounds)
         return Trail(plan, *constants, "column", access.columns[dim])
+
+
+def _varying(array: np.ndarray) -> list[int]:
+    """The dims along which an array is not constant."""
+    return [i for i in range(array.ndim) if np.diff(array, axis=i).any()]

@@ -52,7 +52,7 @@ def length_of(partition: Partition) -> Any:
 
 
 def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
-    """Hands a route on to the results, where they still name the same rows from the same devices."""
+    """Hands a route on to results that still name the same rows from the same devices."""
     if op.name == "dim_as_value":
         results[0].route = _Length(op.params["dim"])
     elif any(x.route is not None for x in operands):
@@ -119,7 +119,7 @@ def trail_of(indices: Value) -> Trail | None:
 
 
 def check_target(op: Op, trail: Trail, x: Value, dim: int) -> None:
-    """Raises unless a sharded dim has the partition that the route was made for, or yields to it."""
+    """Raises unless a sharded dim has the partition that the route serves, or yields to it."""
     into, own = trail.plan.into, x.layout.sharded[dim]
     yields = own.derived and x.shape[dim] == length_of(into)
     if own.same_boundaries(into) or yields or op.planner.options.on_misaligned == "reshard":

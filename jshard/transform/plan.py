@@ -29,6 +29,7 @@ class Planner:
     def __init__(self, mesh: Mesh | AbstractMesh, options: Options) -> None:
         self.options = options
         self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
+        self.constant = functools.cache(self._constant)
         self.kept: list[Value] = []
         # In order of declaration, so the first argument's come first.
         self.declared: dict[Partition, Any] = {}
@@ -75,10 +76,14 @@ class Planner:
         known = not isinstance(constant, jax.Ref)
         return Value(aval, self.whole(aval.ndim), lambda _: step, site, known=known)
 
-    def constant(self, value: Value) -> np.ndarray:
+    def _constant(self, value: Value) -> np.ndarray:
         schedule = Schedule([Need(value, value.layout)], value.site, "allow")
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.ensure_compile_time_eval():
-            return np.asarray(schedule.run({})[0])
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            if value.ndim > 1:
+                # Op by op, indices that come from floats would round otherwise than in a program.
+                return np.asarray(jax.jit(lambda: schedule.run({})[0]).lower().compile()())
+            with jax.ensure_compile_time_eval():
+                return np.asarray(schedule.run({})[0])
 
     def keep(self, value: Value) -> None:
         self.kept.append(value)
@@ -126,7 +131,8 @@ class Planner:
             homes = [
                 o
                 for o in p.origins
-                if not o.is_dynamic and o.length == p.length and taken.isdisjoint(o.axes)
+                if not o.is_dynamic and o.length == p.length
+                if taken.isdisjoint(o.axes) and set(p.axes) <= set(o.axes)
             ]
             if homes:
                 first = min(homes, key=lambda o: order.index(o) if o in order else len(order))
