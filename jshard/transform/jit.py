@@ -16,6 +16,7 @@ from jshard.exchange import route
 from jshard.rules.op import Options
 from jshard.source import Site
 from jshard.transform import eager
+from jshard.transform.evaluate import explaining
 from jshard.transform.trace import labelled_leaves, run_traced
 from jshard.validation.alignment import check_run_time_sizes
 
@@ -79,7 +80,10 @@ class Jitted:
         )
         leaves = _leaves((args, kwargs))
         sealed = any(getattr(x, "_seal", None) or route.owners("", x) for x in leaves)
-        return (self._guarded if sealed else self._checked).trace(*args, **kwargs)
+        # `explain` describes the program of a call, whose caller has checked the seals.
+        return (self._guarded if sealed and not explaining.value else self._checked).trace(
+            *args, **kwargs
+        )
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The abstract outputs."""
