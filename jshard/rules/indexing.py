@@ -57,6 +57,8 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     access = Access.of(op.params["dimension_numbers"], op.params["mode"], x.shape, op.shape)
     if 0 in op.shape:
         return op.expand(lambda: jnp.zeros(op.shape, x.dtype))
+    if _has_keys(x):
+        return _on_words(op, access, x, indices)
     known = Known.of(op, access, indices)
     if known and known.is_one_window and (x.layout.axes or x.born):
         return known.as_slice(x)
@@ -102,6 +104,8 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
     access = Access.of(numbers, mode, given.shape, updates.shape)
     if 0 in updates.shape or 0 in given.shape:
         return [given]
+    if _has_keys(given):
+        return _on_words(op, access, given, indices, updates)
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
     known = Known.of(op, access, indices)
     placed = given.layout.axes or updates.layout.axes or given.born
@@ -165,6 +169,24 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
     return [result.moved(kept, op.site)]
 
 
+def _has_keys(x: Value) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _on_words(op: Op, access: Access, *operands: Value) -> list[Value]:
+    """PRNG keys take no arithmetic, so they are indexed as their words, with one more full window."""
+    windows, *rest = numbers = op.params["dimension_numbers"]
+    changes = {"dimension_numbers": type(numbers)((*windows, len(access.values)), *rest)}
+
+    def index(keys: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
+        words = jax.random.key_data(keys)
+        sizes = {} if updates else {"slice_sizes": (*op.params["slice_sizes"], words.shape[-1])}
+        out = op.bind(words, indices, *map(jax.random.key_data, updates), **changes, **sizes)
+        return jax.random.wrap_key_data(out, impl=jax.random.key_impl(keys))
+
+    return op.expand(index, *operands)
+
+
 def _place(op: Op, access: Access, x: Value, indices: Value, *updates: Value) -> Split:
     """The partition of each factor, with that of a route for the dim that it serves."""
     split = place(op, access, x, indices, *updates)
@@ -202,7 +224,7 @@ def _way(
     if len(dims) != 1 or settled or access.width(dims[0]) != 1:
         return None
     (dim,), trail = dims, routes.trail_of(indices)
-    if known:
+    if known and not trail:
         trail = known.trail(split, dim)
     if not trail or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
         return None

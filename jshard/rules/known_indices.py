@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from jshard.exchange.route_tables import tabulate
 from jshard.layout import Merged
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
+from jshard.ops.indexing.points import as_int32
 from jshard.rules.index_layouts import Split, axes_of
 from jshard.rules.op import Op
 from jshard.rules.routes import Trail
@@ -32,43 +32,57 @@ _COMBINE = {
 
 
 class Known:
-    """The indices of an access, which are computed only if a layout depends on them."""
+    """The columns of an access's indices that are known. Each is computed only if it matters.
+
+    In ``x[jnp.arange(n), labels]`` one column of two is.
+    """
 
     def __init__(self, op: Op, access: Access, indices: Value) -> None:
         self._op, self._access, self._indices = op, access, indices
+        self._pieces = indices.pieces if indices.pieces and not indices.known else [indices]
+        # For each column, the piece that holds it and its place there.
+        self._columns = [(x, i) for x in self._pieces for i in range(x.shape[-1])]
+        self._read: set[int] = set()
 
     @staticmethod
     def of(op: Op, access: Access, indices: Value) -> Known | None:
-        """``None`` unless the indices and the lengths that they index depend on constants alone."""
+        """``None`` unless some column, and every length that matters, is a constant."""
         lengths = [access.shape[d] for d in access.indexed] + list(indices.shape)
-        static = (indices.known or 0 in indices.shape) and not any(map(is_symbolic, lengths))
-        return Known(op, access, indices) if static else None
+        some = not access.columns or any(x.known for x in (indices, *indices.pieces))
+        return Known(op, access, indices) if some and not any(map(is_symbolic, lengths)) else None
 
-    @functools.cached_property
-    def _array(self) -> np.ndarray:
-        if 0 in self._indices.shape:
-            return np.zeros(self._indices.shape, np.int64)
-        return self._op.planner.constant(self._indices).astype(np.int64)
+    def _has(self, dim: int) -> bool:
+        return dim not in self._access.columns or self._columns[self._access.columns[dim]][0].known
 
-    def used(self) -> Value:
-        """The indices as constants, since a layout that depends on them needs exactly these.
-
-        A column that repeats along a dim, as in a strided grid, is stored once.
-        """
-        if "_array" not in vars(self) or 0 in self._indices.shape:
-            return self._indices
-        shape, columns = self._indices.shape[:-1], []
-        for column in np.moveaxis(self._array.clip(-1, np.iinfo(np.int32).max), -1, 0):
-            first = [slice(None if i in _varying(column) else 1) for i in range(column.ndim)]
-            columns.append(column[tuple(first)].astype(np.int32))
-        return self._op.expand(
-            lambda: jnp.stack([jnp.broadcast_to(c, shape) for c in columns], -1)
-        )[0]
+    def _column(self, column: int) -> np.ndarray:
+        piece, place = self._columns[column]
+        return self._op.planner.constant(piece)[..., place].astype(np.int64)
 
     def _given(self, dim: int) -> np.ndarray:
         if dim not in self._access.columns:
             return np.zeros(self._indices.shape[:-1], np.int64)
-        return self._array[..., self._access.columns[dim]]
+        self._read.add(self._access.columns[dim])
+        return self._column(self._access.columns[dim])
+
+    def used(self) -> Value:
+        """The indices with constants for the known columns, on exactly which a layout relies.
+
+        A column that repeats along a dim, as in a strided grid, is stored once.
+        """
+
+        def column(c: int, pieces: Sequence[jax.Array]) -> jax.Array:
+            piece, place = self._columns[c]
+            if not piece.known:
+                return as_int32(pieces[self._pieces.index(piece)][..., place])
+            rows = self._column(c).clip(-1, np.iinfo(np.int32).max).astype(np.int32)
+            varying = _varying(rows)
+            once = rows[tuple(slice(None if i in varying else 1) for i in range(rows.ndim))]
+            return jnp.broadcast_to(once, rows.shape)
+
+        def stack(*pieces: jax.Array) -> jax.Array:
+            return jnp.stack([column(c, pieces) for c in range(len(self._columns))], -1)
+
+        return self._op.expand(stack, *self._pieces)[0] if self._read else self._indices
 
     def _starts(self, dim: int) -> np.ndarray:
         """Where each window starts along an operand dim, once clamped."""
@@ -79,7 +93,9 @@ class Known:
     @property
     def is_one_window(self) -> bool:
         """Whether the access is a static slice, as JAX writes ``x.at[1:-1]``."""
-        return math.prod(self._indices.shape[:-1]) == 1
+        return math.prod(self._indices.shape[:-1]) == 1 and all(
+            map(self._has, self._access.columns)
+        )
 
     def as_slice(self, x: Value, updates: Value | None = None) -> list[Value]:
         """The result for one window, by the rules for slices."""
@@ -121,7 +137,7 @@ class Known:
         access, split, settled = self._access, dict(split), ()
         for dim in access.indexed:
             held = split.get(("row", dim))
-            if not held or not (run := self._run(dim)):
+            if not held or not self._has(dim) or not (run := self._run(dim)):
                 continue
             along, rows = run
             sizes = np.diff(np.searchsorted(rows, held.bounds))
@@ -130,14 +146,16 @@ class Known:
             others = axes_of(split, [v for v in access.free if v != along])
             movable = set(axes_of(split, [along])) <= set(held.axes)
             if movable and not crowded and set(held.axes).isdisjoint(others):
-                split[along], settled = held.derive(sizes), (*settled, *held.axes)
+                local, settled = held.derive(sizes), (*settled, *held.axes)
+                if along not in split or not local.same_boundaries(split[along]):
+                    split[along] = local
         return split, settled
 
     def trail(self, split: Split, dim: int) -> Trail | None:
         """A route along operand ``dim``, if one dim of the indices is split over the same axes."""
         access, into = self._access, split["row", dim]
         found = [(i, split[v]) for i, v in enumerate(access.index_dims) if v in split]
-        if dim not in access.columns or len(found) != 1:
+        if dim not in access.columns or not self._has(dim) or len(found) != 1:
             return None
         ((along, users),) = found
         if isinstance(users, Merged) or set(users.axes) != set(into.axes):

@@ -53,6 +53,8 @@ def length_of(partition: Partition) -> Any:
 
 def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
     """Hands a route on to results that still name the same rows from the same devices."""
+    if _joins_columns(op) and results[0] not in operands:
+        results[0].pieces = operands
     if op.name == "dim_as_value":
         results[0].route = _Length(op.params["dim"])
     elif any(x.route is not None for x in operands):
@@ -65,7 +67,7 @@ def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list
     x, trails = operands[0], list(map(_trail, operands))
     if op.name in _UNCHANGING or (op.name == "convert_element_type" and _is_exact(x, results[0])):
         return [x.route]
-    if op.name == "concatenate" and op.params["dimension"] == x.ndim - 1:
+    if _joins_columns(op):
         for i, (piece, trail) in enumerate(zip(operands, trails)):
             if trail and trail.form in ("index", "wrapped") and piece.shape[-1] == 1:
                 column = sum(y.shape[-1] for y in operands[:i])
@@ -87,6 +89,10 @@ def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list
         same = all(other and other.slots is trail.slots for other in trails)
         return [trail._replace(form="wrapped")] if same else []
     return []
+
+
+def _joins_columns(op: Op) -> bool:
+    return op.name == "concatenate" and op.params["dimension"] == len(op.shape) - 1
 
 
 def _is_exact(x: Value, result: Value) -> bool:

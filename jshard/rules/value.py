@@ -56,7 +56,10 @@ class Value:
       born: the dims whose length came from a shape argument, and not from an input.
       known: whether it depends on constants alone.
       resolved: for a pending value, the same value computed from resolved operands, if cheaper.
+      owner: for a value made of rows that one shard holds, a partition of length 1 with its row on
+        that shard, and the value as a pending sum to which only that shard contributes.
       route: for an index array, its route, with a ``Value`` in place of each array.
+      pieces: the values that were joined along the last dim to make it, as columns of indices are.
     """
 
     def __init__(
@@ -74,7 +77,9 @@ class Value:
         self.aval, self.layout, self.step, self.site = aval, layout, step, site
         self.adopts, self.born, self.known, self.label = adopts, born, known, label
         self.resolved: Value | None = None
+        self.owner: tuple[Partition, Value] | None = None
         self.route: Any = None
+        self.pieces: Sequence[Value] = ()
         self.serial = next_serial()
 
     @property

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.local import shard_index
 from jshard.exchange.reduce import all_reduce, identity
 from jshard.exchange.ring import circulate, tour
 from jshard.ops.indexing.points import Points, Routed
@@ -65,7 +66,7 @@ def _from(box: jax.Array, coordinates: jax.Array) -> jax.Array:
 def _counted_once(x: jax.Array, partial: Mapping[str, str]) -> jax.Array:
     """This device's contribution to a pending reduction whose value is ``x``."""
     summed = tuple(a for a, kind in partial.items() if kind == "sum")
-    return jnp.where(lax.axis_index(summed) == 0, x, jnp.zeros_like(x)) if summed else x
+    return jnp.where(shard_index(summed) == 0, x, jnp.zeros_like(x)) if summed else x
 
 
 class Writing(NamedTuple):

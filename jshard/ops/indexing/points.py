@@ -88,7 +88,7 @@ class Points:
         access, inside = self.access, jnp.ones(self.shape, bool)
         starts = {d: jnp.zeros(self.shape, np.int32) for d in access.indexed}
         for d, column in access.columns.items():
-            start = self._over(_as_int32(indices[..., column]), access.index_dims)
+            start = self._over(as_int32(indices[..., column]), access.index_dims)
             last = 0 if d in access.tied or self._is_full(d) else self.lengths[d] - access.width(d)
             inside &= (start >= 0) & (start <= last)
             starts[d] = jnp.clip(start, 0, last)
@@ -161,7 +161,7 @@ class Points:
         return scatter(block, coordinates, values, numbers, mode=_DROP)
 
 
-def _as_int32(indices: jax.Array) -> jax.Array:
+def as_int32(indices: jax.Array) -> jax.Array:
     """The same indices, of which those out of range stay so."""
     if not np.can_cast(indices.dtype, np.int32):
         low = max(jnp.iinfo(indices.dtype).min, -1)
