@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -67,7 +68,7 @@ class Kernel:
 
     def all_results(self, operands: Mapping[str, Any], **static: Any) -> Arrays:
         """The "out" of the kernel and its residuals."""
-        given = {name: x for name, x in operands.items() if x is not None}
+        given = _varying_alike({name: x for name, x in operands.items() if x is not None})
         outputs = tuple(self._results(jax.tree.map(jax.typeof, given), **static))
         params = {"mapped": 0, "static": tuple(static.items())}
         return _bind(self.forward_p, given, outputs, params)
@@ -131,6 +132,16 @@ class Kernel:
             f"jshard.ops.{self.name} has first derivatives only. For higher ones, write that "
             "step with jax.numpy operations."
         )
+
+
+def _varying_alike(arrays: Arrays) -> Arrays:
+    """Inside a user's ``shard_map``, a result varies over every mesh axis that any operand does."""
+    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
+    every = frozenset().union(*varying.values())
+    return {
+        name: lax.pcast(x, tuple(every - varying[name]), to="varying") if every else x
+        for name, x in arrays.items()
+    }
 
 
 def _bind(primitive: core.Primitive, arrays: Arrays, outputs: Any, params: Any) -> Arrays:

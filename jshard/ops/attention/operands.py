@@ -75,7 +75,7 @@ def result_types(types: Mapping[str, Any], names: Iterable[str]) -> dict[str, An
 
 
 def accumulator_dtype(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, jnp.float32)
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def as_int32(n: Any) -> Any:
@@ -85,11 +85,12 @@ def as_int32(n: Any) -> Any:
 
 def empty_softmax(x: Arrays) -> Arrays:
     """The running sums of the online softmax before any key."""
-    rows, dtype = x["query"].shape[:-1], accumulator_dtype(x["query"].dtype)
+    query = x["query"]
+    rows, dtype = query.shape[:-1], accumulator_dtype(query.dtype)
     return {
-        "out": jnp.zeros((*rows, x["value"].shape[-1]), dtype),
-        "peak": jnp.full(rows, jnp.finfo(dtype).min, dtype),
-        "total": jnp.zeros(rows, dtype),
+        "out": jnp.zeros_like(query, dtype, (*rows, x["value"].shape[-1])),
+        "peak": jnp.full_like(query, jnp.finfo(dtype).min, dtype, rows),
+        "total": jnp.zeros_like(query, dtype, rows),
     }
 
 

@@ -165,7 +165,7 @@ def run(x: Arrays, outputs: Sequence[str], split: Split, options: Options) -> Ar
     if "out" in outputs:
         return _forward(x, split, options)
     dtype = accumulator_dtype(x["query"].dtype)
-    zeros = {name: jnp.zeros(x[name.removeprefix("d_")].shape, dtype) for name in outputs}
+    zeros = {name: jnp.zeros_like(x[name.removeprefix("d_")], dtype) for name in outputs}
     if "d_out" in outputs:
         sums = _sum_blocks("tangent", x, zeros, split, options)
     else:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jshard.exchange import window as exchange
 from jshard.exchange.local import on_shards
 from jshard.layout import Layout, Partition, balanced_sizes
@@ -46,7 +48,9 @@ def run(
     how = Split(partitions, split, halo and halo.intervals, folded)
 
     def on_blocks(blocks: Arrays) -> Arrays:
-        results = passes.run(blocks, outputs, how, options)
+        # A user's stricter settings are meant for their own code.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            results = passes.run(blocks, outputs, how, options)
         return {n: x if n in widened else x.astype(types[n].dtype) for n, x in results.items()}
 
     given, wanted = ({name: held[name] for name in names} for names in (arrays, outputs))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import all_offsets, all_sizes
+from jshard.exchange.local import all_offsets, all_sizes, shard_index
 from jshard.exchange.ring import permute
 from jshard.layout import Partition
 from jshard.ops.attention.operands import Arrays, Dim, dims_of
@@ -61,10 +61,10 @@ class Split(NamedTuple):
             sizes = ends - offsets
         else:
             offsets, sizes = all_offsets(partition), all_sizes(partition)
-        at = {axis: lax.axis_index(axis) for axis in partition.axes}
+        at = {axis: shard_index([axis]) for axis in partition.axes}
         if self.ring:
             count = lax.axis_size(self.ring)
-            owner = (lax.axis_index(self.ring) - step) % count
+            owner = (shard_index(self.ring) - step) % count
             if self.folded:
                 owner = jnp.where(half == 0, owner, count - 1 - owner)
             at |= zip(self.ring, jnp.unravel_index(owner, [lax.axis_size(a) for a in self.ring]))
