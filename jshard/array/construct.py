@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import json
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard.array import blocks, dispatch, seal
 from jshard.array.relayout import reshard, sealed
 from jshard.array.shard_array import ShardArray
+from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
 from jshard.layout.layout import shard_count
 from jshard.layout.request import ShardingLike, Sizes, mesh_and_axes, request, sizes_by_dim
+
+_MOST_DIMS = 64
 
 
 def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
@@ -39,10 +44,11 @@ def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
     if isinstance(x, ShardArray | jax.core.Tracer) or dispatch.inside_program.value:
         return reshard(x, sharding, sizes)
     shape, dtype = tuple(x.shape), jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return _abstract(shape, dtype, request(shape, sharding, sizes).layout)
+    _check_processes_agree(shape, dtype, sharding, sizes)
     wanted = request(shape, sharding, sizes)
     layout = wanted.layout
-    if isinstance(x, jax.ShapeDtypeStruct):
-        return _abstract(shape, dtype, layout)
     on_devices = isinstance(x, jax.Array) and not x.is_fully_replicated
     if layout.partial or jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return reshard(x, sharding, sizes)
@@ -59,6 +65,33 @@ def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
         return read[str(rows)]
 
     return sealed(blocks.build_padded(shape, dtype, static, piece), wanted)
+
+
+def _from_every_process(value: Any) -> list[Any]:
+    """Each process's ``value``, which is JSON data."""
+    text = json.dumps(value).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    # Each new length costs a compilation.
+    padded = np.frombuffer(text.ljust(max(1 << longest.bit_length(), 256)), np.uint8)
+    return [json.loads(text.tobytes()) for text in multihost_utils.process_allgather(padded)]
+
+
+def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes: Sizes) -> None:
+    """Processes with different layouts would run different programs, and hang or be wrong."""
+    mesh = mesh_and_axes(sharding, _MOST_DIMS)[0]
+    if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
+        return
+    try:
+        ours = f"{dtype}{list(shape)} in {request(shape, sharding, sizes).static_layout.partitions}"
+    except ValueError as error:
+        ours = f"the error '{error}'"
+    first, *others = _from_every_process(ours)
+    for process, theirs in enumerate(others, 1):
+        if theirs != first:
+            raise ShardAlignmentError(
+                f"jshard.shard gives {first} on process 0, but {theirs} on process {process}. Pass "
+                "the whole array and the same sizes on every process, or use jshard.from_shards."
+            )
 
 
 def _abstract(shape: Sequence[int], dtype: Any, layout: Layout) -> ShardArray:
@@ -97,14 +130,15 @@ def from_shards(
             "or join the pieces with jnp.concatenate and call jshard.shard."
         )
     arrays = [np.asarray(p) for p in pieces]
-    mesh, axes = mesh_and_axes(sharding, arrays[0].ndim if arrays else len(_spec(sharding)))
+    mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
     if isinstance(sharding, Layout) and partial is None:
         partial = sharding.partial
     mesh = blocks.concrete_mesh(Layout(mesh, (), partial))
-    places = blocks.local_places(mesh)
-    dtype = _common_dtype(arrays, len(places), partial or {})
-    shapes = _all_shapes(mesh, dict(zip(places, arrays)), dtype)
-    found = {dim: _dim_sizes(mesh, shapes, dim, dim_axes) for dim, dim_axes in enumerate(axes)}
+    used = [*(a for dim_axes in axes for a in dim_axes), *(partial or {})]
+    every = _describe_all(mesh, arrays, copied=shard_count(mesh, used) < mesh.size)
+    dtype = _common_dtype(every, partial or {})
+    _, axes = mesh_and_axes(sharding, len(every[0].shape))
+    found = {dim: _dim_sizes(mesh, every, dim, dim_axes) for dim, dim_axes in enumerate(axes)}
     shape = tuple(sum(found[dim]) for dim in found)
 
     given = sizes_by_dim(sizes, axes)
@@ -125,59 +159,64 @@ def from_shards(
                 f"The pieces have sizes {found[dim]} along dim {dim}, but {partition.sizes} were "
                 "asked for. Build the array first, then call jshard.reshard."
             )
-    by_device = dict(zip(places, arrays))
-    _check_replicas(by_device, places, layout)
+    _check_replicas(mesh, every, layout)
+    by_device = dict(zip(blocks.local_places(mesh), arrays))
     return sealed(blocks.build_padded(shape, dtype, layout, lambda d, _: by_device[d]), wanted)
 
 
-def _spec(sharding: Any) -> Any:
-    return getattr(sharding, "spec", sharding)
+class _Piece(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    checksum: int
 
 
-def _common_dtype(arrays: Sequence[np.ndarray], devices: int, partial: Mapping[str, str]) -> Any:
-    if len(arrays) != devices:
-        raise ValueError(
-            f"Got {len(arrays)} pieces, but this process has {devices} devices in the mesh. "
-            "Give one piece a device, with zero rows for an empty shard."
-        )
-    dtypes = [jax.dtypes.canonicalize_dtype(a.dtype) for a in arrays]
-    for i, array in enumerate(arrays):
-        if dtypes[i] != dtypes[0]:
+def _describe_all(mesh: Any, arrays: Sequence[np.ndarray], copied: bool) -> list[_Piece]:
+    """Every device's piece, in mesh order. Checks of these fail on all processes or on none."""
+
+    def describe(x: np.ndarray) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        return x.shape, dtype.name, zlib.crc32(x.astype(dtype).tobytes()) if copied else 0
+
+    described = {jax.process_index(): [describe(x) for x in arrays]}
+    if mesh.is_multi_process:
+        described = dict(enumerate(_from_every_process(described[jax.process_index()])))
+    owners = [device.process_index for device in mesh.devices.flat]
+    for process, pieces in described.items():
+        if len(pieces) != owners.count(process):
+            who = f"process {process}" if mesh.is_multi_process else "this process"
             raise ValueError(
-                f"Piece {i} has dtype {array.dtype}, but piece 0 has dtype {arrays[0].dtype}. "
+                f"Got {len(pieces)} pieces, but {who} has {owners.count(process)} devices in the "
+                "mesh. Give one piece a device, with zero rows for an empty shard."
+            )
+    ordered = (described[process].pop(0) for process in owners)
+    return [_Piece(tuple(shape), jnp.dtype(dtype), checksum) for shape, dtype, checksum in ordered]
+
+
+def _common_dtype(pieces: Sequence[_Piece], partial: Mapping[str, str]) -> np.dtype:
+    shape, dtype, _ = pieces[0]
+    for i, piece in enumerate(pieces):
+        if piece.dtype != dtype:
+            raise ValueError(
+                f"Piece {i} has dtype {piece.dtype}, but piece 0 has dtype {dtype}. "
                 "Cast the pieces to one dtype with `astype`."
             )
-        if array.ndim != arrays[0].ndim:
+        if len(piece.shape) != len(shape):
             raise ValueError(
-                f"Piece {i} has shape {array.shape}, but piece 0 has shape {arrays[0].shape}. "
+                f"Piece {i} has shape {piece.shape}, but piece 0 has shape {shape}. "
                 "Give every piece the same number of dims, empty ones too."
             )
-    if "mean" in partial.values() and not jnp.issubdtype(dtypes[0], np.inexact):
-        raise ValueError(f"A pending mean of {dtypes[0]} would be rounded. Use a float dtype.")
-    return dtypes[0]
+    if "mean" in partial.values() and not jnp.issubdtype(dtype, np.inexact):
+        raise ValueError(f"A pending mean of {dtype} would be rounded. Use a float dtype.")
+    return dtype
 
 
-def _all_shapes(mesh: Any, arrays: Mapping[Any, np.ndarray], dtype: Any) -> np.ndarray:
-    """The shape of every device's piece, in an array shaped like the mesh plus one dim."""
-    ndim = next(iter(arrays.values())).ndim
-    shapes = np.zeros((*mesh.devices.shape, ndim), np.int32)
-    for place, device in np.ndenumerate(mesh.devices):
-        if device in arrays:
-            shapes[place] = arrays[device].shape
-    if len(arrays) == mesh.size:
-        return shapes
-    kind = np.frombuffer(f"{dtype} with {ndim} dims".ljust(32).encode(), np.uint8)
-    kinds = {bytes(k).decode().strip() for k in multihost_utils.process_allgather(kind)}
-    if len(kinds) > 1:
-        raise ValueError(f"The processes' pieces differ: {sorted(kinds)}. Make them agree.")
-    return multihost_utils.process_allgather(shapes).sum(0)
-
-
-def _dim_sizes(mesh: Any, shapes: np.ndarray, dim: int, axes: Sequence[str]) -> tuple[int, ...]:
+def _dim_sizes(
+    mesh: Any, pieces: Sequence[_Piece], dim: int, axes: Sequence[str]
+) -> tuple[int, ...]:
     first: dict[int, tuple[int, tuple[int, ...]]] = {}
     for i, place in enumerate(np.ndindex(mesh.devices.shape)):
         number = blocks.shard_number(mesh, dict(zip(mesh.axis_names, place)), axes)
-        shape = tuple(shapes[place].tolist())
+        shape = pieces[i].shape
         j, other = first.setdefault(number, (i, shape))
         if shape[dim] != other[dim]:
             why = f"both hold shard {number} of it" if axes else "it is not sharded"
@@ -188,13 +227,12 @@ def _dim_sizes(mesh: Any, shapes: np.ndarray, dim: int, axes: Sequence[str]) -> 
     return tuple(first[n][1][dim] for n in range(shard_count(mesh, axes)))
 
 
-def _check_replicas(
-    arrays: Mapping[Any, np.ndarray], places: Mapping[Any, dict[str, int]], layout: Layout
-) -> None:
-    first: dict[tuple[int, ...], tuple[int, np.ndarray]] = {}
-    for i, (device, array) in enumerate(arrays.items()):
-        j, other = first.setdefault(tuple(places[device][a] for a in layout.axes), (i, array))
-        if other is not array and not np.array_equal(array, other, equal_nan=True):
+def _check_replicas(mesh: Any, pieces: Sequence[_Piece], layout: Layout) -> None:
+    first: dict[int, int] = {}
+    for i, place in enumerate(np.ndindex(mesh.devices.shape)):
+        number = blocks.shard_number(mesh, dict(zip(mesh.axis_names, place)), layout.axes)
+        j = first.setdefault(number, i)
+        if pieces[i].checksum != pieces[j].checksum:
             raise ValueError(
                 f"Pieces {j} and {i} differ, but the spec {layout.spec} makes them copies of one "
                 "shard. Give equal pieces, split a dim over the other mesh axes, or pass "
