@@ -1,5 +1,7 @@
 """Meshes, layouts and comparisons that the tests share."""
 
+import contextlib
+
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
@@ -58,3 +60,19 @@ def moved(compiled):
 
 def traffic(fn, *args, **options):
     return moved(jshard.jit(fn, on_gather="raise", **options).lower(*args).compile())
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gains an entry for each program compiled inside the block."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

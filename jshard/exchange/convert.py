@@ -8,10 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jshard.exchange import regroup
-from jshard.exchange.local import local_mask, on_shards, per_row, shifted, where_rows
+from jshard.exchange.local import local_mask, on_shards, per_row, shard_index, shifted, where_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.window import repartition
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
@@ -184,6 +183,6 @@ def _make_pending(padded: jax.Array, layout: Layout, new: Layout) -> jax.Array:
     def local(block: jax.Array) -> jax.Array:
         if not summed:
             return block
-        return jnp.where(lax.axis_index(summed) == 0, block, jnp.zeros_like(block))
+        return jnp.where(shard_index(summed) == 0, block, jnp.zeros_like(block))
 
     return on_shards(local, [layout], new)(padded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jshard.exchange.scope import named_sizes, remember
+from jshard.exchange.scope import named_sizes, remember, spare_axes
 from jshard.layout import Layout, Merged, Partition
+
+_places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("jshard_places")
 
 
 def on_shards(
@@ -36,22 +39,47 @@ def on_shards(
     def leave(layout: Layout, block: Any) -> Any:
         return block.reshape(block.shape + (1,) * len(layout.partial)) if layout.partial else block
 
-    def on_blocks(*blocks: Any) -> Any:
-        out = fn(*jax.tree.map(enter, tuple(in_layouts), blocks))
+    def on_blocks(places: dict[str, jax.Array], *blocks: Any) -> Any:
+        token = _places.set(places)
+        try:
+            out = fn(*jax.tree.map(enter, tuple(in_layouts), blocks))
+        finally:
+            _places.reset(token)
         return jax.tree.map(leave, out_layouts, out)
 
     def specs(tree: Any) -> Any:
         return jax.tree.map(lambda layout: layout.stored_spec, tree)
 
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.shard_map(
+    manual = used | spare_axes() | {a for a, size in mesh.shape.items() if size == 1}
+    # Where some axes stay with XLA, it cannot always partition what `lax.axis_index` lowers to.
+    counted = sorted(used) if len(manual) < len(mesh.shape) else []
+    mapped = jax.shard_map(
         on_blocks,
         mesh=mesh,
-        in_specs=specs(tuple(in_layouts)),
+        in_specs=({a: PartitionSpec(a) for a in counted}, *specs(tuple(in_layouts))),
         out_specs=specs(out_layouts),
-        axis_names=used | {a for a, size in mesh.shape.items() if size == 1},
+        axis_names=manual,
         check_vma=False,
     )
+    return lambda *padded: mapped({a: _count(a) for a in counted}, *padded)
+
+
+def _count(axis: str) -> jax.Array:
+    mesh = jax.sharding.get_abstract_mesh()
+    typed = PartitionSpec(axis) if axis in mesh.explicit_axes else None
+    return lax.broadcasted_iota(np.int32, (mesh.shape[axis],), 0, out_sharding=typed)
+
+
+def shard_index(axes: Sequence[str]) -> jax.Array:
+    """Inside `on_shards`: which shard of ``axes`` this device holds, the first axis major."""
+    places = _places.get({})
+    if not places:
+        return lax.axis_index(tuple(axes))
+    index = places[axes[0]].reshape(())
+    for axis in axes[1:]:
+        index = index * lax.axis_size(axis) + places[axis].reshape(())
+    return index
 
 
 def constrain(padded: jax.Array, layout: Layout) -> jax.Array:
@@ -85,7 +113,7 @@ def pick(table: Any, axes: Sequence[str]) -> Any:
         if table.ndim == 1 and (table == table[0]).all():
             return table[0].item()
         table = table.astype(np.int32) if table.dtype.kind == "i" else table
-    index = lax.axis_index(tuple(axes))
+    index = shard_index(axes)
     return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
@@ -146,6 +174,9 @@ def fill_block(block: jax.Array, layout: Layout, fill: Any = 0) -> jax.Array:
 def shifted(block: jax.Array, dim: int, shifts: Any, axes: Sequence[str], rows: int) -> jax.Array:
     """Inside `on_shards`: ``rows`` rows from row ``shifts[shard]`` on, with zeros past the ends."""
     low, high = max(-min(shifts), 0), max(max(shifts) + rows - block.shape[dim], 0)
+    if (low or high) and jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
+        words = shifted(jax.random.key_data(block), dim, shifts, axes, rows)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(block))
     if low or high:
         edges = [(low, high, 0) if d == dim else (0, 0, 0) for d in range(block.ndim)]
         block = lax.pad(block, jnp.zeros((), block.dtype), edges)

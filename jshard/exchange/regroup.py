@@ -15,6 +15,7 @@ from jshard.exchange.local import (
     local_mask,
     local_rows,
     on_shards,
+    shard_index,
     shifted,
     where_rows,
 )
@@ -105,7 +106,7 @@ def _take(block: jax.Array, dim: int, rows: jax.Array) -> jax.Array:
 def _group_sizes(fine: Partition, group: int) -> Any:
     """The sizes of the ``group`` consecutive shards among which this one is."""
     sizes = np.reshape(fine.sizes, (-1, group)).astype(np.int32)
-    return sizes[0] if len(sizes) == 1 else jnp.asarray(sizes)[lax.axis_index(fine.axes) // group]
+    return sizes[0] if len(sizes) == 1 else jnp.asarray(sizes)[shard_index(fine.axes) // group]
 
 
 def _pack(block: jax.Array, dim: int, fine: Partition, group: int) -> jax.Array:

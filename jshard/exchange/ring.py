@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.local import shard_index
 from jshard.exchange.reduce import all_reduce
 
 
@@ -39,7 +40,7 @@ def scan_shards(
     ``combine(earlier, later)`` is associative. With ``reverse``, the last shard comes first.
     """
     shards = lax.axis_size(tuple(axes))
-    index = lax.axis_index(tuple(axes))
+    index = shard_index(axes)
     place = shards - 1 - index if reverse else index
     for distance in (1 << k for k in range((shards - 1).bit_length())):
         both = combine(rotate(tree, axes, -distance if reverse else distance), tree)
@@ -49,7 +50,7 @@ def scan_shards(
 
 def reduce_shards(combine: Callable[[Any, Any], Any], tree: Any, axes: Sequence[str]) -> Any:
     """Gives every shard the combination, in order, of all the shards' ``tree``s."""
-    last = lax.axis_index(tuple(axes)) == lax.axis_size(tuple(axes)) - 1
+    last = shard_index(axes) == lax.axis_size(tuple(axes)) - 1
     return jax.tree.map(
         lambda x: all_reduce(jnp.where(last, x, jnp.zeros_like(x)), axes),
         scan_shards(combine, tree, axes),

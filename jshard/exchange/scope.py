@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-_scope: contextvars.ContextVar[tuple[Mapping[str, jax.Array], dict[Any, Any]]] = (
-    contextvars.ContextVar("jshard_scope")
-)
+
+class _Scope(NamedTuple):
+    sizes: Mapping[str, jax.Array]
+    spare_axes: frozenset[str]
+    memory: dict[Any, Any]
+
+
+_scope: contextvars.ContextVar[_Scope] = contextvars.ContextVar("jshard_scope")
+
+
+def _current() -> _Scope:
+    return _scope.get(_Scope({}, frozenset(), {}))
 
 
 @contextlib.contextmanager
-def program_scope(sizes: Mapping[str, jax.Array]) -> Iterator[None]:
+def program_scope(sizes: Mapping[str, jax.Array], spare_axes: Iterable[str] = ()) -> Iterator[None]:
     """Surrounds the evaluation of a program, whose ``Dynamic`` names have the traced ``sizes``."""
-    token = _scope.set((sizes, {}))
+    token = _scope.set(_Scope(sizes, frozenset(spare_axes), {}))
     try:
         yield
     finally:
@@ -27,12 +36,17 @@ def program_scope(sizes: Mapping[str, jax.Array]) -> Iterator[None]:
 
 def named_sizes(name: str) -> jax.Array:
     """The traced sizes of a ``Dynamic`` name."""
-    return _scope.get()[0][name]
+    return _current().sizes[name]
+
+
+def spare_axes() -> frozenset[str]:
+    """The mesh axes that are known to split no plain array."""
+    return _current().spare_axes
 
 
 def remember(key: Hashable, make: Callable[[], Any], *keep_alive: Any) -> Any:
     """``make()``, once for each ``key`` and trace. ``keep_alive`` pins the ids in the key."""
-    memory = _scope.get(({}, {}))[1]
+    memory = _current().memory
     trace = core.find_top_trace(())
     if (id(trace), key) not in memory:
         memory[id(trace), key] = make(), trace, keep_alive

@@ -93,6 +93,9 @@ def assemble(
 
     A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
     """
+    if jnp.issubdtype(sources[0][0].dtype, jax.dtypes.prng_key):
+        words = assemble([(jax.random.key_data(b), *rest) for b, *rest in sources], dim, new)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(sources[0][0]))
     result: Any = None
     # The first source is written in one pass and the others in place, so the largest leads.
     for block, held, wanted in sorted(sources, key=lambda source: -source[0].shape[dim]):
@@ -120,6 +123,8 @@ def _deliver(
 ) -> jax.Array:
     """Carries out the copies from ``block``, writing to ``into`` or to a new block of ``fill``."""
     devices = lax.axis_size(tuple(axes))
+    # The rows that each device has written, while all its others are known to hold `fill`.
+    written: Any = [[] for _ in range(devices)] if into is None and not add else None
     for copies in schedule.rounds(plan, devices):
         message, begins = block, [c.source for c in copies]
         rows = max(c.count for c in copies)
@@ -132,21 +137,21 @@ def _deliver(
             begins = [c.source - cut for c, cut in zip(copies, cuts)]
         rows = width if into is None else rows
         receivers = [c.receiver for c in copies]
-        places = [min(c.target, width - rows) for c in copies]
-        firsts = [c.target - place for c, place in zip(copies, places)]
+        # Reading the old rows back makes XLA keep a second copy of the block.
+        free = written and schedule.free_places(written, copies, rows, width)
+        places = free or _table(devices, receivers, [min(c.target, width - rows) for c in copies])
+        firsts = [c.target - places[c.receiver] for c in copies]
         shifts = _table(devices, receivers, [b - f for b, f in zip(begins, firsts)])
         patch = shifted(message, dim, shifts, axes, rows)
-        first = pick(_table(devices, receivers, firsts), axes)
-        counts = _table(devices, receivers, [c.count for c in copies], default=0)
-        row = lax.iota(np.int32, rows) - first
-        keep = (row >= 0) & (row < pick(counts, axes))
-        if into is None:
-            into = patch if min(counts) == rows else where_rows(keep, dim, patch, fill)
-            continue
-        place = pick(_table(devices, receivers, places), axes)
-        old = rows_from(into, dim, place, rows)
-        patch = where_rows(keep, dim, old + patch if add else patch, old)
-        into = lax.dynamic_update_slice_in_dim(into, patch, place, dim)
+        counts, place = _table(devices, receivers, [c.count for c in copies], 0), pick(places, axes)
+        row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
+        old = fill if free or into is None else rows_from(into, dim, place, rows)
+        patch = old + patch if add and into is not None else patch
+        if min(counts) < rows:
+            patch = where_rows((row >= 0) & (row < pick(counts, axes)), dim, patch, old)
+        into = patch if into is None else lax.dynamic_update_slice_in_dim(into, patch, place, dim)
+        for c in copies if written else ():
+            written[c.receiver].append((c.target, c.target + c.count))
     if into is None:
         return jnp.full((*block.shape[:dim], width, *block.shape[dim + 1 :]), fill, block.dtype)
     return into

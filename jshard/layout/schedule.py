@@ -110,3 +110,21 @@ def rounds(plan: Sequence[Copy], devices: int) -> list[list[Copy]]:
         group[2].add(copy.receiver)
         group[3].append(copy)
     return [group[3] for group in groups]
+
+
+def free_places(
+    written: Sequence[Sequence[tuple[int, int]]], plan: Sequence[Copy], rows: int, width: int
+) -> list[int] | None:
+    """For each device, ``rows`` of its ``width`` rows that cover its copy in a round and none of
+    the intervals that it has ``written``. ``None`` if some device has no such place."""
+    arriving, places = {c.receiver: c for c in plan}, []
+    for device, intervals in enumerate(written):
+        ends = [0, *itertools.chain(*sorted(intervals)), width]
+        gaps = [(lo, hi) for lo, hi in zip(ends[::2], ends[1::2]) if hi - lo >= rows]
+        copy = arriving.get(device)
+        wish = (copy or plan[0]).target
+        gaps = [(lo, hi) for lo, hi in gaps if lo <= wish < hi] or ([] if copy else gaps)
+        if not gaps:
+            return None
+        places.append(max(min(wish, gaps[0][1] - rows), gaps[0][0]))
+    return places

@@ -4,6 +4,7 @@ from jshard.ops.attention import attention
 from jshard.ops.cross import cross
 from jshard.ops.indexing import scatter_add, scatter_max, scatter_min, scatter_update, take
 from jshard.ops.neighborhood import na1d, na2d, na3d
+from jshard.ops.resize import resize
 from jshard.ops.search import knn, radius_search
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "na2d",
     "na3d",
     "radius_search",
+    "resize",
     "scatter_add",
     "scatter_max",
     "scatter_min",

@@ -78,6 +78,7 @@ def apply(
     any_order: bool = False,
     keeps_zeros: bool = False,
     lenient: bool = False,
+    keep_partial: bool = False,
 ) -> list[Value]:
     """The results of ``compute(placement, *padded operands)``, in the layouts that ``factors`` give.
 
@@ -90,6 +91,7 @@ def apply(
       any_order: whether ``compute`` can take merged dims.
       keeps_zeros: whether zero padding in every operand gives zero padding in the result.
       lenient: whether misaligned operands are moved, whatever ``on_misaligned`` says.
+      keep_partial: whether the reduction is left pending, whatever the program's option says.
     """
     split, home = place(op, operands, factors, lenient)
     born = _born(operands, factors)
@@ -100,7 +102,8 @@ def apply(
         passing = None
     reduced = tuple(a for f, p in split.items() if factors.is_reduced(f) for a in p.axes)
     partial = dict(passing.result) if passing else {}
-    if reduced and reduction in ("sum", "max", "min") and op.planner.options.keep_partial:
+    keep_partial = keep_partial or op.planner.options.keep_partial
+    if reduced and reduction in ("sum", "max", "min") and keep_partial:
         partial, reduced = partial | dict.fromkeys(reduced, reduction), ()
     busy |= set(partial)
 

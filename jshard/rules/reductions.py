@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 
 from jshard.exchange.local import constrain
@@ -28,7 +30,13 @@ def _reduce(op: Op, x: Value) -> list[Value]:
 
     passing = pending.jointly([x], pending.LINEAR if kind == "sum" else [kind])
     factors = Factors([range(x.ndim)], [kept])
-    return apply(op, [x], factors, compute, reduction=kind, passing=passing, any_order=True)
+    reduce = functools.partial(apply, op, [x], factors, compute, reduction=kind, any_order=True)
+    (result,) = reduce(passing=passing)
+    split = [p for d, p in x.layout.sharded.items() if d not in kept]
+    if kind == "sum" and len(split) == 1 and not (result.layout.partial or split[0].is_dynamic):
+        row = split[0].derive([min(size, 1) for size in split[0].sizes])
+        result.owner = (row, reduce(keep_partial=True)[0]) if row.length == 1 else None
+    return [result]
 
 
 @rule("dot_general", any_order=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import fill_block, local_mask, local_rows, where_rows
+from jshard.exchange.local import fill_block, local_mask, local_rows, shard_index, where_rows
 from jshard.exchange.reduce import identity
 from jshard.exchange.ring import reduce_shards, rotate, scan_shards
 from jshard.layout.symbols import is_symbolic
@@ -45,7 +45,7 @@ def _cumulative(op: Op, x: Value) -> list[Value]:
         def scan(block: jax.Array) -> jax.Array:
             own = op.bind(where_rows(local_mask(partition), dim, block, identity(kind, x.dtype)))
             totals = scan_shards(combine, lax.index_in_dim(own, -(not reverse), dim), axes, reverse)
-            first = lax.axis_index(axes) == (partition.shards - 1 if reverse else 0)
+            first = shard_index(axes) == (partition.shards - 1 if reverse else 0)
             return jnp.where(first, own, combine(rotate(totals, axes, -1 if reverse else 1), own))
 
         return at.local(scan, padded)

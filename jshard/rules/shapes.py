@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.exchange.local import local_rows, per_row
+from jshard.exchange.local import local_rows, on_shards, per_row
 from jshard.exchange.scope import named_sizes
-from jshard.layout import symbols
+from jshard.layout import Layout, Partition, symbols
 from jshard.rules import pending
 from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors
 from jshard.rules.op import Op, rule
-from jshard.rules.value import Step, Value
+from jshard.rules.value import Need, Step, Value
 
 
 def _rearranged(op: Op, operands: Any, factors: Factors, *compute: Any, **options: Any) -> Any:
@@ -31,7 +32,20 @@ def _broadcast(op: Op, x: Value) -> list[Value]:
     def compute(at: Placement, padded: jax.Array) -> jax.Array:
         return at.spmd(lambda block: op.bind(block, shape=at.shape()), padded)
 
-    return _rearranged(op, [x], Factors([names], [range(len(op.shape))]), compute)
+    (result,) = _rearranged(op, [x], Factors([names], [range(len(op.shape))]), compute)
+    if x.owner:
+        result.step = functools.partial(_on_owner, op, *x.owner, names, result.step)
+    return [result]
+
+
+def _on_owner(op: Op, row: Partition, share: Value, names: Any, usual: Any, final: Layout) -> Step:
+    """Leaves a value on the one shard that both has it and wants it, as edge padding's gradient."""
+    if not any(d not in names and p.same_boundaries(row) for d, p in final.sharded.items()):
+        return usual(final)
+    partitions = [None if d is None else final.partitions[d] for d in names]
+    given = Layout(final.mesh, partitions, share.layout.partial)
+    broadcast = functools.partial(op.bind, shape=final.block_shape(op.shape))
+    return Step([Need(share, given)], lambda x: on_shards(broadcast, [given], final)(x))
 
 
 @rule("transpose", any_order=True)

@@ -35,6 +35,7 @@ class Planner:
         self.declared: dict[Partition, Any] = {}
         self.indexed: dict[Any, Partition | None] = {}
         self._unsharded_lengths: set[Any] = set()
+        self._typed_specs: set[PartitionSpec] = set()
 
     def plan(
         self, jaxpr: Any, operands: Sequence[Value], site: Site, own_lines: bool = True
@@ -54,7 +55,14 @@ class Planner:
             here = Site(eqn.primitive.name, traceback, site.calls, names, site.traceback)
             op = Op(self, eqn.primitive, eqn.params, [v.aval for v in eqn.outvars], here, eqn)
             env.update(zip(eqn.outvars, self._apply(op, [read(a) for a in eqn.invars])))
+        shardings = (getattr(v.aval, "sharding", None) for v in env)
+        self._typed_specs.update(sharding.spec for sharding in shardings if sharding)
         return [read(atom) for atom in jaxpr.outvars]
+
+    def spare_axes(self) -> set[str]:
+        """The Explicit mesh axes that no type in the program names."""
+        named = jax.tree.leaves([tuple(spec) for spec in self._typed_specs])
+        return set(self.whole(0).mesh.explicit_axes) - set(named)
 
     def _apply(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         fn, any_order = RULES.get(op.name, (gather_and_bind, True))

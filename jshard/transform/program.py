@@ -89,7 +89,7 @@ class Program:
             held = {value: array for (value, _), array in zip(given, arrays)}
             intact = [(str(x.label), _route_intact(x, held)) for x in routed]
             sizes, passed = guard.open_seals(described, self.site, self.guarded, intact)
-            with program_scope(sizes):
+            with program_scope(sizes, planner.spare_axes()):
                 keys = [key_of(value) for value, _ in given]
                 arrays = [
                     guard.after(passed, a) if k[1].partial or k[0] in gated else a

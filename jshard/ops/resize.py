@@ -1,0 +1,171 @@
+"""Image resizing as one banded matrix for each dim, so that a shard needs only a halo."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.image import ResizeMethod
+from jax.interpreters import ad, batching, mlir
+
+from jshard.array.dispatch import accepts_shard_arrays
+from jshard.errors import RunTimeSizeError
+from jshard.layout.symbols import is_symbolic, names_in
+
+
+def _cubic(a: float, x: np.ndarray) -> np.ndarray:
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4)
+    return np.where(x < 1, near, np.where(x < 2, far, 0))
+
+
+def _lanczos(radius: int, x: np.ndarray) -> np.ndarray:
+    return np.where(x < radius, np.sinc(x) * np.sinc(x / radius), 0)
+
+
+# Each filter's radius, and its weight at a distance.
+_FILTERS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
+    "LINEAR": (1, lambda x: np.maximum(1 - x, 0)),
+    "CUBIC": (2, functools.partial(_cubic, -0.5)),
+    "CUBIC_PYTORCH": (2, functools.partial(_cubic, -0.75)),
+    "LANCZOS3": (3, functools.partial(_lanczos, 3)),
+    "LANCZOS5": (5, functools.partial(_lanczos, 5)),
+}
+
+
+class Band(NamedTuple):
+    """Result row ``i`` weighs the rows from ``first[i]`` up to ``stop[i]`` by ``weights[i]``."""
+
+    first: np.ndarray
+    stop: np.ndarray
+    weights: np.ndarray
+
+
+class Resampling(NamedTuple):
+    """The matrix that takes ``old`` rows to ``new``, or its transpose."""
+
+    old: int
+    new: int
+    method: str
+    antialias: bool
+    transposed: bool = False
+
+    @property
+    def length(self) -> int:
+        """The rows of the result."""
+        return self.old if self.transposed else self.new
+
+    def band(self) -> Band:
+        """The matrix, without its zeros."""
+        rows, sources, weights = self._entries()
+        if self.transposed:
+            rows, sources = sources, rows
+        first, stop = np.full(self.length, max(self.old, self.new)), np.zeros(self.length, int)
+        np.minimum.at(first, rows, sources)
+        np.maximum.at(stop, rows, sources + 1)
+        table = np.zeros((self.length, (stop - first).max(initial=1)))
+        np.add.at(table, (rows, sources - first[rows]), weights)
+        return Band(first, stop, table)
+
+    def _entries(self) -> tuple[np.ndarray, ...]:
+        """The result row, source row and weight of each entry that is not zero."""
+        step = self.old / self.new
+        stretch = max(step, 1) if self.antialias or self.method == "AREA" else 1
+        radius, weigh = _FILTERS.get(self.method, _FILTERS["LINEAR"])
+        reach = math.ceil(radius * stretch)
+        # JAX places the samples in its default precision, whose rounding shows in long dims.
+        rows = np.arange(self.new, dtype=jax.dtypes.canonicalize_dtype(float))[:, None]
+        centres = (rows + 0.5) * step - 0.5
+        sources = np.floor(centres).astype(int) + np.arange(-reach, reach + 2)
+        if self.method == "AREA":
+            overlap = np.minimum(rows * step + step, sources + 1) - np.maximum(rows * step, sources)
+            weights = np.maximum(overlap, 0)
+        else:
+            weights = weigh(abs(centres - sources) / stretch)
+        inside = np.clip(sources, 0, self.old - 1)
+        if self.method != "CUBIC_PYTORCH":
+            weights = weights * (inside == sources)
+        used = weights.nonzero()
+        return used[0], inside[used], (weights / weights.sum(1, keepdims=True))[used]
+
+
+@accepts_shard_arrays
+def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True) -> Any:
+    """``jax.image.resize``, moving only the halo that the filter reaches.
+
+    ``shape`` has a length for each dim of ``x``. Any of JAX's methods works, such as "nearest",
+    "linear" and "cubic". A resized sharded dim gets derived boundaries.
+
+    >>> x = jshard.shard(np.arange(4.0), rows)
+    >>> jshard.ops.resize(x, (8,), "linear").tolist()
+    [0.0, 0.25, 0.75, 1.25, 1.75, 2.25, 2.75, 3.0]
+    """
+    x, method = (
+        jnp.asarray(x),
+        ResizeMethod.from_string(method) if isinstance(method, str) else method,
+    )
+    if len(shape) != x.ndim:
+        raise ValueError(f"Cannot resize shape {x.shape} to {shape}. Give one length for each dim.")
+    if method == ResizeMethod.NEAREST or 0 in (*shape, *x.shape):
+        return jax.image.resize(x, shape, method, antialias)
+    name = "CUBIC" if method == ResizeMethod.CUBIC_PYTORCH and antialias else method.name
+    x = x.astype(jnp.result_type(x, float))
+    changed = [d for d in range(x.ndim) if shape[d] != x.shape[d]]
+    for length in filter(is_symbolic, (n for d in changed for n in (shape[d], x.shape[d]))):
+        raise RunTimeSizeError(
+            f"resize needs the length of the partition {names_in(str(length))[0]!r}, which is "
+            "run-time data. Shard with static sizes in place of jshard.Dynamic."
+        )
+    # Dims that shrink go first, so that the others have less to do.
+    for dim in sorted(changed, key=lambda d: shape[d] / x.shape[d]):
+        resampling = Resampling(x.shape[dim], int(shape[dim]), name, antialias)
+        x = resize_p.bind(x, dim=dim, resampling=resampling)
+    return x
+
+
+def weigh_rows(block: jax.Array, dim: int, first: Any, weights: Any) -> jax.Array:
+    """The kernel on one device: row ``i`` weighs the block's rows from ``first[i]`` on."""
+    taps = first[:, None] + np.arange(weights.shape[1], dtype=np.int32)[None]
+    rows = jnp.take(block, taps, axis=dim, mode="clip")
+    wide = jnp.promote_types(block.dtype, np.float32)
+    weights = jax.lax.broadcast_in_dim(jnp.asarray(weights, wide), rows.shape, (dim, dim + 1))
+    return jnp.where(weights == 0, 0, rows.astype(wide) * weights).sum(dim + 1).astype(block.dtype)
+
+
+def _resize_whole(x: jax.Array, *, dim: int, resampling: Resampling) -> jax.Array:
+    band = resampling.band()
+
+    def weigh(x: jax.Array) -> jax.Array:
+        return weigh_rows(x, dim, band.first.astype(np.int32), band.weights)
+
+    if not any(jax.typeof(x).sharding.spec):
+        return weigh(x)
+    sharding = _result_type(jax.typeof(x), dim=dim, resampling=resampling).sharding
+    return jax.sharding.auto_axes(weigh, out_sharding=sharding)(x)
+
+
+def _result_type(x: Any, *, dim: int, resampling: Resampling) -> Any:
+    shape = (*x.shape[:dim], resampling.length, *x.shape[dim + 1 :])
+    return x.update(shape=shape, weak_type=False)
+
+
+def _transpose(ct: Any, _: Any, *, dim: int, resampling: Resampling) -> list[Any]:
+    flipped = resampling._replace(transposed=not resampling.transposed)
+    return [resize_p.bind(ct, dim=dim, resampling=flipped)]
+
+
+def _batch(args: Any, dims: Any, *, dim: int, resampling: Resampling) -> tuple[Any, int]:
+    return resize_p.bind(args[0], dim=dim + (dims[0] <= dim), resampling=resampling), dims[0]
+
+
+resize_p = core.Primitive("jshard_resize")
+resize_p.def_impl(jax.jit(_resize_whole, static_argnames=("dim", "resampling")))
+resize_p.def_abstract_eval(_result_type)
+mlir.register_lowering(resize_p, mlir.lower_fun(_resize_whole, multiple_results=False))
+ad.deflinear2(resize_p, _transpose)
+batching.primitive_batchers[resize_p] = _batch

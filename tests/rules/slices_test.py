@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from jax import lax
+
+import jshard
+from tests.support import LOPSIDED, check, normal, on, poison, split, traffic
+
+
+def grid():
+    return poison(jshard.shard(normal(17, 6), on((4, 2), "x", "y"), {0: LOPSIDED, 1: (5, 1)}))
+
+
+class StaticTest(absltest.TestCase):
+    def test_slices(self):
+        def slices(x):
+            return x[2:15:3, 1:], x[1:] - x[:-1], x[3], x[::-2, ::-1], x[4:4], x[5:6] * x, x[-1, 5]
+
+        self.assertEqual(check(slices, grid())[0].sizes(0), (1, 0, 3, 1))
+
+    def test_pads(self):
+        def pads(x):
+            modes = [jnp.pad(x, ((2, 3), (1, 0)), m) for m in ("edge", "reflect", "wrap")]
+            interior = lax.pad(x, x[0, 0], ((-2, 4, 2), (0, -1, 1)))
+            return modes, interior, lax.pad(x, 1.0, ((90, -9, 0), (0, 0, 0)))
+
+        check(pads, grid())
+
+    def test_joins(self):
+        def joins(x):
+            mixed = jnp.concatenate([jnp.ones((2, 3)), x[3:], x[:1]])
+            copies = jnp.concatenate([x, x], 1), jnp.tile(x, (2, 2)), jnp.repeat(x, 3, 0)
+            return mixed, copies, jnp.roll(x, -7, 0), jnp.roll(x, 5), jnp.split(x, [4, 9])
+
+        check(joins, split(normal(17, 3)))
+
+    def test_pieces_with_different_boundaries_join(self):
+        check(lambda *x: jnp.concatenate(x), split(normal(17)), split(normal(9), (0, 1, 0, 8)))
+
+    def test_one_sided_padding_leaves_rows_where_they_are(self):
+        def pad(x):
+            x = jnp.pad(x, ((0, 0), (0, 0), (2, 0), (0, 0)), "edge")
+            return jnp.pad(x, ((0, 0), (0, 0), (0, 2), (0, 0)))
+
+        x = split(normal(1, 1, 80, 10), (20,) * 4, dim=2)
+        self.assertEqual(check(pad, x).sizes(2), (22, 20, 20, 22))
+        self.assertEqual(traffic(pad, x), {})
+
+    def test_roll_moves_one_row_and_returns_home(self):
+        x, roll = split(normal(17, 3)), lambda x: jnp.roll(x, 1, 0)
+        self.assertEqual(jshard.jit(roll)(x).layout, x.layout)
+        self.assertLessEqual(traffic(roll, x)["collective-permute"], 2 * 12)
+
+    def test_a_slice_of_a_few_rows_has_a_gradient_with_no_traffic(self):
+        x = split(normal(400, 3), (100,) * 4)
+        self.assertEqual(traffic(jax.grad(lambda x: jnp.sin(x[3:150:7]).sum()), x), {})
+
+
+class DynamicTest(absltest.TestCase):
+    def test_clamped_start(self):
+        x = split(np.arange(16).reshape(2, 8), (4, 4), dim=1)
+        out = check(lambda x, i: lax.dynamic_slice(x, (0, i), (2, 6)), x, np.int32(7), grad=False)
+        self.assertEqual(out.tolist(), np.arange(16).reshape(2, 8)[:, 2:8].tolist())
+
+    def test_slices_at_every_start(self):
+        def slices(x, starts):
+            at = lambda i: [lax.dynamic_slice(x, (i, i), (n, 2)) for n in (1, 4, 12)]
+            return lax.map(lambda i: (at(i), jnp.roll(x, i, 0)), starts), at(3)
+
+        check(slices, grid(), np.arange(-3, 20))
+
+    def test_updates_at_every_start(self):
+        def updates(x, starts):
+            patches = x[3:7, :2] * 2, x[2:15] * 3, jnp.ones((12, 1)), jnp.ones((2, 3))
+            at = lambda i: [lax.dynamic_update_slice(x, u, (i, i)) for u in patches]
+            return lax.map(at, starts), at(3)
+
+        check(updates, grid(), np.arange(-3, 20))
