@@ -46,6 +46,7 @@ def train(step: Callable[[int], Any], steps: range) -> list[float]:
     """Calls ``step(i)`` for each of ``steps`` under a progress bar, and returns its losses."""
     losses = []
     with tqdm(steps, "Training", total=steps.stop, initial=steps.start, unit="step") as bar:
+        bar.set_postfix_str("compiling")
         for i in bar:
             losses.append(float(step(i)))
             bar.set_postfix_str(f"loss {losses[-1]:.4f}", refresh=False)

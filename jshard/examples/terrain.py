@@ -73,6 +73,8 @@ def update(model: TerrainModel, optimizer: nnx.Optimizer, survey: Survey) -> jax
 
 
 train_step = jshard.nn.jit(update, on_gather="raise")
+predict = jshard.nn.jit(rebuild, on_gather="raise")
+one_device_step = nnx.jit(update)
 
 
 def take_survey(heights: np.ndarray, share: float) -> tuple[Survey, float, float]:
@@ -161,11 +163,12 @@ def run(
         return loss
 
     if remaining := range(int(optimizer.step[...]), steps):
-        plain, plain_step = common.on_one_device((model, optimizer, whole)), nnx.jit(update)
+        copies = common.on_one_device((model, optimizer, whole))
         losses = common.train(step, remaining)
-        common.print_difference(losses, [plain_step(*plain) for _ in losses[:_COMPARED_STEPS]])
+        expected = [one_device_step(*copies) for _ in losses[:_COMPARED_STEPS]]
+        common.print_difference(losses, expected)
 
-    rebuilt = np.asarray(jshard.nn.jit(rebuild, on_gather="raise")(model, survey)) * spread + mean
+    rebuilt = np.asarray(predict(model, survey)) * spread + mean
     error, baseline = (
         np.sqrt(np.mean(np.delete(guess - heights, whole.cells) ** 2)) for guess in (rebuilt, mean)
     )

@@ -26,9 +26,9 @@ def _palette(heights: np.ndarray) -> cm.ScalarMappable:
 
 def _draw_boundaries(ax: Any, sizes: Sequence[int], labelled: bool) -> None:
     edges = np.cumsum([0, *sizes]) - 0.5
-    outline = [patheffects.withStroke(linewidth=2.4, foreground="white", alpha=0.8)]
+    outline = [patheffects.withStroke(linewidth=2, foreground="white", alpha=0.55)]
     for edge in edges[1:-1]:
-        ax.axhline(edge, color=_INK, linewidth=0.9, path_effects=outline)
+        ax.axhline(edge, color=_INK, linewidth=0.7, path_effects=outline)
     if labelled:
         held = np.flatnonzero(sizes)[:: -(-len(sizes) // 16)]
         labels = [f"device {i}: {sizes[i]} rows" for i in held]
@@ -46,7 +46,7 @@ def draw(
     survey, *maps = axes = figure.subplots(1, 3)
     palette = _palette(heights)
     y, x = np.divmod(cells, columns)
-    survey.scatter(x, y, 9e4 * shape / heights.size, palette.to_rgba(heights[y, x]), linewidths=0)
+    survey.scatter(x, y, 1.5e5 * shape / heights.size, palette.to_rgba(heights[y, x]), linewidths=0)
     survey.set(facecolor="#f4f1ea", xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
 
     sun = colors.LightSource(azdeg=315, altdeg=50)
@@ -60,6 +60,6 @@ def draw(
         ax.spines[:].set_visible(False)
     for ax in axes[:2]:
         _draw_boundaries(ax, sizes, labelled=ax is survey)
-    bar = figure.colorbar(palette, ax=axes, label="height", pad=0.01, shrink=0.9)
+    bar = figure.colorbar(palette, cax=axes[2].inset_axes((1.025, 0, 0.035, 1)), label="height")
     bar.ax.spines[:].set_visible(False)
     figure.savefig(path, format="png")

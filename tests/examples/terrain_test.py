@@ -1,0 +1,79 @@
+"""The terrain example, on a small crop."""
+
+import contextlib
+import io
+import pathlib
+import re
+import tempfile
+from unittest import mock
+
+import jax
+import numpy as np
+from absl import app
+from absl.testing import parameterized
+from matplotlib import image
+
+from jshard.examples import terrain
+from jshard.examples.terrain_data import load_heights
+from tests import support
+
+
+class TerrainTest(parameterized.TestCase):
+    def setUp(self):
+        self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def test_it_learns_equals_one_device_draws_and_resumes(self):
+        jax.config.update("jax_disable_most_optimizations", True)
+        self.addCleanup(jax.config.update, "jax_disable_most_optimizations", False)
+        heights, picture = load_heights("elevation")[:29, :24], self.folder / "terrain.png"
+        # One model and optimizer for all runs, so that they share their compiled programs.
+        self.enterContext(
+            mock.patch.object(terrain, "new_model", return_value=terrain.new_model(12))
+        )
+        self.enterContext(mock.patch.object(terrain, "_STEPS_BETWEEN_SAVES", 5))
+        printed = self.enterContext(contextlib.redirect_stdout(io.StringIO()))
+
+        def run(steps, checkpoint=None, heights=heights):
+            return terrain.run(support.mesh(3), heights, steps, str(picture), checkpoint=checkpoint)
+
+        error = run(12)
+        self.assertLess(error, 0.5)
+        self.assertIn("(10, 10, 9)", printed.getvalue())
+        self.assertLess(float(re.search(r"first 3 steps: (\S+)", printed.getvalue())[1]), 1e-5)
+        self.assertGreater(image.imread(picture).std(), 0.1)
+
+        checkpoint = str(self.folder / "checkpoint")
+        self.assertGreater(run(2, checkpoint), error)
+        self.assertEqual(run(12, checkpoint), error)
+        self.assertIn("Resuming from step 2", printed.getvalue())
+        with self.assertRaisesRegex(app.UsageError, "another survey"):
+            run(12, checkpoint, heights[::-1])
+
+    def test_the_samples(self):
+        self.assertEqual(load_heights("topobathy").shape, (91, 120))
+        self.assertEqual(load_heights("elevation").shape, (344, 403))
+
+    def test_a_file_of_integers(self):
+        heights = np.arange(80, dtype=np.int16).reshape(8, 10)
+        np.save(self.folder / "own.npy", heights)
+        np.testing.assert_array_equal(load_heights(str(self.folder / "own.npy")), heights)
+
+    @parameterized.named_parameters(
+        ("missing", None, "No such file"),
+        ("text", b"1 2 3\n4 5 6\n", "not a .npy file"),
+        ("empty", b"", "not a .npy file"),
+        ("pickled", np.array([{}]), "not a .npy file of numbers"),
+        ("complex", np.ones((9, 9), complex), "holds complex128"),
+        ("three_dims", np.ones((9, 9, 9)), r"shape \(9, 9, 9\)"),
+        ("tiny", np.eye(3), "at least 8 cells"),
+        ("holes", np.diag([0, 0, np.nan] * 3), r"3 of its cells, first at \(2, 2\)"),
+        ("flat", np.ones((9, 9)), "1.0 everywhere"),
+    )
+    def test_a_bad_file(self, contents, message):
+        path = self.folder / "bad.npy"
+        if isinstance(contents, bytes):
+            path.write_bytes(contents)
+        elif contents is not None:
+            np.save(path, contents)
+        with self.assertRaisesRegex(ValueError, f"bad.npy.*{message}"):
+            load_heights(str(path))
