@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -175,6 +175,7 @@ def run(mesh: Mesh, wall_nodes: int, steps: int, output: str, **sizes: int) -> f
 def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unknown arguments {argv[1:]}. See --help.")
+    logging.set_verbosity(logging.WARNING)
     devices = common.choose_devices()
     print(f"Running on {common.describe(devices)}")
     given = flags.FLAGS
