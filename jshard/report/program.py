@@ -66,7 +66,7 @@ def explain(
         lowered = jitted.lower(*args, **kwargs)
         device = mesh.devices.flat[0] if mesh else jax.devices()[0]
         report = Report(
-            name=getattr(fn, "__name__", type(fn).__name__),
+            name=getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2],
             devices=mesh.size if mesh else 1,
             device_kind=device.device_kind,
             arguments=arguments,
@@ -170,5 +170,7 @@ def _origin(collective: hlo.Collective) -> tuple[str, str, str, bool, str | None
     operation, _, source = urllib.parse.unquote(site).replace("`", "").partition(" at ")
     operation = re.sub(r"jshard\.ops\.(state|follow)", "jshard.reshard", operation)
     operation = re.sub(r"^(\w+) \(in \1\)$", r"\1", operation.replace("_backward", ""))
+    # JAX calls the primitive behind `x[indices]` a gather, which means something else here.
+    operation = re.sub(r"^gather\b", "indexing", operation)
     kind = "gather" if mark == "gather" else kind
     return kind, collective.kind, operation, backward, source or None

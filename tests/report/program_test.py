@@ -128,7 +128,7 @@ class ExplainTest(parameterized.TestCase):
         def fn(arrays):
             return arrays["<script>"].sum(0)
 
-        fn.__name__ = "<script>"
+        fn.__qualname__ = "<script>"
         page = jshard.explain(fn, {"<script>": split(normal(17, 3))})._repr_html_()
         self.assertNotIn("<script>", page)
         self.assertEqual(page.count("&lt;script&gt;"), 3)
