@@ -4,3 +4,5 @@ import jax
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# Compiling dominates these tests. This skips LLVM's passes, and leaves XLA's own as they are.
+jax.config.update("jax_disable_most_optimizations", True)

@@ -45,7 +45,7 @@ def install(jit: Callable[..., Callable[..., Any]]) -> None:
 
 
 def run(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """``jshard.jit(fn)(*args, **kwargs)``, with all but arrays static, compiled once a signature."""
+    """``jshard.jit(fn)(*args, **kwargs)``, with all but arrays static, and cached."""
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_sharded)
     traced = [isinstance(x, Sharded | jax.Array | np.ndarray) for x in leaves]
     # The type is in the key because 1, 1.0 and True are equal.

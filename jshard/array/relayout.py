@@ -61,9 +61,7 @@ def reshard(x: Any, sharding: ShardingLike | None = None, sizes: Sizes = None) -
     if isinstance(x, ShardArray):
         return _moved(x, restated(x.layout, x.shape, sharding, sizes, x._static_layout))
     if sharding is None:
-        raise TypeError(
-            f"reshard got a plain {type(x).__name__} and no sharding. Pass one, or use jshard.shard."
-        )
+        raise TypeError(f"reshard got a plain {type(x).__name__} and no sharding. Pass one.")
     return _moved(x, request(x.shape, sharding, sizes))
 
 

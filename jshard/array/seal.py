@@ -1,4 +1,4 @@
-"""The small leaves that ride beside the padded one, made so that no pytree map corrupts them unseen.
+"""The small leaves beside the padded one, made so that no pytree map corrupts them unseen.
 
 Run-time sizes must be a leaf, and ``jax.tree.map`` applies its function to every leaf. So they
 are stored as bits, after a sample 0 and a sample 1. Any pointwise function that tells 0 from 1

@@ -158,7 +158,7 @@ class ShardArray(ArrayMethods):
         return self._run_time_sizes[partition.name] if partition.name else partition.sizes
 
     def local_shards(self) -> list[jax.Array]:
-        """This process's unpadded pieces, one a device in mesh order, as `from_shards` takes them."""
+        """This process's unpadded pieces, in mesh order, as `from_shards` takes them."""
         pieces = blocks.local_pieces(self._padded, self._static_layout)
         return [jax.device_put(piece, device) for device, (_, piece) in pieces.items()]
 

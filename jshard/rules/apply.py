@@ -80,7 +80,7 @@ def apply(
     lenient: bool = False,
     keep_partial: bool = False,
 ) -> list[Value]:
-    """The results of ``compute(placement, *padded operands)``, in the layouts that ``factors`` give.
+    """The results of ``compute(placement, *padded operands)``, laid out as ``factors`` say.
 
     Args:
       compute: returns a padded array, or a list for a primitive with several results. It must not
@@ -197,7 +197,7 @@ def _match_lengths(
     born: set[Any],
     reduction: str | None,
 ) -> Split:
-    """Partitions for born factors that no later use can place: reduced ones, and run-time lengths."""
+    """Partitions for born factors that no later use can place: reduced and run-time ones."""
     matched: Split = {}
     shapes = [x.shape for x in operands] + [aval.shape for aval in op.avals]
     for shape, names in zip(shapes, [*factors.operands, *factors.results]):

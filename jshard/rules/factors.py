@@ -149,7 +149,7 @@ def _largest_share(partition: Partition) -> float:
 def _hand_over(
     split: Split, givers: Sequence[Factor], factors: Factors, lengths: dict[Any, Any], least: int
 ) -> bool:
-    """Moves the mesh axes of ``givers`` to a factor with ``least`` rows a shard, if there is one."""
+    """Moves the mesh axes of ``givers`` to a factor with ``least`` rows a shard, if any."""
     holders = [names for names in factors.operands if any(f in names for f in givers)]
     given = split[givers[0]]
 

@@ -38,7 +38,7 @@ class Planner(Protocol):
     def plan(
         self, jaxpr: Any, operands: Sequence[Value], site: Site, own_lines: bool = True
     ) -> list[Value]:
-        """The results of a jaxpr. Without ``own_lines``, errors point at ``site`` and not into it."""
+        """The results of a jaxpr. Without ``own_lines``, errors point at ``site``."""
 
     def constant(self, value: Value) -> np.ndarray:
         """The contents of a ``known`` value."""
@@ -121,7 +121,7 @@ RuleFn = Callable[..., Sequence[Value]]
 
 
 class Rule(NamedTuple):
-    """``fn(op, *operands)`` gives the results. With ``any_order`` it takes merged dims as they are."""
+    """``fn(op, *operands)`` gives the results. With ``any_order`` it takes merged dims."""
 
     fn: RuleFn
     any_order: bool

@@ -53,7 +53,7 @@ def _pointwise(op: Op, *operands: Value) -> list[Value]:
 
 
 def _passing(op: Op, operands: Sequence[Value]) -> pending.Passing | None:
-    """How pending reductions go through, where applying the operation to each contribution is right."""
+    """How pending reductions go through, if the operation may act on each contribution."""
     name, old, new = op.name, operands[0].dtype, op.avals[0].dtype
     floats = all(jnp.issubdtype(t, np.floating) for t in (old, new))
     if name in _UNCHANGING.split():
@@ -61,7 +61,7 @@ def _passing(op: Op, operands: Sequence[Value]) -> pending.Passing | None:
     if name == "select_n":
         return pending.jointly(operands, among=range(1, len(operands)))
     if name in ("max", "min"):
-        return pending.jointly(operands, [name])
+        return pending.jointly(operands, [name]) or pending.singly(operands, pending.ORDERED)
     if name in _INCREASING.split():
         return pending.jointly(operands, pending.ORDERED) if floats else None
     if name == "neg":

@@ -23,7 +23,7 @@ def _flat(shape: Sequence[Any], partitions: Sequence[Partition | None], dims: ra
 
 
 def _groups(x: Value, shape: Sequence[Any]) -> list[Group]:
-    """The groups, with a sharded dim of length 1 joined to the copies that `jnp.repeat` made of it."""
+    """The groups, with a dim of length 1 joined to the copies that `jnp.repeat` made of it."""
     found: list[Group] = []
     for old, new in groups(x.shape, shape):
         unsplit = not any(x.layout.partitions[d] for d in old)

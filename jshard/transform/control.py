@@ -174,7 +174,7 @@ def _loop_body(
 
 
 def _next_carry(old: Layout, met: Layout) -> Layout:
-    """A carry only gains partitions, or trades a derived one for a declared one, so planning ends."""
+    """A carry only gains partitions, or trades derived for declared ones, so planning ends."""
     kept = {
         dim: new
         if p.derived and (new := met.partitions[dim]) and not new.derived and new.axes == p.axes

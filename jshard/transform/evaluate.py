@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
 from jshard.exchange.convert import convert, fill_padding, gathered_dims
@@ -173,6 +173,11 @@ class run_time_errors:
         if isinstance(error, RunTimeSizeError) and error.__cause__ is None:
             raise RunTimeSizeError(
                 f"{self._site} has no rule for run-time sizes. {error}"
+            ) from error
+        if isinstance(error, core.InconclusiveDimensionOperation):
+            raise RunTimeSizeError(
+                f"{self._site} has no rule for the run-time sizes of {names_in(str(error))}. "
+                "Shard with static sizes in place of jshard.Dynamic."
             ) from error
 
 

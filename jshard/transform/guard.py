@@ -24,7 +24,7 @@ Sealed = tuple[str, Layout, seal.Seal]
 def open_seals(
     inputs: Sequence[Sealed], site: Site, guarded: bool, routes: Sequence[tuple[str, Any]] = ()
 ) -> tuple[dict[str, Any], Any]:
-    """The sizes of each ``Dynamic`` name, and a flag that exists only once all checks have passed.
+    """The sizes of each ``Dynamic`` name, and a flag that exists once all checks pass.
 
     ``routes`` has, for each labelled input with a route, whether that still fits its indices.
     """

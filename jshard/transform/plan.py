@@ -1,4 +1,4 @@
-"""Walks a jaxpr through the rules. This finds every layout and misalignment, and computes nothing."""
+"""Walks a jaxpr through the rules. It finds layouts and misalignments, and computes nothing."""
 
 from __future__ import annotations
 

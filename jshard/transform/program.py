@@ -31,9 +31,9 @@ def logical_type(x: Any) -> jax.ShapeDtypeStruct:
     """The type under which a traced function sees ``x``: a ``ShardArray`` looks unsharded."""
     if not isinstance(x, ShardArray):
         aval = jax.typeof(x)
-        return jax.ShapeDtypeStruct(
-            aval.shape, aval.dtype, sharding=aval.sharding, weak_type=aval.weak_type
-        )
+        # A NumPy array has no mesh, and gets the ambient one: some of JAX's rules compare meshes.
+        own = None if aval.sharding.mesh.empty else aval.sharding
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
     unsharded = NamedSharding(x.layout.mesh.abstract_mesh, PartitionSpec())
     weak = jax.typeof(x.padded).weak_type
     return jax.ShapeDtypeStruct(logical_shape(x), x.dtype, sharding=unsharded, weak_type=weak)
@@ -184,7 +184,7 @@ def _output_layout(planner: Planner, x: Value, aval: Any, inputs: Sequence[Value
 
 
 def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:
-    """``fn`` with every mesh axis left to XLA. It returns arrays, typed by ``specs``, and seals."""
+    """``fn`` with all mesh axes left to XLA. It gives arrays, typed by ``specs``, and seals."""
     explicit = mesh.explicit_axes
     if not explicit:
         return fn

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,10 +18,12 @@ from jshard.array.shard_array import reject
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.layout import symbols
 from jshard.rules.op import Options
-from jshard.source import Site
+from jshard.source import Site, is_library
 from jshard.transform import derivative, eager
 from jshard.transform.program import Program, logical_type
 from jshard.validation.alignment import check_meshes
+
+_SHAPE_ERRORS = (ValueError, NotImplementedError)
 
 
 def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
@@ -124,6 +127,8 @@ def _explaining_symbolic_errors(names: set[str]) -> Iterator[None]:
         text = str(error)
         mentioned = [name for name in symbols.names_in(text) if name in names]
         needs_number = "_DimExpr" in text or isinstance(error, core.InconclusiveDimensionOperation)
+        in_jax = is_library(traceback.extract_tb(error.__traceback__)[-1].filename)
+        needs_number |= in_jax and len(mentioned) == 1 and isinstance(error, _SHAPE_ERRORS)
         if names and (needs_number or "dim_as_value" in text or "symbolic" in text.lower()):
             raise RunTimeSizeError(
                 f"The function needs, while tracing, the length of the partition "
