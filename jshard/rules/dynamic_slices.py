@@ -14,10 +14,12 @@ from jshard.exchange.local import local_offset, rows_from
 from jshard.exchange.slide import rows_at, share, slide
 from jshard.layout import Partition
 from jshard.layout.derived import settled
+from jshard.layout.symbols import is_symbolic
 from jshard.rules import pending
 from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors, Link
 from jshard.rules.op import Op, rule
+from jshard.rules.shapes import true_length
 from jshard.rules.slices import linked, ordered, padding_link
 from jshard.rules.value import Value
 
@@ -33,8 +35,9 @@ def _known_starts(
     }
 
 
-def _clamped(start: jax.Array, most: int) -> jax.Array:
-    return jnp.clip(start, 0, min(most, jnp.iinfo(start.dtype).max)).astype(np.int32)
+def _clamped(start: jax.Array, most: Any) -> jax.Array:
+    narrow = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(np.int32)
+    return jnp.minimum(narrow, true_length(most))
 
 
 @rule("dynamic_slice", any_order=True)
@@ -57,7 +60,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
             # Whole dims first, since that makes what travels smaller.
             for d in sorted(cut, key=lambda d: d in at.operands[0].sharded):
                 old, new = at.operands[0].partitions[d], at.results[0].partitions[d]
-                start = _clamped(starts[d], old.length - sizes[d] if old else x.shape[d] - sizes[d])
+                start = _clamped(starts[d], x.shape[d] - sizes[d])
                 if old and new and sizes[d] > old.capacity:
                     block = slide(block, d, old, new, start)
                     continue
@@ -95,19 +98,22 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
 
     def link(d: int) -> Link:
         def backward(_: int, p: Partition) -> Partition | None:
-            return p.balanced(sizes[d]) if sizes[d] > max(p.sizes) else None
+            return p.balanced(sizes[d]) if sizes[d] > p.capacity else None
+
+        def forward(p: Partition) -> Partition:
+            named = is_symbolic(x.shape[d]) and op.planner.partition_of_length(x.shape[d])
+            return named or settled(x.shape[d], [p])
 
         if d in known:
             return padding_link(("update", d), d, sizes[d], x.shape[d], known[d])
-        return Link([("update", d)], d, lambda p: settled(x.shape[d], [p]), backward)
+        return Link([("update", d)], d, forward, backward)
 
     def compute(at: Placement, *padded: jax.Array) -> jax.Array:
         def write(block: jax.Array, patch: jax.Array, *starts: jax.Array) -> jax.Array:
             places, masks = [jnp.int32(0)] * x.ndim, {}
             for d in cut:
                 own, held = at.results[0].partitions[d], at.operands[1].partitions[d]
-                length = own.length if own else x.shape[d]
-                places[d] = start = _clamped(starts[d], length - sizes[d])
+                places[d] = start = _clamped(starts[d], x.shape[d] - sizes[d])
                 if own is None:
                     continue
                 if held and (d in known or sizes[d] > own.capacity):

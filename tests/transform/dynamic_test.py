@@ -42,6 +42,9 @@ class RunTimeSizesTest(parameterized.TestCase):
         fixed = poison(jshard.shard(normal(6, 3), on(4, "x")))
         check(fn, points(normal(17, 3), LOPSIDED), points(normal(5, 3), name="edges"), fixed)
 
+    def test_single_rows(self):
+        check(lambda x: (x[0], x[-1] * x, x[x[:, 0].argmax()]), points(normal(17, 3), (0, 9, 8, 0)))
+
     def test_concrete_array(self):
         pieces = [normal(n, 3) for n in LOPSIDED]
         x = jshard.from_shards(pieces, on(4, "x"), sizes=jshard.Dynamic("points", 16))
