@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.extend import core
 
+from jshard.errors import RunTimeSizeError
 from jshard.layout.merged import Merged, Part, merge
 from jshard.layout.partition import Partition
 
@@ -31,7 +32,13 @@ def groups(old: Sequence[Any], new: Sequence[Any]) -> list[Group]:
                 if any(c) and math.prod(old[i:][: c[0]]) == math.prod(new[j:][: c[1]])
             ),
             key=lambda c: (c != (1, 1), sum(c), c[1]),
+            default=(0, 0),
         )
+        if not m and not n:
+            raise RunTimeSizeError(
+                f"The shape {tuple(old)} fits {tuple(new)} at one length only. Use -1 or "
+                "`x.shape[dim]` in the new shape, or shard with static sizes."
+            )
         found.append((range(i, i + m), range(j, j + n)))
         i, j = i + m, j + n
     return found

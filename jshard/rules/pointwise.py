@@ -24,7 +24,7 @@ _OTHERS = (
     "abs acos acosh acospi add add_any and asin asinpi atan2 atan2pi atanh atanpi bessel_i0e "
     "bessel_i1e clamp clz complex convert_element_type cos cosh cospi digamma div eq eq_to erf_inv "
     "erfc fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log "
-    "log1p log2 log2p1 lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or "
+    "log1p log2 log2p1 lt lt_to max min mul ne neg nextafter not one_minus_square or "
     "polygamma population_count pow random_fold_in random_seed reduce_precision "
     "regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic "
     "shift_right_logical sign sin sinpi sqrt square sub tan tanpi threefry2x32 xor zeta"
@@ -60,9 +60,12 @@ def _passing(op: Op, operands: Sequence[Value]) -> pending.Passing | None:
         return pending.jointly(operands)
     if name == "select_n":
         return pending.jointly(operands, among=range(1, len(operands)))
-    if name in ("max", "min"):
-        return pending.jointly(operands, [name]) or pending.singly(operands, pending.ORDERED)
-    if name in _INCREASING.split():
+    if name in ("max", "min") or (name in ("and", "or") and old == np.bool_):
+        kind = {"and": "min", "or": "max"}.get(name, name)
+        return pending.jointly(operands, [kind]) or pending.singly(operands, pending.ORDERED)
+    if name in ("not", "erfc"):
+        return pending.negated(pending.jointly(operands, pending.ORDERED))
+    if name in (*_INCREASING.split(), "reduce_precision", "sign"):
         return pending.jointly(operands, pending.ORDERED) if floats else None
     if name == "neg":
         return pending.negated(pending.jointly(operands, pending.ANY if floats else pending.LINEAR))

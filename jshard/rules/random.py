@@ -67,7 +67,7 @@ def _threefry(keys: jax.Array, layout: Layout, shape: Sequence[Any], drawn: rang
         length = jnp.asarray(true_length(shape[dim]), np.uint32)
         carried, low = low, low * length + index
         if math.prod(padded[drawn.start : dim + 1]) > 2**32:
-            high = high * length + lax.mulhi(carried, length) + (low < index).astype(np.uint32)
+            high = high * length + _high_word(carried, length) + (low < index).astype(np.uint32)
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     if keys.ndim:
         words = tuple(lax.broadcast_in_dim(w, padded, range(keys.ndim)) for w in words)
@@ -79,3 +79,19 @@ def _from_words(op: Op, words: Sequence[jax.Array], keys: jax.Array) -> jax.Arra
         return jax.random.wrap_key_data(jnp.stack(words, -1), impl=jax.random.key_impl(keys))
     first, second = (w.astype(op.avals[0].dtype) for w in words)
     return first << 32 | second if op.params["bit_width"] == 64 else first ^ second
+
+
+@rule("mulhi", any_order=True)
+def _mulhi(op: Op, a: Value, b: Value) -> list[Value]:
+    return op.expand(_high_word, a, b)
+
+
+def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """``lax.mulhi`` by half words: XLA in JAX 0.10 cannot partition a program that has one."""
+    half = 4 * a.dtype.itemsize
+    words = (x.astype(f"uint{2 * half}") for x in (a, b))
+    (a1, a0), (b1, b0) = ((w >> half, w & (2**half - 1)) for w in words)
+    middle = a1 * b0 + (a0 * b0 >> half)
+    carry = a0 * b1 + (middle & (2**half - 1))
+    high = (a1 * b1 + (middle >> half) + (carry >> half)).astype(a.dtype)
+    return high - jnp.where(a < 0, b, 0) - jnp.where(b < 0, a, 0)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import jax
 
 from jshard.exchange.local import constrain
+from jshard.exchange.ring import reduce_shards
 from jshard.rules import pending
 from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors
@@ -24,6 +26,11 @@ def _reduce(op: Op, x: Value) -> list[Value]:
     kept = [d for d in range(x.ndim) if d not in op.params["axes"]]
 
     def compute(at: Placement, padded: jax.Array) -> jax.Array:
+        if at.reduced and kind in ("and", "or", "xor"):
+            # XLA has no bitwise all-reduce on every backend.
+            combine = getattr(jax.lax, f"bitwise_{kind}")
+            unreduced = dataclasses.replace(at, reduction=None)
+            return unreduced.local(lambda b: reduce_shards(combine, op.bind(b), at.reduced), padded)
         # XLA's own all-reduce of a maximum may drop a NaN.
         by_hand = at.reduced and kind in ("max", "min")
         return (at.local if by_hand else at.spmd)(op.bind, padded)
