@@ -53,3 +53,15 @@ QUICK_COMPILE: dict[str, Any] = {
     "xla_cpu_parallel_codegen_split_count": 1,
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
+
+
+# Primitives that JAX stages as others, so that no traced program has them.
+NEVER_STAGED = ("eval_jaxpr",) if jax.__version_info__ < (0, 11) else ()
+
+
+def bind_call(primitive: core.Primitive, closed: Any, *args: Any) -> Any:
+    """Binds one of JAX's inner call primitives, whose params have changed, to a closed jaxpr."""
+    if jax.__version_info__ >= (0, 11):
+        return primitive.bind(*args, call_jaxpr=closed)
+    jaxpr = closed.jaxpr if primitive.name == "call" else closed
+    return primitive.bind(*args, **primitive.get_bind_params({"call_jaxpr": jaxpr}))

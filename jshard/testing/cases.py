@@ -49,6 +49,7 @@ def size_patterns(length: int, shards: int) -> dict[str, tuple[int, ...]]:
     if shards > 1 and length:
         big = length - length // 3
         for name, size, at in [
+            ("uneven", min(length // shards + 1, length), 0),
             ("lopsided", big, shards // 2),
             ("one_row", 1, 0 if shards == 2 else 1),
             ("empty", 0, 0 if shards == 2 else shards - 2),
@@ -56,7 +57,7 @@ def size_patterns(length: int, shards: int) -> dict[str, tuple[int, ...]]:
         ]:
             rest = balanced_sizes(length - size, shards - 1)[::-1]
             if (sizes := (*rest[:at], size, *rest[at:])) not in patterns.values():
-                patterns[name] = sizes
+                patterns.setdefault(name, sizes)
     return patterns
 
 

@@ -68,28 +68,47 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
+def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) -> dict[str, float]:
+    """By default ``atol`` follows the largest element: a small one may be a difference of large."""
+    if not is_inexact(expected):
+        return {"rtol": 0, "atol": 0}
+    rtol = _TOLERANCES[jnp.finfo(expected.dtype).dtype.itemsize] if rtol is None else rtol
+    sizes = np.abs(expected.astype(np.complex128))
+    largest = sizes[np.isfinite(sizes)].max(initial=1)
+    return {"rtol": rtol, "atol": rtol * largest if atol is None else atol}
+
+
+def is_close(
+    actual: np.ndarray, expected: np.ndarray, rtol: float | None = None, atol: float | None = None
+) -> bool:
+    """Whether shapes and dtypes are equal, integers too, and floats are close."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not is_inexact(expected) or actual.tobytes() == expected.tobytes():
+        return actual.tobytes() == expected.tobytes()
+    tolerances = _tolerances(expected, rtol, atol)
+    return np.allclose(_widened(actual), _widened(expected), equal_nan=True, **tolerances)
+
+
 def assert_close(
     actual: Any, expected: Any, rtol: float | None = None, atol: float | None = None, what: str = ""
 ) -> None:
-    """Asserts equal structures, shapes and dtypes, exact integers and close floats.
-
-    ``rtol`` follows the dtype by default. ``atol`` is then ``rtol`` times the largest expected
-    magnitude, or times 1, since a small element may be the difference of large ones.
-    """
+    """Asserts that two pytrees have one structure, and that `is_close` holds for every leaf."""
     actual, expected = on_host(actual), on_host(expected)
     chex.assert_trees_all_equal_structs(actual, expected)
     for (path, ours), theirs in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
-        name = what + jax.tree_util.keystr(path)
         a, e = _numbers(ours), _numbers(theirs)
-        if (a.shape, a.dtype) != (e.shape, e.dtype):
-            raise AssertionError(f"{name} is {a.dtype}{a.shape}, and should be {e.dtype}{e.shape}.")
-        if not is_inexact(e):
-            np.testing.assert_array_equal(a, e, err_msg=name)
+        if is_close(a, e, rtol, atol):
             continue
-        relative = _TOLERANCES[jnp.finfo(e.dtype).dtype.itemsize] if rtol is None else rtol
-        a, e = (x.astype(np.complex128 if np.iscomplexobj(e) else np.float64) for x in (a, e))
-        absolute = relative * np.abs(e[np.isfinite(e)]).max(initial=1) if atol is None else atol
-        np.testing.assert_allclose(a, e, relative, absolute, err_msg=name)
+        name = what + jax.tree_util.keystr(path)
+        if (a.shape, a.dtype) == (e.shape, e.dtype):
+            tolerances = _tolerances(e, rtol, atol)
+            np.testing.assert_allclose(_widened(a), _widened(e), err_msg=name, **tolerances)
+        raise AssertionError(f"{name} is {a.dtype}{a.shape} {a}, not {e.dtype}{e.shape} {e}.")
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
 def _numbers(x: Any) -> np.ndarray:

@@ -50,12 +50,13 @@ def _filled(x: ShardArray, padded: jax.Array, value: Any) -> jax.Array:
         block = np.array(shard.data)
         for dim, rows in unused.items():
             where = (slice(None),) * dim + (rows[shard.index[dim]],)
-            block[where] = _worst(padded.dtype) if value is None else value
+            block[where] = worst(padded.dtype) if value is None else value
         blocks.append(jax.device_put(block, shard.device))
     return jax.make_array_from_single_device_arrays(padded.shape, padded.sharding, blocks)
 
 
-def _worst(dtype: Any) -> Any:
+def worst(dtype: Any) -> Any:
+    """The default poison of a dtype."""
     if dtype == np.bool_:
         return True
     if jnp.issubdtype(dtype, np.integer):

@@ -1,5 +1,15 @@
 """The alignment checker, and the validator that sweeps the rules."""
 
+import importlib
+from typing import Any
+
 from jshard.validation.alignment import validate_aligned_sharding
 
-__all__ = ["validate_aligned_sharding"]
+__all__ = ["sweep", "validate_aligned_sharding"]
+
+
+def __getattr__(name: str) -> Any:
+    # The rules import the checker, and the sweep imports the rules.
+    if name == "sweep":
+        return importlib.import_module("jshard.validation.sweeping").sweep
+    raise AttributeError(f"module 'jshard.validation' has no attribute {name!r}")

@@ -1,0 +1,43 @@
+"""The shortcuts that the rules leave out on purpose."""
+
+# The rules, some words of the finding's message, and the reason.
+ACCEPTED = [
+    (
+        "acosh igamma log log1p log2 log2p1 rsqrt sqrt",
+        "resolves",
+        "They keep order on part of their domain only. A minimum would pass by way of the NaN "
+        "that lies below it, and only if that holds on every backend.",
+    ),
+    (
+        "eq_to ge gt le le_to lt lt_to",
+        "resolves",
+        "A comparison hides a NaN among the contributions, and its pending result would cost "
+        "the same all-reduce one step later.",
+    ),
+    (
+        "clamp complex fma fmuladd integer_pow nextafter shift_left shift_right_arithmetic",
+        "resolves",
+        "It commutes with a reduction only for some operands or params, or only up to rounding.",
+    ),
+    (
+        "convert_element_type",
+        "resolves",
+        "Rounding each contribution to a narrower float loses what cancels between them, and "
+        "conversions between kinds of number are resolved first, whatever their range.",
+    ),
+    (
+        "random_clone random_seed",
+        "resolves",
+        "A PRNG key is never pending, though its words may be.",
+    ),
+    (
+        "reduce reduce_window",
+        "resolves",
+        "The rule does not look into the function that it is given.",
+    ),
+    (
+        "jshard_state",
+        "resolves",
+        "`reshard` is the user's request to resolve.",
+    ),
+]

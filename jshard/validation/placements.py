@@ -1,0 +1,234 @@
+"""Lists the ways in which the sweep lays out a sample's operands."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jshard.layout import Layout, Partition
+from jshard.layout.layout import REDUCTIONS, shard_count
+from jshard.testing.cases import make_mesh, size_patterns
+from jshard.validation.sample import COVER, PRODUCT, VARIANT, Sample
+
+# What one mesh axis does to each operand: splits a dim, holds a pending reduction, or nothing.
+Move = tuple[int | str | None, ...]
+_MOST_COMBINATIONS = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A sample with a layout for each operand."""
+
+    sample: Sample
+    layouts: tuple[Layout, ...]
+    keep_partial: bool = False
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.layouts[0].mesh  # type: ignore[return-value]
+
+    @property
+    def partitions(self) -> list[tuple[str, Partition]]:
+        """Each sharded dim of each operand, by its factor."""
+        pairs = zip(self.sample.terms, self.layouts)
+        return [(term[d], p) for term, layout in pairs for d, p in layout.sharded.items()]
+
+    @property
+    def dynamic(self) -> list[str]:
+        """The factors that have run-time sizes."""
+        return list(dict.fromkeys(f for f, p in self.partitions if p.is_dynamic))
+
+    @property
+    def pending(self) -> bool:
+        return any(layout.partial for layout in self.layouts)
+
+    @property
+    def must_be_refused(self) -> bool:
+        """Whether two operands are split differently along one factor."""
+        first = dict(self.partitions)
+        misaligned = any(not p.same_boundaries(first[f]) for f, p in self.partitions)
+        return misaligned and not self.sample.lenient
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.mesh.axis_sizes))
+        kind = "Explicit" if self.mesh.explicit_axes else "Auto"
+        placed = "; ".join(map(describe, self.layouts))
+        return f"{placed} on the {kind} mesh {shape}{', keep_partial' * self.keep_partial}"
+
+
+def describe(layout: Layout) -> str:
+    """A layout in a few words."""
+    parts = [
+        f"dim {d} {'run-time' if p.is_dynamic else p.sizes} over {','.join(p.axes)}"
+        for d, p in layout.sharded.items()
+    ]
+    parts += [f"pending {kind} over {axis}" for axis, kind in layout.partial.items()]
+    return " and ".join(parts) or "replicated"
+
+
+def cases(sample: Sample, shape: Sequence[int], seed: int) -> list[Case]:
+    """The cases of a sample on a mesh of this shape. The seed picks among too many."""
+    rng = np.random.default_rng([seed, zlib.crc32(sample.name.encode()), *shape])
+    auto = rng.random() < 0.5 if sample.auto is None else sample.auto
+    mesh = make_mesh(shape, (AxisType.Auto if auto else AxisType.Explicit,) * len(shape))
+    lister = _Lister(sample, mesh, rng)
+    found = list(dict.fromkeys(lister.one_axis() if len(shape) == 1 else lister.several_axes()))
+    return [Case(sample, layouts, keep_partial=i % 2 == 1) for i, layouts in enumerate(found)]
+
+
+def telling_cases(sample: Sample) -> list[Case]:
+    """One case for each thing that the table of operations says of a sample."""
+    lister = _Lister(
+        sample,
+        make_mesh([2], (AxisType.Explicit if sample.auto is False else AxisType.Auto,)),
+        np.random.default_rng(0),
+    )
+    found = []
+    for factor in [f for f in sample.factors if "@" not in f]:
+        balanced = lister.patterns(factor, ["x"])[0]
+        found += [
+            lister.lay(lister.together(factor), fixed={factor: s}) for s in (balanced, factor)
+        ]
+    for i, kind in enumerate(REDUCTIONS):
+        found.append(lister.lay(lister.all_pending(i)))
+        found += [lister.lay(lister.alone(0, kind))] if kind in lister.kinds[0] else []
+    return [Case(sample, layouts) for layouts in dict.fromkeys(found)]
+
+
+class _Lister:
+    def __init__(self, sample: Sample, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.sample, self.mesh, self.rng = sample, mesh, rng
+        self.turns = itertools.count(int(rng.integers(60)))
+        self.kinds = [_kinds(arg.dtype) for arg in sample.operands]
+        self.nothing: Move = (None,) * len(sample.terms)
+
+    def together(self, factor: str) -> Move:
+        return tuple(t.index(factor) if factor in t else None for t in self.sample.terms)
+
+    def alone(self, i: int, placement: int | str) -> Move:
+        return (*self.nothing[:i], placement, *self.nothing[i + 1 :])
+
+    def all_pending(self, first: int, step: int = 0) -> Move:
+        kinds = (REDUCTIONS[(first + i * step) % 4] for i in range(len(self.kinds)))
+        return tuple(k if k in allowed else None for k, allowed in zip(kinds, self.kinds))
+
+    def patterns(self, factor: str, axes: Sequence[str]) -> list[tuple[int, ...]]:
+        length = self.sample.lengths[factor]
+        return list(size_patterns(length, shard_count(self.mesh, axes)).values())
+
+    def lay(self, *moves: Move, fixed: Mapping[str, Any] = {}, flip: bool = False) -> Any:
+        """The layouts of a move for each mesh axis. Sizes that are not ``fixed`` take turns.
+
+        A name in place of sizes makes them run-time data. ``flip`` makes the last axis major.
+        """
+        turn, layouts = next(self.turns), []
+        for term, placements in zip(self.sample.terms, zip(*moves)):
+            placed = list(zip(self.mesh.axis_names, placements))[:: -1 if flip else 1]
+            partitions: list[Partition | None] = [None] * len(term)
+            for dim, factor in enumerate(term):
+                if axes := tuple(axis for axis, placement in placed if placement == dim):
+                    options = self.patterns(factor, axes)
+                    # Even sizes have no padding, and so find the least.
+                    options = [s for s in options if len(set(s)) > 1] or options
+                    sizes = fixed.get(factor, options[turn % len(options)])
+                    partitions[dim] = self.partition(factor, axes, sizes)
+            kinds = {axis: kind for axis, kind in placed if isinstance(kind, str)}
+            layouts.append(Layout(self.mesh, partitions, kinds))
+        return tuple(layouts)
+
+    def partition(self, factor: str, axes: Sequence[str], sizes: Any) -> Partition:
+        if not isinstance(sizes, str):
+            return Partition(axes, sizes)
+        shards = shard_count(self.mesh, axes)
+        return Partition.dynamic(axes, shards, sizes, self.sample.lengths[factor])
+
+    def holders(self, factor: str) -> list[int]:
+        return [i for i, term in enumerate(self.sample.terms) if factor in term]
+
+    def one_axis(self) -> Iterator[Any]:
+        sample, axes = self.sample, self.mesh.axis_names
+        for factor in sample.focused if sample.effort == VARIANT else sample.factors:
+            move, options = self.together(factor), self.patterns(factor, axes)
+            if factor not in sample.focused:
+                yield self.lay(move)
+            elif sample.effort == VARIANT:
+                yield from (self.lay(move) for _ in range(3))
+            else:
+                yield from (self.lay(move, fixed={factor: sizes}) for sizes in options)
+            if factor in sample.focused:
+                yield self.lay(move, fixed={factor: factor})
+            for odd in self.holders(factor)[1:]:
+                named = [(factor, "other")] * (factor in sample.focused and not sample.lenient)
+                for sizes, other in [(options[0], options[-1]), *named]:
+                    if sizes != other:
+                        layouts = list(self.lay(move, fixed={factor: sizes}))
+                        layouts[odd] = self.lay(move, fixed={factor: other})[odd]
+                        yield tuple(layouts)
+        if sample.effort == VARIANT:
+            return
+        yield self.lay(self.nothing)
+        for first in range(4):
+            yield self.lay(self.all_pending(first))
+        if sample.effort == COVER:
+            for factor in sample.focused:
+                for i in self.holders(factor) if len(self.holders(factor)) > 1 else ():
+                    yield self.lay(self.alone(i, sample.terms[i].index(factor)))
+            for i, kinds in enumerate(self.kinds if len(self.kinds) > 1 else ()):
+                yield self.lay(self.alone(i, kinds[next(self.turns) % len(kinds)]))
+        else:
+            yield from map(self.lay, self.combinations())
+
+    def combinations(self) -> list[Move]:
+        """Each placement of each operand alone, then all combinations or as many as are allowed."""
+        options = [[*range(len(t)), *kinds] for t, kinds in zip(self.sample.terms, self.kinds)]
+        moves = [self.alone(i, placement) for i, own in enumerate(options) for placement in own]
+        every = itertools.product(*([None, *own] for own in options))
+        joint = [move for move in every if sum(p is not None for p in move) > 1]
+        return moves + [joint[i] for i in self.rng.permutation(len(joint))[:_MOST_COMBINATIONS]]
+
+    def several_axes(self) -> Iterator[Any]:
+        sample, count, turn = self.sample, len(self.mesh.axis_names), next(self.turns)
+        pending = [self.all_pending(turn + i * (1 + turn // 4 % 3)) for i in range(count)]
+        if not sample.factors:
+            yield from [self.lay(*pending), self.lay(*[pending[0]] * count)][: sample.effort + 1]
+            return
+        factor = sample.focused[turn % len(sample.focused)]
+        rest = [f for f in dict.fromkeys(sample.focused + sample.factors) if f != factor]
+        if len(sample.focused) == 1:
+            rest = rest[turn % max(len(rest), 1) :] + rest
+        main = self.together(factor)
+        other = self.together(rest[0]) if rest else pending[1]
+        run_time = {} if sample.is_static(factor) else {factor: factor}
+        if count == 3:
+            yield self.lay(main, other, main, flip=turn % 2 == 0)
+            if sample.effort == PRODUCT:
+                yield self.lay(other, pending[0], main)
+            return
+        if sample.effort == VARIANT:
+            yield self.lay(main, other)
+            return
+        yield self.lay(main, main, fixed=run_time, flip=turn % 2 == 0)
+        yield self.lay(main, pending[0])
+        if sample.effort == PRODUCT:
+            yield self.lay(other, main)
+            yield self.lay(*pending)
+        holders = self.holders(factor)
+        if len(holders) > 1 and math.prod(self.mesh.axis_sizes) > 1:
+            yield self.lay(*(self.alone(i, sample.terms[i].index(factor)) for i in holders[:2]))
+
+
+def _kinds(dtype: Any) -> Sequence[str]:
+    """The pending reductions that make sense for a dtype."""
+    if dtype == np.bool_:
+        return ("max", "min")
+    if jnp.issubdtype(dtype, np.complexfloating):
+        return ("sum", "mean")
+    return REDUCTIONS if jnp.issubdtype(dtype, np.floating) else ("sum", "max", "min")

@@ -1,0 +1,115 @@
+"""Samples of calls, loops, branches, and of the primitives that state a layout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import xla_metadata
+from jax.sharding import PartitionSpec
+
+from jshard import compat
+from jshard.array.relayout import align, reshard, unshard
+from jshard.validation.alignment import validate_aligned_sharding
+from jshard.validation.sample import BOOL, FLOAT, VARIANT, Sample, integers, primitives
+
+
+def _centered(x: jax.Array) -> jax.Array:
+    """A body that would be wrong on each shard alone."""
+    return x - x.sum(0, keepdims=True) / 4
+
+
+def _called(op: str, fn: Any, **options: Any) -> Sample:
+    return Sample(op, fn, effort=VARIANT, **options)
+
+
+def _through(op: str) -> Sample:
+    """For a call primitive that JAX uses only inside."""
+
+    def call(x: jax.Array) -> Any:
+        return compat.bind_call(primitives()[op], jax.make_jaxpr(_centered)(x), x)
+
+    return _called(op, call, grad=False)
+
+
+# Their derivatives are not those of their bodies, so a rule that drops them is found out.
+_with_jvp = jax.custom_jvp(_centered)
+_with_jvp.defjvps(lambda tangent, _, x: tangent * x)
+_with_vjp = jax.custom_vjp(_centered)
+_with_vjp.defvjp(lambda x: (_centered(x), x), lambda x, cotangent: (cotangent * x,))
+_with_vmap = jax.custom_batching.custom_vmap(_centered)
+_with_vmap.def_vmap(lambda _, batched, x: (jax.vmap(_centered)(x), batched[0]))
+
+
+def _solve(diagonal: jax.Array) -> jax.Array:
+    scale = diagonal**2 + 1
+    solve = lambda _, b: b / scale
+    return lax.custom_linear_solve(lambda x: x * scale, diagonal, solve, symmetric=True)
+
+
+def _scan(carry: jax.Array, xs: jax.Array) -> Any:
+    return lax.scan(lambda c, x: (_centered(c) + x, c * x), carry, xs)
+
+
+def _while(x: jax.Array) -> jax.Array:
+    return lax.while_loop(lambda x: abs(x).sum() > 1, lambda x: x / 2, x)
+
+
+def _on_mesh(fn: Any) -> Any:
+    """``fn`` with a spec that splits nothing, where there is a mesh."""
+
+    def state(x: jax.Array) -> jax.Array:
+        axes = jax.sharding.get_abstract_mesh().axis_names
+        return fn(x, PartitionSpec()) if axes else x
+
+    return state
+
+
+def _checked(a: jax.Array, b: jax.Array) -> Any:
+    validate_aligned_sharding(a, b)
+    return a, b
+
+
+SAMPLES = [
+    Sample("jit", jax.jit(lambda x: -x)),
+    _called("jit", jax.jit(_centered), label="reducing"),
+    *map(_through, ["call", "closed_call", "eval_jaxpr"]),
+    _called(
+        "xla_metadata_call",
+        lambda x: xla_metadata.xla_metadata_call(_centered, tag="x")(x),
+        grad=False,
+    ),
+    _called("composite", lax.composite(_centered, "jshard.centered"), grad=False),
+    _called("custom_jvp_call", _with_jvp),
+    _called("custom_vjp_call", _with_vjp),
+    _called("custom_vmap_call", _with_vmap, grad=False),
+    _called("custom_linear_solve", _solve),
+    _called("remat2", jax.checkpoint(lambda x: jnp.sin(_centered(x)))),
+    Sample("cond", lambda p, x: lax.cond(p, _centered, jnp.negative, x), ", rows", [BOOL, FLOAT]),
+    Sample(
+        "cond",
+        lambda i, *xs: lax.switch(i, [lambda a, b: a, lambda a, b: b, lax.mul], *xs),
+        ", rows, rows",
+        [integers(0, 3), FLOAT, FLOAT],
+        effort=VARIANT,
+    ),
+    Sample("scan", _scan, "rows, scanned rows", static="scanned"),
+    Sample("while", _while, "rows", grad=False),
+    _called("while", jax.vmap(_while), label="batched", grad=False),
+    Sample("optimization_barrier", lambda *xs: lax.optimization_barrier(xs), "rows, columns"),
+    Sample("device_put", jax.device_put, "rows"),
+    Sample("sharding_constraint", _on_mesh(lax.with_sharding_constraint), "rows", auto=True),
+    Sample("reshard", _on_mesh(jax.sharding.reshard), "rows", auto=False),
+    Sample("jshard_state jshard_follow", reshard, label="reshard"),
+    Sample(
+        "jshard_state",
+        align,
+        "rows, rows",
+        label="align",
+        lenient=True,
+        gathers=True,
+        effort=VARIANT,
+    ),
+    _called("jshard_state", unshard, label="unshard", gathers=True, static="rows"),
+    Sample("jshard_check", _checked, "rows, rows"),
+]

@@ -1,0 +1,66 @@
+"""Samples for the rules that users register."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.rules.claim import Call, Claim
+from jshard.rules.custom import CLAIMS
+from jshard.validation.sample import BOOL, PRODUCT, Arg, Sample, floats, given, integers
+
+
+def samples() -> list[Sample]:
+    """Those of every registered rule."""
+    return [_sample(c, i, call) for c in CLAIMS.values() for i, call in enumerate(c.samples)]
+
+
+def _sample(claim: Claim, number: int, call: Call) -> Sample:
+    shapes = [x.shape for x in call.args]
+    terms, _ = claim.names(shapes, None, call.params)
+    lengths, whole, dims = {}, set(), []
+    for term, shape in zip(terms, shapes):
+        names = []
+        for factor, length in zip(term, shape):
+            private = length == 1 or factor.isdigit() or term.count(factor) > 1
+            names.append(str(length) if private else factor)
+            lengths |= {} if private else {factor: length}
+            whole |= {factor} if claim.needs_whole(factor, terms) else set()
+        dims.append(" ".join(names))
+    fn = functools.partial(claim.primitive.bind, **call.params)
+    return Sample(
+        claim.primitive.name,
+        fn,
+        ", ".join(dims),
+        [*map(_arg, call.args)],
+        f"sample {number}",
+        focus=" ".join(lengths),
+        lengths=lengths,
+        static=" ".join(whole),
+        effort=PRODUCT,
+        grad=_is_differentiable(fn, call),
+    )
+
+
+def _arg(x: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> Arg:
+    if not isinstance(x, jax.ShapeDtypeStruct):
+        return given(x)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if jnp.issubdtype(dtype, np.inexact):
+        return floats(dtype=dtype)
+    return BOOL if dtype == np.bool_ else integers(0, 4, dtype)
+
+
+def _is_differentiable(fn: functools.partial[jax.Array], call: Call) -> bool:
+    """Whether JAX has the rules for it. Any other error is left for the sweep to report."""
+
+    def gradient(*args: jax.Array) -> object:
+        out, pullback = jax.vjp(fn, *args)
+        return pullback(out)
+
+    try:
+        jax.eval_shape(gradient, *call.args)
+    except Exception as error:
+        return not isinstance(error, NotImplementedError)
+    return True

@@ -1,0 +1,67 @@
+"""Samples of gathers and scatters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard import ops
+from jshard.validation.sample import FLOAT, PRODUCT, VARIANT, Sample, floats, indices
+
+_ROWS, _ANY = indices("table"), indices("table", beyond=3)
+_SCATTER = "table columns, points, points columns"
+_POINTS = {"points": 7}
+
+
+def _gather(fn: Any, label: str, dims: str = "table columns, points", **options: Any) -> Sample:
+    options = {"args": [FLOAT, _ANY], "effort": VARIANT, "focus": "table points", **options}
+    return Sample("gather", fn, dims, label=label, lengths=_POINTS, **options)
+
+
+def _scatter(op: str, fn: Any, label: str = "", **options: Any) -> Sample:
+    options = {"args": [FLOAT, _ANY, FLOAT], **options}
+    return Sample(op, fn, _SCATTER, label=label, lengths=_POINTS, **options)
+
+
+def _at(method: str) -> Any:
+    return lambda x, i, updates: getattr(x.at[i], method)(updates)
+
+
+SAMPLES = [
+    _gather(ops.take, "take", effort=PRODUCT),
+    _gather(lambda x, i: jnp.take(x, i, 0, fill_value=7), "filled", focus="table"),
+    _gather(
+        lambda x, i: jnp.take_along_axis(x, i, 0),
+        "batched",
+        "table columns, points columns",
+        args=[FLOAT, _ROWS],
+        focus="table columns",
+    ),
+    _gather(lambda x, i: x[i, i % 3], "two dims", focus="table"),
+    _gather(
+        lambda x: x[np.array([6, 0, 3, 3])], "known", "table columns", args=FLOAT, focus="table"
+    ),
+    _scatter("scatter", ops.scatter_update, "scatter_update", focus="table points", effort=PRODUCT),
+    _scatter("scatter-add", ops.scatter_add, "scatter_add", focus="table points"),
+    _scatter("scatter-max", ops.scatter_max, "scatter_max"),
+    _scatter("scatter-min", ops.scatter_min, "scatter_min", grad=False),
+    _scatter("scatter-sub", _at("subtract"), grad=False),
+    _scatter("scatter-mul", _at("multiply"), args=[FLOAT, _ANY, floats(-1.5, 1.5)], grad=False),
+    Sample(
+        "scatter-add",
+        lambda x, i: jax.ops.segment_sum(x, i, 4),
+        "points columns, points",
+        [FLOAT, indices("columns", 1)],
+        "segment_sum",
+        effort=VARIANT,
+    ),
+    Sample(
+        "scatter",
+        lambda x, y: x.at[2:5].set(y),
+        "table columns, 3 columns",
+        label="known",
+        static="table",
+        effort=VARIANT,
+    ),
+]

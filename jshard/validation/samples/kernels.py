@@ -1,0 +1,95 @@
+"""Samples of the kernels in `jshard.ops`."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jshard import ops
+from jshard.validation.sample import COVER, FLOAT, PRODUCT, VARIANT, Sample, booleans
+
+_QKV = "batch queries heads depth, batch keys heads depth, batch keys heads depth"
+_SMALL = {"batch": 2, "heads": 2, "depth": 2}
+
+
+def _tangent(fn: Any) -> Any:
+    return lambda *args: jax.jvp(fn, args, args[::-1])[1]
+
+
+def _attention(op: str, fn: Any, label: str, dims: str = _QKV, **options: Any) -> Sample:
+    options = {"effort": VARIANT, "focus": "keys", "lengths": _SMALL | {"queries": 5}, **options}
+    return Sample(op, fn, dims, label=label, static="depth", **options)
+
+
+def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sample:
+    options = {
+        "effort": VARIANT,
+        "focus": "grid",
+        "lengths": _SMALL | {"grid_too": 5, "third": 3},
+        **options,
+    }
+    dims = ", ".join([f"batch {grid} heads depth"] * 3)
+    return Sample(op, fn, dims, label=label, static=f"{grid} depth", **options)
+
+
+_SELF = ", ".join(["batch keys heads depth"] * 3)
+_NA1D = functools.partial(ops.na1d, kernel_size=3)
+_CLOUDS = "points coordinates, queries coordinates"
+
+SAMPLES = [
+    _attention("jshard_attention jshard_attention_backward", ops.attention, "", effort=COVER),
+    _attention(
+        "jshard_attention", functools.partial(ops.attention, is_causal=True), "causal", _SELF
+    ),
+    _attention(
+        "jshard_attention",
+        ops.attention,
+        "bias and mask",
+        f"{_QKV}, 1 heads queries keys, batch 1 1 keys",
+        args=[FLOAT] * 4 + [booleans(0.7)],
+    ),
+    _attention("jshard_attention_tangent", _tangent(ops.attention), "", _SELF, grad=False),
+    _neighborhood(
+        "jshard_neighborhood jshard_neighborhood_backward", _NA1D, "na1d", "grid", effort=COVER
+    ),
+    _neighborhood(
+        "jshard_neighborhood",
+        functools.partial(ops.na2d, kernel_size=(3, 2), dilation=(2, 1), stride=(1, 2)),
+        "na2d",
+        "grid grid_too",
+    ),
+    _neighborhood(
+        "jshard_neighborhood",
+        functools.partial(
+            ops.na3d,
+            kernel_size=(5, 3, 2),
+            periodic=(True, False, False),
+            is_causal=(False, True, False),
+        ),
+        "na3d",
+        "grid grid_too third",
+        grad=False,
+    ),
+    _neighborhood("jshard_neighborhood_tangent", _tangent(_NA1D), "", "grid", grad=False),
+    Sample(
+        "jshard_search", functools.partial(ops.knn, k=3), _CLOUDS, label="knn", static="coordinates"
+    ),
+    Sample(
+        "jshard_search",
+        lambda *xs: ops.radius_search(*xs, 2.0, 4),
+        _CLOUDS,
+        label="radius_search",
+        focus="points queries",
+        static="coordinates",
+        effort=VARIANT,
+        grad=False,
+    ),
+    Sample(
+        "jshard_cross",
+        ops.cross,
+        "rows components, rows components",
+        static="components",
+        effort=PRODUCT,
+    ),
+    Sample("jshard_cross", ops.cross, "rows columns 3, 1 3", label="broadcast", effort=VARIANT),
+]

@@ -1,0 +1,110 @@
+"""Samples of the operations that need some dims whole: sorts, FFTs and linear algebra."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.lax import linalg
+
+from jshard.validation.sample import COMPLEX, FLOAT, INT, VARIANT, Arg, Sample, floats, primitives
+
+
+def _matrices(shape: Callable[[np.ndarray], np.ndarray]) -> Arg:
+    """Matrices with a heavy diagonal of distinct entries, which are well conditioned."""
+
+    def draw(rng: Any, size: Any, lengths: Any) -> np.ndarray:
+        heavy = np.eye(*size[-2:]) * 3 * (np.arange(size[-1]) + 2)
+        return shape(FLOAT.draw(rng, size, lengths) / 2 + heavy)
+
+    return Arg(np.float32, draw)
+
+
+_GENERAL, _SYMMETRIC = _matrices(np.asarray), _matrices(lambda a: a + a.mT)
+_BATCH = "batch matrix_rows matrix_columns"
+
+
+def _linear(op: str, fn: Any, args: Any = _GENERAL, dims: str = _BATCH, **options: Any) -> Sample:
+    lengths = {"matrix_rows": 3, "matrix_columns": 3}
+    static = "matrix_rows matrix_columns"
+    return Sample(op, fn, dims, args, lengths=lengths, static=static, **{"grad": False, **options})
+
+
+def _fft(fn: Any, label: str, dims: str, arg: Arg, **options: Any) -> Sample:
+    static = "transformed transformed_too"
+    return Sample("fft", fn, dims, arg, label, focus="transformed", static=static, **options)
+
+
+SAMPLES = [
+    Sample("sort", lambda x: lax.sort(x, 0), "sorted kept", lengths={"kept": 9}, static="sorted"),
+    Sample(
+        "sort",
+        lambda k, x: lax.sort((k, x), 0),
+        "sorted, sorted",
+        [INT, FLOAT],
+        static="*",
+        effort=VARIANT,
+    ),
+    Sample(
+        "approx_top_k",
+        lambda x: lax.approx_max_k(x, 2),
+        "kept searched",
+        lengths={"searched": 5},
+        static="searched",
+        grad=False,
+    ),
+    _fft(jnp.fft.fft, "", "kept transformed", COMPLEX, lengths={"kept": 9}),
+    _fft(
+        jnp.fft.rfft2,
+        "real",
+        "transformed_too transformed",
+        FLOAT,
+        lengths={"transformed_too": 9},
+        effort=VARIANT,
+    ),
+    _fft(
+        lambda x: jnp.fft.irfft(x, 13),
+        "inverse",
+        "kept transformed",
+        COMPLEX,
+        lengths={"kept": 9, "transformed": 7},
+        effort=VARIANT,
+    ),
+    _linear(
+        "cholesky", lambda a: linalg.cholesky(a, symmetrize_input=False), _SYMMETRIC, grad=True
+    ),
+    _linear("eig", lambda a: linalg.eig(a, compute_left_eigenvectors=False)),
+    _linear("eigh", lambda a: linalg.eigh(a, symmetrize_input=False), _SYMMETRIC),
+    _linear(
+        "geqp3",
+        lambda a: primitives()["geqp3"].bind(a, jnp.zeros_like(a[:, 0], np.int32), use_magma=None),
+    ),
+    _linear("geqrf", lambda a: jnp.linalg.qr(a, "raw")),
+    _linear("hessenberg", linalg.hessenberg),
+    _linear("householder_product", linalg.householder_product, floats(-1, 1), f"{_BATCH}, batch 2"),
+    _linear("lu", linalg.lu),
+    _linear("qr", linalg.qr),
+    _linear("schur", linalg.schur),
+    _linear("svd", linalg.svd),
+    _linear("tridiagonal", linalg.tridiagonal, _SYMMETRIC),
+    _linear(
+        "lu_pivots_to_permutation",
+        lambda p: linalg.lu_pivots_to_permutation(p, 3),
+        Arg(np.int32, lambda rng, shape, _: rng.integers(0, 3, shape)),
+        "batch matrix_rows",
+    ),
+    _linear(
+        "triangular_solve",
+        lambda a, b: linalg.triangular_solve(a, b, left_side=True),
+        [_GENERAL, FLOAT],
+        f"{_BATCH}, batch 3 sides",
+        grad=True,
+    ),
+    _linear(
+        "tridiagonal_solve",
+        lambda side, middle, b: linalg.tridiagonal_solve(side, middle, side, b),
+        [FLOAT, floats(5, 8), FLOAT],
+        "batch 3, batch 3, batch 3 sides",
+    ),
+]
