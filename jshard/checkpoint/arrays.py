@@ -74,7 +74,8 @@ def _on_whole_chunks(x: ShardArray, chunk: Sequence[int]) -> ShardArray:
     for dim, p in layout.sharded.items():
         if any(offset % chunk[dim] for offset in p.offsets if offset < p.length):
             rows = -(-p.length // (p.shards * chunk[dim])) * chunk[dim]
-            moved[dim] = Partition(p.axes, np.clip(p.length - rows * np.arange(p.shards), 0, rows))
+            sizes = [min(max(p.length - rows * i, 0), rows) for i in range(p.shards)]
+            moved[dim] = Partition(p.axes, sizes)
     return reshard(x, layout.with_partitions(moved)) if moved else x
 
 

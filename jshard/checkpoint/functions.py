@@ -97,7 +97,7 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     numbers = _match(
         [tuple(r["path"]) for r in records], [structure.key_names(k) for k, _ in given]
     )
-    return treedef.unflatten(read(n, target) for n, (_, target) in zip(numbers, given))
+    return jax.tree.unflatten(treedef, [read(n, leaf) for n, (_, leaf) in zip(numbers, given)])
 
 
 def _match(saved: list[tuple[str, ...]], wanted: list[tuple[str, ...]]) -> list[int]:

@@ -47,7 +47,7 @@ def take_apart(x: Any) -> tuple[Record, Any]:
     else:
         raise TypeError(f"An array of {x.dtype} does not hold numbers.")
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        record["key"] = str(jax.random.key_impl(padded))
+        record["key"] = str(jax.random.key_impl(getattr(x, "padded", x)))
         x = _with_rank(jax.random.key_data, x, 1)
     return record | {"stored_shape": list(x.shape), "dtype": x.dtype.name}, x
 
@@ -67,6 +67,7 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     lossy = jax.dtypes.canonicalize_dtype(stored.dtype) != stored.dtype
     if lossy and where is not np and record["kind"] in ("jax", "sharded"):
         raise ValueError(f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64.")
+    x: Any
     if isinstance(where, Layout):
         x = _routed(_sharded(record, stored, where, like), record.get("route"), like)
     elif where is np:

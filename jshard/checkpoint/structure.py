@@ -12,7 +12,8 @@ from jax.tree_util import PyTreeDef
 
 from jshard.array.dispatch import is_sharded
 
-_SEQUENCES = {"tuple": tuple, "list": list}
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list}
+_PARSERS: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 _LEAF = jax.tree.structure(0)
 
 
@@ -44,7 +45,7 @@ def from_json(data: Any) -> Any:
     if kind == "dict":
         return {from_json(k): from_json(v) for k, v in content}
     if kind != "class":
-        return {"float": float, "complex": complex, "bytes": bytes.fromhex}[kind](content)
+        return _PARSERS[kind](content)
     found: Any = sys.modules[content[0]]
     for name in content[1].split("."):
         found = getattr(found, "__dict__", {})[name]
@@ -64,6 +65,7 @@ def describe(tree: Any) -> Any:
         return None
     if is_sharded(tree) or jax.tree_util.all_leaves([tree]):
         return "leaf"
+    treedef: Any
     children, treedef = jax.tree.flatten_with_path(tree, lambda x: x is not tree)
     try:
         node = to_json(treedef.node_data())

@@ -4,6 +4,7 @@ A graph partitioner splits the mesh into uneven shards. The model is ordinary fl
 indexing and `segment_sum`; only `shard_graph` and the decorator of `train_step` know of jshard.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -157,7 +158,8 @@ def run(mesh: Mesh, wall_nodes: int, steps: int, output: str, **sizes: int) -> f
     model, optimizer = new_model(mesh, steps, **sizes)
     losses = common.train(lambda _: train_step(model, optimizer, graph), range(steps))
     plain_step, plain = nnx.jit(update), new_model(None, steps, **sizes)
-    common.print_difference(losses, [plain_step(*plain, whole) for _ in losses[:_COMPARED_STEPS]])
+    expected = [float(plain_step(*plain, whole)) for _ in losses[:_COMPARED_STEPS]]
+    common.print_difference(losses, expected)
 
     cells = make_mesh(wall_nodes + 2)
     graph, node_order = shard_graph(make_graph(cells), mesh)
@@ -186,4 +188,9 @@ if __name__ == "__main__":
     flags.DEFINE_integer("steps", STEPS, "Training steps.", lower_bound=1)
     flags.DEFINE_integer("wall_nodes", WALL_NODES, "Mesh nodes round the wing.", lower_bound=8)
     flags.DEFINE_string("output", "airflow.png", "Where to save the picture.")
+    flags.register_validator(
+        "output",
+        lambda path: Path(path).parent.is_dir() and not Path(path).is_dir(),
+        "Name a file in a folder that exists.",
+    )
     app.run(main)

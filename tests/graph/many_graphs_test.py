@@ -7,7 +7,7 @@ from absl.testing import absltest
 
 import jshard
 from jshard.testing import poison
-from tests.support import assert_close, moved, normal, on
+from tests.support import assert_close, compilations, moved, normal, on
 
 NODES, EDGES, WIDTH, RATE = 12, 48, 4, 0.1
 
@@ -72,21 +72,19 @@ class ManyGraphsTest(absltest.TestCase):
     def test_thirty_graphs_one_compilation(self):
         shapes = {"encode": (3, WIDTH), "message": (WIDTH, WIDTH), "decode": (WIDTH, 1)}
         w = {name: jnp.asarray(normal(*shape) / 2) for name, shape in shapes.items()}
-        samples = [sample(count) for count in range(2, 32)]
-        self.assertGreater(sum(0 in sharded[0].sizes(0) for _, sharded in samples), 9)
-        jitted, compilations = jshard.jit(step, on_gather="raise"), []
-
-        def count(event, seconds, fun_name="", **_):
-            if event.endswith("backend_compile_duration") and "step" in fun_name:
-                compilations.append(fun_name)
-
-        jax.monitoring.register_event_duration_secs_listener(count)
-        self.addCleanup(jax.monitoring.unregister_event_duration_listener, count)
-        for whole, sharded in samples:
-            expected = reference_step(w, *whole)
-            w, value = jitted(w, *sharded)
+        jitted, compiled, with_empty_shards = jshard.jit(step, on_gather="raise"), [], 0
+        for count in range(2, 32):
+            with compilations() as programs:
+                whole, sharded = sample(count)
+                expected = reference_step(w, *whole)
+                w, value = jitted(w, *sharded)
             assert_close((w, value), expected)
-        self.assertLen(compilations, 1)
+            compiled.append(programs)
+            with_empty_shards += 0 in sharded[0].sizes(0)
+        self.assertEqual(compiled[0].count("jit(step)"), 1)
+        # Sharding and routing the later graphs compiles nothing either.
+        self.assertEqual(compiled[1:], [[]] * 29)
+        self.assertGreater(with_empty_shards, 9)
         assert_close(jitted(w, *sharded), jax.jit(step)(jax.device_get(w), *whole))
         self.assertNotIn("all-gather", moved(jitted.lower(w, *sharded).compile()))
 

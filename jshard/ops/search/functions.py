@@ -62,7 +62,8 @@ def _radius_search(points: Any, queries: Any, radius: jax.Array, k: int) -> tupl
 
 @functools.partial(jax.jit, static_argnames="k")
 def _search(points: jax.Array, queries: jax.Array, radius: Any, k: int) -> tuple[Any, Any]:
-    dtype = jnp.result_type(points, queries, float)
+    dtype = jnp.result_type(points, queries)
+    dtype = dtype if jnp.issubdtype(dtype, np.floating) else jnp.result_type(float)
     wide = dtype if dtype.itemsize >= 4 else np.float32
     find = functools.partial(nearest, k=k)
     for _ in points.shape[:-2]:
