@@ -1,4 +1,4 @@
-"""Gather plus ``segment_sum`` through a route, against XLA's own partitioning; and planning time."""
+"""Gather plus ``segment_sum`` through a route, against XLA's partitioning; and planning time."""
 
 import time
 from typing import Any

@@ -59,16 +59,18 @@ class Plan:
         ]
         return lax.concatenate([block, *ghosts], dim) if ghosts else block
 
-    def returned(self, tree: Any, dim: int, table: jax.Array) -> Iterator[tuple[jax.Array, Any]]:
+    def returned(self, tree: Any, dim: int, table: jax.Array) -> list[tuple[jax.Array, Any]]:
         """Inside `on_shards`: sends the ghost rows of extended blocks back to their owners.
 
-        Yields, for each round, distinct rows of this shard and what came back for them. A row
+        Returns, for each round, distinct rows of this shard and what came back for them. A row
         past the capacity stands for none.
         """
+        found = []
         for r, lo, hi in self._spans():
             first, last = self.into.capacity + lo, self.into.capacity + hi
             part = jax.tree.map(lambda x, a=first, b=last: lax.slice_in_dim(x, a, b, 1, dim), tree)
-            yield table[lo:hi], permute(part, self.axes, [pair[::-1] for pair in r.pairs])
+            found.append((table[lo:hi], permute(part, self.axes, [p[::-1] for p in r.pairs])))
+        return found
 
 
 @jax.tree_util.register_dataclass

@@ -58,6 +58,11 @@ def route(
         alone = len(numbers) == mesh.size
         return x if alone else multihost_utils.process_allgather(x).max(0)
 
+    if merge(np.array(any((i != i.astype(np.int32)).any() for i in pieces.values()))):
+        raise ValueError(
+            f"Some of the indices {indices} do not fit int32, to which JAX narrows them. Mark an "
+            "index that names no row with the length of the dim."
+        )
     tables = tabulate(
         today if today.length else _one_row(today),
         {a: mesh.shape[a] for a in layout.axes},

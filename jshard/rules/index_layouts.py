@@ -56,7 +56,7 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
     """
     operands = [x, indices] if updates is None else [x, indices, updates]
     described = [
-        Operand(f"the {role} {y.label or ''}".rstrip(), y.shape, y.layout, names)
+        Operand(f"the {role}" + (f" ({y.label})" if y.label else ""), y.shape, y.layout, names)
         for role, y, names in zip(("operand", "indices", "updates"), operands, _factors(access))
     ]
     site = op.site.renamed({"scatter": "scatter_update"}.get(op.name, op.name.replace("-", "_")))
@@ -71,16 +71,27 @@ def place(op: Op, access: Access, x: Value, indices: Value, updates: Value | Non
             if v in windows and d not in x.layout.sharded and d not in x.born:
                 wanted.pop(v, None)
     own = [v for i, v in enumerate(access.index_dims) if i in indices.layout.sharded]
-    ranked = [*rows, *own, *free, *windows] if can_take else [*windows, *rows, *own, *free]
+    ranked = [*rows, *free, *windows] if can_take else [*windows, *rows, *free]
     ranked = [f for f in dict.fromkeys([*access.batch.values(), *ranked]) if f in wanted]
     split: Split = {}
-    for factor in sorted(ranked, key=lambda f: not wanted[f].is_dynamic):
-        if _fits(access, split, factor, wanted[factor]):
-            split[factor] = wanted[factor]
-    for takers, givers in ((rows, operands[:1]), (free, operands[1:])):
-        for giver in givers:
-            for given in giver.layout.sharded.values():
-                _hand_over(split, given, takers, [*takers, *access.tied.values()], x.layout.mesh)
+
+    def accept(factors: Sequence[Any]) -> None:
+        for factor in factors:
+            if factor not in split and _fits(access, split, factor, wanted[factor]):
+                split[factor] = wanted[factor]
+
+    def rehome(giver: Value, takers: Mapping[Any, Any]) -> None:
+        for given in giver.layout.sharded.values():
+            _hand_over(split, given, takers, [*takers, *access.tied.values()], x.layout.mesh)
+
+    accept([f for f in ranked if wanted[f].is_dynamic])
+    # The indices have no window dim to take their mesh axes, so they are placed before those.
+    accept([f for f in ranked if f in (*access.batch.values(), *own)])
+    rehome(indices, {v: n for v, n in free.items() if v in access.index_dims})
+    accept(ranked)
+    rehome(x, rows)
+    if updates is not None:
+        rehome(updates, free)
     return split
 
 

@@ -174,7 +174,7 @@ def _has_keys(x: Value) -> bool:
 
 
 def _on_words(op: Op, access: Access, *operands: Value) -> list[Value]:
-    """PRNG keys take no arithmetic, so they are indexed as their words, with one more full window."""
+    """PRNG keys take no arithmetic, so their words are indexed, with one more full window."""
     windows, *rest = numbers = op.params["dimension_numbers"]
     changes = {"dimension_numbers": type(numbers)((*windows, len(access.values)), *rest)}
 
@@ -226,7 +226,7 @@ def _way(
     (dim,), trail = dims, routes.trail_of(indices)
     if known and not trail:
         trail = known.trail(split, dim)
-    if not trail or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
+    if not trail or trail.void or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
         return None
     # The slots hold only on the devices that the route was planned for.
     planned, placed = trail.slots.layout.sharded, [*map(split.get, access.index_dims), None]

@@ -25,6 +25,7 @@ class Trail(NamedTuple):
 
     ``form`` is "index" for ``i``; "negative", "shifted" and "wrapped" for ``i < 0``, ``i + length``
     and the choice between them that JAX makes; or "column" once it is a ``column`` of several.
+    The slots are ``void`` if that length was not the route's own.
     """
 
     plan: Plan
@@ -32,6 +33,7 @@ class Trail(NamedTuple):
     table: Value
     form: str = "index"
     column: int = 0
+    void: bool = False
 
 
 class _Length(NamedTuple):
@@ -80,14 +82,17 @@ def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list
         typed = dataclasses.replace(op, avals=[aval.update(dtype=np.int32) for aval in op.avals])
         moved = RULES[op.name].fn(typed, trail.slots)
         return [trail._replace(slots=y) if _stays(op, trail.slots, y) else None for y in moved]
+    # Some versions of JAX saturate unsigned indices before they narrow them.
+    if op.name == "min" and forms == ["index", None]:
+        return [trail] if _equals(op, operands[1], np.iinfo(np.int32).max) else []
     if op.name == "lt" and forms == ["index", None] and _equals(op, operands[1], 0):
         return [trail._replace(form="negative")]
     if op.name == "add" and forms == ["index", None]:
         wraps = _equals(op, operands[1], length_of(trail.plan.into))
-        return [trail._replace(form="shifted")] if wraps else []
+        return [trail._replace(form="shifted", void=not wraps)]
     if op.name == "select_n" and forms == ["negative", "index", "shifted"]:
         same = all(other and other.slots is trail.slots for other in trails)
-        return [trail._replace(form="wrapped")] if same else []
+        return [trails[2]._replace(form="wrapped")] if same and trails[2] else []
     return []
 
 
@@ -96,8 +101,9 @@ def _joins_columns(op: Op) -> bool:
 
 
 def _is_exact(x: Value, result: Value) -> bool:
-    """Whether a conversion keeps every index."""
-    return result.dtype.kind in "iu" and np.can_cast(x.dtype, result.dtype)
+    """Whether a conversion keeps every index. Those of a route all fit int32."""
+    wide = np.can_cast(x.dtype, result.dtype) or np.can_cast(np.int32, result.dtype)
+    return result.dtype.kind in "iu" and wide
 
 
 def _equals(op: Op, x: Value, number: Any) -> bool:

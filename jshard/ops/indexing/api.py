@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jshard.array.dispatch import accepts_shard_arrays
 
@@ -24,7 +27,8 @@ def take(table: Any, indices: Any) -> Any:
     [160.0, 0.0, 70.0, 150.0]
     """
     table, indices = _checked("take", table, indices)
-    return table[indices]
+    spec = [*_spec(indices), *_spec(table)[1:]]
+    return _typed(operator.getitem, spec, table, indices)
 
 
 @accepts_shard_arrays
@@ -109,4 +113,23 @@ def _scatter(name: str, method: str, operand: Any, indices: Any, updates: Any) -
     for dim, (given, wanted) in enumerate(zip(updates.shape, expected)):
         if given not in (1, wanted):
             raise ValueError(f"{need}, whose dim {dim} should have length {wanted}.")
-    return getattr(operand.at[indices], method)(updates)
+
+    def scatter(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        return getattr(operand.at[indices], method)(updates)
+
+    return _typed(scatter, _spec(operand), operand, indices, updates)
+
+
+def _spec(x: jax.Array) -> list[Any]:
+    return list(jax.typeof(x).sharding.spec)
+
+
+def _typed(fn: Callable[..., jax.Array], spec: Sequence[Any], *arrays: jax.Array) -> jax.Array:
+    """``fn(*arrays)``. JAX asks for the result's spec if a plain array has Explicit axes."""
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays if any(_spec(x))]
+    if not meshes:
+        return fn(*arrays)
+    axes = [set(jax.tree.leaves(entry)) for entry in spec]
+    first = [None if a & set().union(*axes[:i]) else spec[i] for i, a in enumerate(axes)]
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec(*first))(*arrays)

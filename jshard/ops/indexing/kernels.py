@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -176,15 +175,15 @@ def _scatter_by_route(
     plan, dim = route.plan, route.dim
     edges = [(0, plan.ghosts if d == dim else 0, 0) for d in range(block.ndim)]
     extended = lax.pad(block, _identity(writing.kind, block), edges)
-    written = _write(points, writing, _target(points, writing, extended), updates)
-    own = functools.partial(lax.slice_in_dim, start_index=0, limit_index=block.shape[dim], axis=dim)
-    block, stamps = jax.tree.map(own, written)
+    extended, stamps = written = _write(
+        points, writing, _target(points, writing, extended), updates
+    )
+    # The ghost rows have all left, so what is written to them from here on does no harm.
     for rows, theirs in plan.returned(written, dim, route.table):
         at = (*[slice(None)] * dim, rows)
         if stamps is None:
-            block = getattr(block.at[at], _METHODS[writing.kind])(theirs.block, mode="drop")
+            extended = getattr(extended.at[at], _METHODS[writing.kind])(theirs.block)
         else:
-            latest = jnp.where(theirs.stamps > stamps[at], theirs.block, block[at])
-            block = block.at[at].set(latest, mode="drop")
-            stamps = stamps.at[at].max(theirs.stamps, mode="drop")
-    return block
+            latest = jnp.where(theirs.stamps > stamps[at], theirs.block, extended[at])
+            extended, stamps = extended.at[at].set(latest), stamps.at[at].max(theirs.stamps)
+    return lax.slice_in_dim(extended, 0, block.shape[dim], axis=dim)

@@ -1,0 +1,194 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jshard
+from tests.support import assert_close, check, moved, normal, on, poison, split, traffic
+
+EDGES = (1, 6, 0, 4)
+INDICES = np.array([16, 3, -1, 3, 25, 7, -20, 0, 3, 13, 7], np.int32)
+
+
+def graph(indices=INDICES):
+    x = split(normal(17, 3))
+    return x, poison(jshard.route(split(indices, EDGES), into=x))
+
+
+def uses_ring(fn, *args):
+    """A ring is the only exchange here that sends from every shard to the next."""
+    return "(0, 1), (1, 2), (2, 3), (3, 0)" in str(jshard.jit(fn).trace(*args).jaxpr)
+
+
+def family(x, i):
+    rows = x[i]
+    return (
+        jnp.take(x, i, 0, mode="clip"),
+        jnp.take(x, i, 0, fill_value=1.0) + jnp.sin(rows),
+        x.at[i].set(rows * jnp.arange(i.shape[0])[:, None]),
+        jax.ops.segment_sum(rows, i, x.shape[0]),
+    )
+
+
+class RouteTest(parameterized.TestCase):
+    def test_values_and_gradients(self):
+        def fn(x, i):
+            fixed = lax.stop_gradient(x)
+            extremes = jax.ops.segment_max(x[i] * 2, i, 17).clip(-1), fixed.at[i].min(0.0)
+            return *family(x, i), *extremes, fixed.at[i].multiply(2.0), x[i, 1:]
+
+        check(fn, *graph())
+        self.assertFalse(uses_ring(fn, *graph()))
+        self.assertTrue(uses_ring(fn, split(normal(17, 3)), split(INDICES, EDGES)))
+
+    def test_survives_transformations(self):
+        def layer(x, i):
+            return x + jax.ops.segment_sum(jax.jit(lambda x, i: x[i])(x, i), i, 17)
+
+        def loss(x, i):
+            x = lax.scan(lambda x, _: (jax.checkpoint(layer)(x, i), None), x, length=2)[0]
+            by_row, by_column = jax.vmap(lambda s: x[s])(i), jax.vmap(lambda c: c[i], 1)(x)
+            return jnp.sin(by_row + by_column.T + x[i.reshape(11, 1)[:, 0]]).sum()
+
+        x, i = graph()
+        self.assertFalse(uses_ring(jax.grad(loss), x, i))
+        expected = jax.grad(loss)(jnp.asarray(normal(17, 3)), INDICES)
+        outside = jax.jit(jax.grad(jshard.jit(loss))).trace(x, i)
+        self.assertNotIn("(0, 1), (1, 2), (2, 3), (3, 0)", str(outside.jaxpr))
+        assert_close(outside.lower().compile()(x, i), expected, 1e-4)
+
+    @parameterized.parameters(np.uint32, np.int16, np.int64)
+    def test_survives_conversion(self, dtype):
+        with jax.enable_x64():
+            self.assertFalse(uses_ring(lambda x, i: x[i], *graph(np.abs(INDICES).astype(dtype))))
+
+    def test_computed_index_loses_it_and_stays_right(self):
+        def fn(x, i):
+            wrapped = jnp.where(i < 0, i + 17, i)
+            other = jax.ops.segment_sum(x[i], jnp.where(i < 0, i + 5, i), 17)
+            return x[i + 1], x[i[::-1]], x[wrapped], other
+
+        check(fn, *graph(), grad=False)
+
+    def test_pytree_maps_leave_no_stale_route(self):
+        (x, i), take = graph(), jshard.jit(lambda x, i: x[i])
+        for fn in (lambda a: a + 1, jnp.zeros_like, lambda a: jnp.where(a == 13, 2, a), jnp.copy):
+            assert_close(take(x, jax.tree.map(fn, i)), jnp.asarray(normal(17, 3))[fn(INDICES)])
+        self.assertFalse(uses_ring(take, x, jax.tree.map(jnp.copy, i)))
+        with self.assertRaisesRegex(Exception, "route of `i` no longer fits"):
+            np.asarray(jax.jit(lambda x, i: take(x, jax.tree.map(lambda a: a + 1, i)))(x, i))
+
+    def test_two_node_sets_on_part_of_a_mesh(self):
+        def fn(grid, cells, senders, receivers):
+            return cells.at[:, receivers].add(grid[:, senders].sum(2))
+
+        grid = poison(jshard.shard(normal(2, 17, 3), on((2, 2), None, "y"), (12, 5)))
+        cells = poison(jshard.shard(normal(2, 5, 3), on((2, 2), None, "y"), (1, 4)))
+        edges = on((2, 2), ("x", "y"))
+        senders = jshard.shard(np.stack([INDICES, INDICES // 2], 1), edges, EDGES)
+        receivers = jshard.shard(INDICES % 5, edges, EDGES)
+        routes = jshard.route(senders, grid, dim=1), jshard.route(receivers, cells, dim=1)
+        check(fn, grid, cells, *routes)
+
+    def test_mesh_moves_only_its_boundary(self):
+        ids = np.random.default_rng(0).permutation(120 * 120).reshape(120, 120)
+        ends = [(ids[1:], ids[:-1]), (ids[:, 1:], ids[:, :-1]), (ids[1:, 1:], ids[:-1, :-1])]
+        a, b = (np.concatenate([x.ravel() for x in end]) for end in zip(*ends))
+        parts = jshard.graph.partition(np.r_[a, b], np.r_[b, a], ids.size, 8)
+        rows = on(8, "x", auto=True)
+        x = jshard.shard(normal(ids.size, 64), rows, parts.node_sizes)
+        edges = [jshard.shard(i, rows, parts.edge_sizes) for i in (parts.senders, parts.receivers)]
+        step = jax.grad(lambda x, s, r: jnp.sin(jax.ops.segment_sum(x[s], r, len(x))).sum())
+        ours = jshard.jit(step).lower(x, *(jshard.route(i, x) for i in edges)).compile()
+        remote = max(
+            np.setdiff1d(named, np.arange(*own)).size
+            for named, own in zip(edges[0].local_shards(), x.layout.partitions[0].intervals)
+        )
+        self.assertEqual(set(moved(ours)), {"collective-permute"})
+        self.assertLessEqual(moved(ours)["collective-permute"], 1.4 * 2 * remote * 64 * 4)
+        xla = jax.jit(step).lower(x.padded, *(i.padded for i in edges)).compile()
+        temps = [c.memory_analysis().temp_size_in_bytes for c in (ours, xla)]
+        self.assertLessEqual(3 * temps[0], temps[1])
+
+    def test_tables_are_leaves(self):
+        x, i = graph()
+        _, other = graph(INDICES[[0, 2, 1, 3, 4, 5, 6, 7, 8, 9, 10]])
+        compiled = jshard.jit(lambda x, i: x[i]).lower(x, i).compile()
+        assert_close(compiled(x, other), jnp.asarray(normal(17, 3))[np.asarray(other)])
+
+
+class RunTimeSizesTest(absltest.TestCase):
+    def sample(self, nodes, edges, **options):
+        rows, rng = on(4, "x"), np.random.default_rng(nodes)
+        x = jshard.shard(normal(nodes, 3), rows, jshard.Dynamic("nodes", 8))
+        i = rng.integers(-nodes - 1, nodes + 1, edges).astype(np.int32)
+        return x, jshard.route(jshard.shard(i, rows, jshard.Dynamic("edges", 8)), x, **options)
+
+    def test_one_compilation_for_every_graph(self):
+        traces = []
+
+        def fn(x, i):
+            traces.append(x.shape)
+            return family(x, i)
+
+        step = jshard.jit(fn, on_gather="raise")
+        for sizes in [(17, 11), (2, 30), (32, 1)]:
+            x, i = self.sample(*sizes, ghost_capacity=5)
+            expected = jax.jit(family)(np.asarray(x), np.asarray(i))
+            assert_close(step(poison(x), poison(i)), expected)
+        self.assertLen(traces, 1)
+        self.assertEqual(traffic(lambda x, i: x[i], x, i)["collective-permute"], 3 * 5 * 3 * 4)
+
+    def test_route_for_other_sizes_raises(self):
+        (x, _), (_, i) = (
+            self.sample(17, 11, ghost_capacity=5),
+            self.sample(18, 11, ghost_capacity=5),
+        )
+        with self.assertRaisesRegex(jshard.ShardAlignmentError, r"(?s)'nodes'.*the route of `i`"):
+            jshard.jit(lambda x, i: x[i])(x, i)
+
+    def test_capacity(self):
+        with self.assertRaisesRegex(ValueError, r"ghost_capacity of \d+ or more"):
+            self.sample(32, 32, ghost_capacity=1)
+        with self.assertRaisesRegex(ValueError, "positive integer, got 0"):
+            self.sample(32, 32, ghost_capacity=0)
+        with self.assertWarnsRegex(UserWarning, "needs a ghost_capacity"):
+            x, i = self.sample(17, 11)
+        assert_close(x[i], jnp.asarray(normal(17, 3))[np.asarray(i)])
+
+
+class ErrorsTest(absltest.TestCase):
+    def test_another_partition(self):
+        x, i = graph()
+        other = split(normal(17, 3), (4, 4, 4, 5))
+        message = r"(?s)routing_test.py.*\(5, 0, 9, 3\).*\(4, 4, 4, 5\).*jshard.route"
+        for fn in (lambda x, i: x[i], lambda x, i: x.at[i].add(1.0)):
+            with self.assertRaisesRegex(jshard.ShardAlignmentError, message):
+                jshard.jit(fn)(other, i)
+        with self.assertRaises(jshard.ShardAlignmentError):
+            jshard.jit(lambda x, i: x[1:][i])(x, i)
+        check(lambda x, i: x[i], other, i, grad=False, on_misaligned="reshard")
+        # Derived boundaries yield.
+        check(lambda x, i: jnp.pad(x, ((1, 0), (0, 0)))[:-1][i], x, i, grad=False)
+
+    def test_bad_arguments(self):
+        x, i = split(normal(17, 3)), split(INDICES, EDGES)
+        square = jshard.shard(normal(17, 3), on((2, 2), "x"))
+        huge = split(np.full(11, 2**32 - 1, np.uint32), EDGES)
+        for error, message, call in [
+            (TypeError, "ShardArray as `indices`", lambda: jshard.route(INDICES, x)),
+            (TypeError, "integer indices", lambda: jshard.route(x, x)),
+            (TypeError, "inside jshard.jit", lambda: jshard.jit(jshard.route)(i, x)),
+            (TypeError, "has no values", lambda: jax.jit(jshard.route)(i, x)),
+            (ValueError, "no sharded dim 1", lambda: jshard.route(i, x, dim=1)),
+            (ValueError, "do not fit int32", lambda: jshard.route(huge, x)),
+            (jshard.ShardAlignmentError, "different meshes", lambda: jshard.route(i, square)),
+            (
+                jshard.ShardAlignmentError,
+                r"over the mesh axes \('x',\)",
+                lambda: jshard.route(jshard.shard(INDICES, on((2, 2), "y")), square),
+            ),
+        ]:
+            with self.assertRaisesRegex(error, message):
+                call()
