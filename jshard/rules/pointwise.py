@@ -17,7 +17,7 @@ from jshard.rules.factors import Factors
 from jshard.rules.op import Op, rule
 from jshard.rules.value import Need, Step, Value
 
-_UNCHANGING = "copy name stop_gradient stage random_clone"
+_UNCHANGING = "copy name stop_gradient random_clone"
 _INCREASING = "asinh atan cbrt ceil erf exp exp2 exp2m1 expm1 floor logistic round sinh tanh"
 _COMPLEX_PARTS = "conj imag real"
 _OTHERS = (
