@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_CODE_WIDTH = 60
+_CODE_WIDTH, _LAYOUT_WIDTH = 60, 100
 _REFUSAL_LINES = 30
 
 
@@ -125,6 +125,10 @@ def _size(nbytes: float | None) -> str:
     return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def _title(report: Report) -> str:
     verdict = {
         None: "",
@@ -145,7 +149,7 @@ def _tables(report: Report) -> list[_Table]:
                 a.name,
                 _size(a.nbytes),
                 "varies" if a.padding is None else f"{a.padding:.0%}",
-                a.description,
+                _cut(a.description, _LAYOUT_WIDTH),
             )
             for a in report.arguments
         ]
@@ -173,7 +177,7 @@ def _transfer_row(t: Transfer) -> tuple[str, ...]:
         _size(t.nbytes),
         t.operation + (", backward" if t.backward else ""),
         f"{os.path.basename(path)}:{line}" if path else "added by XLA",
-        code if len(code) <= _CODE_WIDTH else code[: _CODE_WIDTH - 3] + "...",
+        _cut(code, _CODE_WIDTH),
     )
 
 

@@ -75,6 +75,11 @@ def _tpus(chip: str, topology: str) -> Sequence[Any]:
     try:
         return topologies.get_topology_desc(f"{chip}:{topology}", "tpu").devices
     except jax.errors.JaxRuntimeError as error:
+        if "lockfile" in str(error):
+            raise RuntimeError(
+                "libtpu serves one process of a machine at a time, and another seems to have it. "
+                f"Try again when that has ended. It said: {error}"
+            ) from error
         raise ValueError(
             f"The TPU compiler cannot describe {topology} chips of kind {chip}. Use a slice that "
             f"exists, such as 'tpu:v5e:2x4' or 'tpu:v5p:2x2x2'. It said: {error}"
