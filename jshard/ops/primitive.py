@@ -6,7 +6,10 @@ transformations, so each kernel is three primitives: forward, tangent and backwa
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from jshard.layout import Layout
 
 Arrays = dict[str, Any]
 
@@ -31,18 +36,16 @@ def batch_at_front(args: Sequence[Any], dims: Sequence[int | None]) -> list[Any]
 class Kernel:
     """The primitives ``jshard_<name>``, ``jshard_<name>_tangent`` and ``jshard_<name>_backward``.
 
-    Each of the three one-device functions takes a dict of named arrays, then the static params,
-    and returns a dict:
+    An equation's ``inputs`` and ``outputs`` params name its variables, and ``static`` holds the
+    kernel's own params as items. vmap adds a leading batch dim to every variable.
 
-    - ``forward(operands)`` gives "out" and any residuals, which are not differentiated;
-    - ``tangent`` gets those too, with "d_<operand>" for each perturbed operand, and gives "d_out";
-    - ``backward`` gets those too, with "d_out", and gives "d_<operand>" for at least each name
-      in its ``wrt`` argument.
+    - The forward pass takes the operands. It gives "out", and residuals with no derivative.
+    - The tangent pass takes all those, and "d_<operand>" for some operands. It gives "d_out".
+    - The backward pass takes them too, and "d_out". It gives "d_<operand>" for some operands.
 
-    ``results(avals, **params)`` gives the abstract values of what ``forward`` returns. An
-    equation's ``inputs`` and ``outputs`` params name its variables, ``mapped`` counts the leading
-    dims that vmap added to all of them, and ``static`` holds the kernel's own params as items.
-    With ``any_batch_rank`` the three functions get those dims as they are, and are not vmapped.
+    ``results(types, **static)`` gives the abstract values of the forward pass's outputs.
+    ``run(arrays, outputs, layouts, types, **static)`` computes ``outputs``. Outside the transform
+    its layouts split nothing, all mesh axes are Auto, and only the types tell of Explicit splits.
     """
 
     def __init__(
@@ -50,17 +53,18 @@ class Kernel:
         name: str,
         *,
         results: Callable[..., Arrays],
-        forward: Callable[..., Arrays],
-        tangent: Callable[..., Arrays],
-        backward: Callable[..., Arrays],
-        any_batch_rank: bool = False,
+        run: Callable[..., Arrays] | None = None,  # OLD
+        **old: Any,  # OLD
     ) -> None:
-        self.name, self._results, self._any_batch_rank = name, results, any_batch_rank
-        self.forward_p = self._primitive("", forward)
-        self.tangent_p = self._primitive("_tangent", tangent)
-        self.backward_p = self._primitive("_backward", backward)
+        self._old = old  # OLD
+        self.name, self._results, self._run = name, results, run
+        self.forward_p, self.tangent_p, self.backward_p = map(
+            self._primitive, ("", "_tangent", "_backward")
+        )
         ad.primitive_jvps[self.forward_p] = self._jvp
-        ad.primitive_transposes[self.tangent_p] = self._transpose
+        for ours, other in itertools.permutations((self.tangent_p, self.backward_p)):
+            ad.primitive_jvps[ours] = functools.partial(self._linear_jvp, ours)
+            ad.primitive_transposes[ours] = functools.partial(_transpose, other)
 
     def __call__(self, operands: Mapping[str, Any], **static: Any) -> jax.Array:
         """The "out" of the kernel. Operands that are ``None`` are left out."""
@@ -70,68 +74,99 @@ class Kernel:
         """The "out" of the kernel and its residuals."""
         given = _varying_alike({name: x for name, x in operands.items() if x is not None})
         outputs = tuple(self._results(jax.tree.map(jax.typeof, given), **static))
-        params = {"mapped": 0, "static": tuple(static.items())}
-        return _bind(self.forward_p, given, outputs, params)
+        return _bind(self.forward_p, given, outputs, tuple(static.items()))
 
-    def _primitive(self, suffix: str, fn: Callable[..., Arrays]) -> core.Primitive:
+    def _primitive(self, suffix: str) -> core.Primitive:
         primitive = core.Primitive(f"jshard_{self.name}{suffix}")
         primitive.multiple_results = True
 
-        def local(*args: Any, inputs: Any, outputs: Any, mapped: int, static: Any) -> list[Any]:
-            wrt = {"wrt": tuple(n[2:] for n in outputs)} if suffix == "_backward" else {}
-            call = functools.partial(fn, **dict(static), **wrt)
-            for _ in range(0 if self._any_batch_rank else mapped):
-                call = jax.vmap(call)
-            out = call(dict(zip(inputs, args)))
-            return [out[name] for name in outputs]
-
-        def batch(args: Any, dims: Any, *, mapped: int, **params: Any) -> tuple[Any, Any]:
-            out = primitive.bind(*batch_at_front(args, dims), mapped=mapped + 1, **params)
+        def batch(args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+            out = primitive.bind(*batch_at_front(args, dims), **params)
             return out, [0] * len(out)
 
-        names = ("inputs", "outputs", "mapped", "static")
-        primitive.def_impl(jax.jit(local, static_argnames=names))
+        names = ("inputs", "outputs", "static")
+        primitive.def_impl(jax.jit(self._on_plain_arrays, static_argnames=names))
         primitive.def_abstract_eval(self._abstract)
-        mlir.register_lowering(primitive, mlir.lower_fun(local, multiple_results=True))
+        mlir.register_lowering(primitive, mlir.lower_fun(self._on_plain_arrays))
         batching.primitive_batchers[primitive] = batch
-        ad.primitive_jvps[primitive] = self._second_derivative
         return primitive
 
-    def _abstract(self, *avals: Any, inputs: Any, outputs: Any, mapped: int, static: Any) -> Any:
-        named = dict(zip(inputs, avals))
-        if outputs[0].startswith("d_"):
-            return [named[name[2:]].update(weak_type=False) for name in outputs]
-        lead = avals[0].shape[:mapped]
-        for size in lead:
-            named = {name: core.mapped_aval(size, 0, aval) for name, aval in named.items()}
-        results = self._results(named, **dict(static))
-        for size in reversed(lead):
-            results = {name: core.unmapped_aval(size, 0, aval) for name, aval in results.items()}
-        return [results[name] for name in outputs]
+    def _abstract(self, *avals: Any, inputs: Any, outputs: Any, static: Any) -> list[Any]:
+        types = dict(zip(inputs, avals))
+        if "out" not in types:
+            types = self._results(types, **dict(static))
+        return [types[name.removeprefix("d_")].update(weak_type=False) for name in outputs]
 
-    def _jvp(self, primals: Any, tangents: Any, *, inputs: Any, outputs: Any, **params: Any) -> Any:
+    def _on_plain_arrays(self, *args: Any, inputs: Any, outputs: Any, static: Any) -> list[Any]:
+        if self._run is None:  # OLD
+            kind = (
+                "forward" if "out" in outputs else "tangent" if "d_out" in outputs else "backward"
+            )  # OLD
+            wrt = {"wrt": tuple(n[2:] for n in outputs)} if kind == "backward" else {}  # OLD
+            with _without_interpreter_effects():  # OLD
+                out = self._old[kind](dict(zip(inputs, args)), **dict(static), **wrt)  # OLD
+            return [out[name] for name in outputs]  # OLD
+        avals = [jax.typeof(x) for x in args]
+        results = self._abstract(*avals, inputs=inputs, outputs=outputs, static=static)
+        types = dict(zip((*inputs, *outputs), (*avals, *results)))
+        meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+        mesh = next(meshes, jax.sharding.get_abstract_mesh())
+        layouts = {name: Layout(mesh, [None] * aval.ndim) for name, aval in types.items()}
+
+        def run(*args: Any) -> list[Any]:
+            out = self._run(dict(zip(inputs, args)), outputs, layouts, types, **dict(static))
+            return [out[name] for name in outputs]
+
+        with jax.sharding.use_abstract_mesh(mesh), _without_interpreter_effects():
+            if not mesh.explicit_axes:
+                return run(*args)
+            specs = [aval.sharding.spec for aval in results]
+            return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+    def _jvp(self, primals: Any, tangents: Any, *, inputs: Any, outputs: Any, static: Any) -> Any:
         operands = dict(zip(inputs, primals))
-        results = _bind(self.forward_p, operands, outputs, params)
+        results = _bind(self.forward_p, operands, outputs, static)
         moved = {f"d_{name}": t for name, t in zip(inputs, tangents) if type(t) is not ad.Zero}
         out = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
         if moved:
             arrays = operands | results | moved
-            out["out"] = _bind(self.tangent_p, arrays, ("d_out",), params)["d_out"]
+            out["out"] = _bind(self.tangent_p, arrays, ("d_out",), static)["d_out"]
         return list(results.values()), list(out.values())
 
-    def _transpose(self, cts: Any, *args: Any, inputs: Any, outputs: Any, **params: Any) -> Any:
-        known = {n: x for n, x in zip(inputs, args) if not n.startswith("d_")}
-        wanted = tuple(n for n, x in zip(inputs, args) if ad.is_undefined_primal(x))
-        if type(cts[0]) is ad.Zero:
-            return [None] * len(args)
-        grads = _bind(self.backward_p, known | {"d_out": cts[0]}, wanted, params)
-        return [grads.get(name) for name in inputs]
+    def _linear_jvp(
+        self, primitive: core.Primitive, primals: Any, tangents: Any, **params: Any
+    ) -> Any:
+        """The derivative of a derivative along its own tangents or cotangents."""
+        moved = {n: t for n, t in zip(params["inputs"], tangents) if type(t) is not ad.Zero}
+        if _fixed(moved):
+            raise NotImplementedError(
+                f"jshard.ops.{self.name} has first derivatives only. For higher ones, write that "
+                "step with jax.numpy operations."
+            )
+        arrays = _fixed(dict(zip(params["inputs"], primals))) | moved
+        out = _bind(primitive, arrays, params["outputs"], params["static"])
+        return primitive.bind(*primals, **params), list(out.values())
 
-    def _second_derivative(self, *args: Any, **params: Any) -> Any:
-        raise NotImplementedError(
-            f"jshard.ops.{self.name} has first derivatives only. For higher ones, write that "
-            "step with jax.numpy operations."
-        )
+
+def _fixed(arrays: Arrays) -> Arrays:
+    """The arrays in which the tangent and backward passes are not linear."""
+    return {name: x for name, x in arrays.items() if not name.startswith("d_")}
+
+
+def _transpose(
+    other: core.Primitive, cts: Any, *args: Any, inputs: Any, outputs: Any, static: Any
+) -> list[Any]:
+    """The tangent and the backward pass are each other's transposes."""
+    given = {name: ct for name, ct in zip(outputs, cts) if type(ct) is not ad.Zero}
+    wanted = tuple(name for name, x in zip(inputs, args) if ad.is_undefined_primal(x))
+    found = _bind(other, _fixed(dict(zip(inputs, args))) | given, wanted, static) if given else {}
+    return [found.get(name) for name in inputs]
+
+
+def _without_interpreter_effects() -> Any:
+    """Pallas's TPU interpret mode has effects, which a lowering cannot add. Its other has none."""
+    pallas = sys.modules.get("jax.experimental.pallas.tpu")
+    return pallas.force_tpu_interpret_mode(None) if pallas else contextlib.nullcontext()
 
 
 def _varying_alike(arrays: Arrays) -> Arrays:
@@ -144,6 +179,6 @@ def _varying_alike(arrays: Arrays) -> Arrays:
     }
 
 
-def _bind(primitive: core.Primitive, arrays: Arrays, outputs: Any, params: Any) -> Arrays:
-    out = primitive.bind(*arrays.values(), inputs=tuple(arrays), outputs=outputs, **params)
+def _bind(primitive: core.Primitive, arrays: Arrays, outputs: Any, static: Any) -> Arrays:
+    out = primitive.bind(*arrays.values(), inputs=tuple(arrays), outputs=outputs, static=static)
     return dict(zip(outputs, out))

@@ -50,7 +50,8 @@ def dense(
     weights = jax.nn.softmax(jnp.where(allowed, scores, -1e30)) * allowed
     if dropout_rate:
         shape = weights.shape[-2:] if broadcast_dropout else weights.shape
-        weights *= jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape) / (1 - dropout_rate)
+        keeps = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)
+        weights *= keeps / (1 - dropout_rate)
     return jnp.einsum("...hts,...shd->...thd", weights, value)
 
 
@@ -68,13 +69,24 @@ def placed(x, mesh, spec, sizes=None, auto=False):
     return poison(jshard.shard(x, on(mesh, *axes, auto=auto), sizes))
 
 
-def compare(use, *args, tol=2e-5, **options):
-    """Checks `use(attend, *args)` with gradients against `dense`. Gives the value and traffic."""
-    ours, theirs = (
-        with_gradients(functools.partial(use, f)) for f in (jshard.ops.attention, dense)
-    )
-    compiled = jshard.jit(ours, **{"on_gather": "raise"} | options).lower(*args).compile()
-    traffic, out = moved(compiled), compiled(*args)
-    assert "on_gather" in options or "all-gather" not in traffic, traffic
-    assert_close(out, jax.jit(theirs)(*jax.device_get(whole(args))), tol)
-    return out[0], traffic
+def using(**options):
+    return lambda attend, *args: attend(*args, **options)
+
+
+def build(fn, *args, jit=jshard.jit, **options):
+    return jit(fn, **options).lower(*args).compile()
+
+
+def expected(use, *args):
+    args = whole(args)
+    return build(with_gradients(functools.partial(use, dense)), *args, jit=jax.jit)(*args)
+
+
+def compare(use, *args, tol=2e-5, on_gather="raise"):
+    """Checks `use(attend, *args)` against `dense`. Gives its value, gradients and traffic."""
+    ours = with_gradients(functools.partial(use, jshard.ops.attention))
+    compiled = build(ours, *args, on_gather=on_gather)
+    traffic, found = moved(compiled), compiled(*args)
+    assert on_gather == "allow" or "all-gather" not in traffic, traffic
+    assert_close(found, expected(use, *args), tol)
+    return *found, traffic

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.array.dispatch import accepts_shard_arrays
-from jshard.ops.attention import arguments
-from jshard.ops.attention.kernel import KERNEL
+from jshard.ops.attention import arguments, sharded
+from jshard.ops.attention.operands import result_types
+from jshard.ops.primitive import Kernel
+
+KERNEL = Kernel("attention", results=result_types, run=sharded.run)
 
 
 @accepts_shard_arrays

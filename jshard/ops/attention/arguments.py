@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.ops.attention.operands import DIMS, Arrays, Options
+from jshard.layout.layout import shard_count
+from jshard.ops.attention.operands import DIMS, Arrays, Options, axes_of
 from jshard.ops.attention.passes import BLOCK_KERNELS
 
 # Wider than any sequence, and narrow enough to add to a position in int32.
@@ -121,6 +122,13 @@ def dropout(x: Arrays, rng: Any, broadcast: bool) -> Arrays:
 def grouped(x: Arrays) -> Arrays:
     """Splits each dim of query heads into the key heads and the group that shares each."""
     key_heads = x["key"].shape[-2]
+    sharding = jax.typeof(x["query"]).sharding
+    shards = shard_count(sharding.mesh, axes_of(sharding.spec[-2]))
+    if key_heads > 1 and key_heads % shards:
+        # An Explicit axis that cuts through the groups needs a key head for each piece.
+        copies = math.lcm(key_heads, shards) // key_heads
+        x = x | {name: jnp.repeat(x[name], copies, -2) for name in ("key", "value")}
+        key_heads *= copies
 
     def split_heads(name: str, a: jax.Array) -> jax.Array:
         if "g" not in DIMS[name]:
@@ -172,10 +180,11 @@ def options(
             f"implementation='cudnn' has no dropout that is the same in every layout, got "
             f"dropout_rate={rate}. Use implementation='xla'."
         )
+    empty = any(0 in a.shape for a in x.values())
     return Options(
         1 / math.sqrt(max(1, x["query"].shape[-1])) if scale is None else float(scale),
         *_window(window, is_causal),
         dropout_rate=float(rate),
         precision=tuple(precision) if isinstance(precision, list) else precision,
-        implementation=implementation or "xla",
+        implementation="xla" if empty else implementation or "xla",
     )

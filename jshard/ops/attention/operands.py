@@ -9,7 +9,7 @@ Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias o
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -61,8 +61,13 @@ def varying_dims(name: str, shape: Sequence[Any]) -> tuple[Dim | None, ...]:
     return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
 
 
-def result_types(types: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """The abstract values of the results `names`, given those of the operands."""
+def axes_of(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def result_types(types: Mapping[str, Any], options: Any) -> dict[str, Any]:
+    """The abstract values of the forward pass's results, given those of the operands."""
     query = types["query"].update(weak_type=False)
     rows = query.update(
         shape=query.shape[:-1],
@@ -70,8 +75,7 @@ def result_types(types: Mapping[str, Any], names: Iterable[str]) -> dict[str, An
         sharding=query.sharding.update(spec=jax.P(*query.sharding.spec[:-1])),
     )
     shape = (*rows.shape, types["value"].shape[-1])
-    known = {**types, "out": rows.update(shape=shape, dtype=query.dtype)}
-    return {name: known.get(name.removeprefix("d_"), rows) for name in names}
+    return {"out": rows.update(shape=shape, dtype=query.dtype), "peak": rows, "total": rows}
 
 
 def accumulator_dtype(dtype: Any) -> Any:

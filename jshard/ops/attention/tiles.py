@@ -41,6 +41,13 @@ def choose_tile(extent: Extent, options: Options, platform: str) -> Extent:
     """The tile's length along each dim. Short sequences share a tile among heads and batches."""
     rows, scores = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
     multiple = 16 if platform == "cpu" else 128
+    mesh = jax.sharding.get_abstract_mesh()
+    heads = {dim: length for dim, length in extent.items() if dim not in ("t", "s")}
+    # XLA may have split the batch or the heads, and would gather them for a loop to slice.
+    all_heads = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    if all_heads:
+        shrink = min(4, math.isqrt(math.prod(heads.values()) // 4 + 1))
+        rows, scores = rows // shrink, scores // shrink**2
     columns = scores // min(rows, extent["t"] * extent["g"])
     if options.before is not None and options.after is not None:
         band = options.before + options.after
@@ -50,7 +57,9 @@ def choose_tile(extent: Extent, options: Options, platform: str) -> Extent:
         columns = min(columns, max(rows, rows * rows // extent["t"]))
     tile: Extent = {"t": _split(extent["t"], rows, multiple)}
     tile["s"] = _split(extent["s"], columns, 1 if platform == "cpu" else multiple)
-    for dim in [dim for dim in reversed(extent) if dim not in tile]:
+    if all_heads:
+        return tile | heads
+    for dim in reversed(heads):
         room = max(1, min(extent[dim], scores // math.prod(tile.values())))
         tile[dim] = next(size for size in range(room, 0, -1) if extent[dim] % size == 0)
     return tile

@@ -2,7 +2,7 @@
 
 They stand in for `blockwise.forward` and `blockwise.backward`. Queries run along the lanes, so a
 row's peak and total are dense vectors. Offsets and true sizes are prefetched scalars, and a tile
-that they rule out is neither copied nor computed.
+that they rule out is neither copied nor computed. Other platforms interpret them, slowly.
 """
 
 import dataclasses
@@ -198,7 +198,8 @@ class _Step:
             a.astype(dtype),
             b.astype(dtype),
             (((1,), (b_axis,)), ((), ())),
-            precision=self.options.precision,
+            # Mosaic refuses a higher precision for bfloat16, whose products are exact anyway.
+            precision=self.options.precision if dtype == jnp.float32 else lax.Precision.DEFAULT,
             preferred_element_type=jnp.float32,
         )
 
@@ -281,7 +282,8 @@ def _call(
 
     before = {name: _to_kernel(x, DIMS[name], name, grid) for name, x in sums.items()}
     semantics = ["arbitrary" if dim in tuple(summed) else "parallel" for dim in grid.counts]
-    (after,) = pl.pallas_call(
+    call = functools.partial(
+        pl.pallas_call,
         kernel,
         out_shape=[{name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in before.items()}],
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -292,7 +294,16 @@ def _call(
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
         name=f"jshard_attention{visit.__name__}",
-    )(table, inputs, before)
+    )
+
+    def run(*args: Any) -> Any:
+        return lax.platform_dependent(*args, tpu=call(), default=call(interpret=True))
+
+    # XLA cannot partition a Pallas kernel, even over mesh axes that split nothing.
+    if rest := set(jax.sharding.get_abstract_mesh().auto_axes):
+        whole = jax.P()
+        run = jax.shard_map(run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False)
+    (after,) = run(table, inputs, before)
     return {name: _from_kernel(x, name, sums[name].shape) for name, x in after.items()}
 
 
