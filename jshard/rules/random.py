@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
 from jshard.exchange.convert import convert
 from jshard.exchange.local import local_rows, per_row
@@ -71,7 +70,20 @@ def _threefry(keys: jax.Array, layout: Layout, shape: Sequence[Any], drawn: rang
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     if keys.ndim:
         words = tuple(lax.broadcast_in_dim(w, padded, range(keys.ndim)) for w in words)
-    return threefry2x32_p.bind(*words, high, low)
+    return _hash(*words, high, low)
+
+
+@jax.jit
+def _hash(key0: jax.Array, key1: jax.Array, a: jax.Array, b: jax.Array) -> Any:
+    """Threefry-2x32 with 20 rounds. On CPU, JAX's own is a loop over four full-size buffers."""
+    keys = (key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA))
+    a, b = a + keys[0], b + keys[1]
+    for i in range(1, 6):
+        for turn in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = (b << turn | b >> (32 - turn)) ^ a
+        a, b = a + keys[i % 3], b + keys[(i + 1) % 3] + i
+    return a, b
 
 
 def _from_words(op: Op, words: Sequence[jax.Array], keys: jax.Array) -> jax.Array:
