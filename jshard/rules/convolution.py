@@ -108,8 +108,10 @@ def _slides_result(op: Op, lhs: Value, rhs: Value, left: int, right: int, out: i
     field, length = rhs.shape[right], op.shape[out]
     if is_symbolic(field) or is_symbolic(length):
         return is_symbolic(field)
-    if rhs.layout.partitions[right]:
-        return length <= max(field // 2, _KERNEL)
+    if split := rhs.layout.partitions[right]:
+        # A halo joins neighbours along one set of mesh axes only.
+        alike = (lhs.layout.partitions[left] or split).axes == split.axes
+        return alike and length <= max(field // 2, _KERNEL)
     if not lhs.layout.partitions[left]:
         return False
     if right not in rhs.born:
