@@ -36,6 +36,12 @@ ACCEPTED = [
         "The rule does not look into the function that it is given.",
     ),
     (
+        "jshard_attention jshard_neighborhood scatter-add scatter-sub select_and_gather_add",
+        "resolves",
+        "It commutes with that reduction in one operand only, which is seldom pending, and the "
+        "operand is no larger than the result.",
+    ),
+    (
         "jshard_state",
         "resolves",
         "`reshard` is the user's request to resolve.",

@@ -109,7 +109,7 @@ class Report:
         chosen = chosen or [
             (o.case, "Nothing was found. This is the first case.") for o in self.outcomes[:1]
         ]
-        devices = max((case.mesh.size for case, _ in chosen), default=1)
+        devices = max([8, *(case.mesh.size for case, _ in chosen)])
         parts = [
             "import jax\n\n"
             f'jax.config.update("jax_num_cpu_devices", {devices})\n\n'

@@ -110,8 +110,9 @@ class _Lister:
         self.kinds = [_kinds(arg.dtype) for arg in sample.operands]
         self.nothing: Move = (None,) * len(sample.terms)
 
-    def together(self, factor: str) -> Move:
-        return tuple(t.index(factor) if factor in t else None for t in self.sample.terms)
+    def together(self, *factors: str) -> Move:
+        """Splits every operand along the first of these factors that it has."""
+        return tuple(next((t.index(f) for f in factors if f in t), None) for t in self.sample.terms)
 
     def alone(self, i: int, placement: int | str) -> Move:
         return (*self.nothing[:i], placement, *self.nothing[i + 1 :])
@@ -153,25 +154,36 @@ class _Lister:
     def holders(self, factor: str) -> list[int]:
         return [i for i, term in enumerate(self.sample.terms) if factor in term]
 
+    def splits(self, factor: str) -> list[Any]:
+        sample, move = self.sample, self.together(factor)
+        if factor not in sample.focused:
+            return [self.lay(move)]
+        run_time = self.lay(move, fixed={factor: factor})
+        if sample.effort == VARIANT:
+            return [*(self.lay(move) for _ in range(3 // len(sample.focused))), run_time]
+        options = self.patterns(factor, self.mesh.axis_names)
+        return [*(self.lay(move, fixed={factor: sizes}) for sizes in options), run_time]
+
+    def misaligned(self, factor: str) -> Iterator[Any]:
+        """Each operand in turn at other boundaries than the rest, or under another name."""
+        move, options = self.together(factor), self.patterns(factor, self.mesh.axis_names)
+        pairs: list[tuple[Any, Any]] = [(options[0], options[-1])]
+        if factor in self.sample.focused and not self.sample.lenient:
+            pairs.append((factor, "other"))
+        for odd, pair in itertools.product(self.holders(factor)[1:], pairs):
+            usual, other = (self.lay(move, fixed={factor: sizes}) for sizes in pair)
+            yield (*usual[:odd], other[odd], *usual[odd + 1 :])
+
     def one_axis(self) -> Iterator[Any]:
-        sample, axes = self.sample, self.mesh.axis_names
+        sample = self.sample
         for factor in sample.focused if sample.effort == VARIANT else sample.factors:
-            move, options = self.together(factor), self.patterns(factor, axes)
-            if factor not in sample.focused:
-                yield self.lay(move)
-            elif sample.effort == VARIANT:
-                yield from (self.lay(move) for _ in range(3))
-            else:
-                yield from (self.lay(move, fixed={factor: sizes}) for sizes in options)
-            if factor in sample.focused:
-                yield self.lay(move, fixed={factor: factor})
-            for odd in self.holders(factor)[1:]:
-                named = [(factor, "other")] * (factor in sample.focused and not sample.lenient)
-                for sizes, other in [(options[0], options[-1]), *named]:
-                    if sizes != other:
-                        layouts = list(self.lay(move, fixed={factor: sizes}))
-                        layouts[odd] = self.lay(move, fixed={factor: other})[odd]
-                        yield tuple(layouts)
+            yield from self.splits(factor)
+            yield from self.misaligned(factor)
+        joint = self.together(*sample.focused)
+        if joint not in map(self.together, sample.focused) and sample.focused:
+            yield from (self.lay(joint) for _ in range(2))
+            if not any(map(sample.is_static, sample.focused)):
+                yield self.lay(joint, fixed={f: f for f in sample.focused})
         if sample.effort == VARIANT:
             return
         yield self.lay(self.nothing)

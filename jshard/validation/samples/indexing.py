@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard import ops
+from jshard.array import ShardArray
+from jshard.exchange.routing import route
 from jshard.validation.sample import FLOAT, PRODUCT, VARIANT, Sample, floats, indices
 
 _ROWS, _ANY = indices("table"), indices("table", beyond=3)
@@ -28,7 +30,20 @@ def _at(method: str) -> Any:
     return lambda x, i, updates: getattr(x.at[i], method)(updates)
 
 
+def _routed(table: Any, rows: Any, *others: Any) -> Any:
+    """Gives the indices a route, if the mesh axes of the table split them too."""
+    into, own = (isinstance(x, ShardArray) and x.layout.partitions[0] for x in (table, rows))
+    if into and own and set(into.axes) <= set(own.axes):
+        rows = route(rows, into=table, ghost_capacity=_POINTS["points"])
+    return table, rows, *others
+
+
+_ROUTED: dict[str, Any] = {"prepare": _routed, "focus": "table points", "effort": VARIANT}
+
 SAMPLES = [
+    _gather(ops.take, "routed", args=[FLOAT, _ROWS], **_ROUTED),
+    _scatter("scatter-max", ops.scatter_max, "routed", args=[FLOAT, _ROWS, FLOAT], **_ROUTED),
+    _scatter("scatter", ops.scatter_update, "routed", args=[FLOAT, _ROWS, FLOAT], **_ROUTED),
     _gather(ops.take, "take", effort=PRODUCT),
     _gather(lambda x, i: jnp.take(x, i, 0, fill_value=7), "filled", focus="table"),
     _gather(

@@ -8,12 +8,12 @@ import jax
 from jshard import ops
 from jshard.validation.sample import COVER, FLOAT, PRODUCT, VARIANT, Sample, booleans
 
-_QKV = "batch queries heads depth, batch keys heads depth, batch keys heads depth"
+_QKV = "batch queries heads depth, batch keys heads depth, batch keys heads 2"
 _SMALL = {"batch": 2, "heads": 2, "depth": 2}
 
 
 def _tangent(fn: Any) -> Any:
-    return lambda *args: jax.jvp(fn, args, args[::-1])[1]
+    return lambda *args: jax.jvp(fn, args, tuple(x * x for x in args))[1]
 
 
 def _attention(op: str, fn: Any, label: str, dims: str = _QKV, **options: Any) -> Sample:
@@ -28,16 +28,22 @@ def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sa
         "lengths": _SMALL | {"grid_too": 5, "third": 3},
         **options,
     }
-    dims = ", ".join([f"batch {grid} heads depth"] * 3)
+    dims = ", ".join(f"batch {grid} heads {depth}" for depth in ("depth", "depth", 2))
     return Sample(op, fn, dims, label=label, static=f"{grid} depth", **options)
 
 
-_SELF = ", ".join(["batch keys heads depth"] * 3)
+_SELF = _QKV.replace("queries", "keys")
 _NA1D = functools.partial(ops.na1d, kernel_size=3)
 _CLOUDS = "points coordinates, queries coordinates"
 
 SAMPLES = [
-    _attention("jshard_attention jshard_attention_backward", ops.attention, "", effort=COVER),
+    _attention(
+        "jshard_attention jshard_attention_backward",
+        ops.attention,
+        "",
+        effort=COVER,
+        focus="keys queries",
+    ),
     _attention(
         "jshard_attention", functools.partial(ops.attention, is_causal=True), "causal", _SELF
     ),
@@ -47,6 +53,7 @@ SAMPLES = [
         "bias and mask",
         f"{_QKV}, 1 heads queries keys, batch 1 1 keys",
         args=[FLOAT] * 4 + [booleans(0.7)],
+        focus="queries keys",
     ),
     _attention("jshard_attention_tangent", _tangent(ops.attention), "", _SELF, grad=False),
     _neighborhood(
@@ -90,6 +97,19 @@ SAMPLES = [
         "rows components, rows components",
         static="components",
         effort=PRODUCT,
+    ),
+    Sample(
+        "jshard_resize",
+        lambda x: ops.resize(x, (13, x.shape[1]), "linear"),
+        "resized columns",
+        static="*",
+    ),
+    Sample(
+        "jshard_resize",
+        lambda x: ops.resize(x, (3, 5), "cubic"),
+        "resized resized_too",
+        static="*",
+        effort=VARIANT,
     ),
     Sample("jshard_cross", ops.cross, "rows columns 3, 1 3", label="broadcast", effort=VARIANT),
 ]

@@ -71,6 +71,8 @@ SAMPLES = [
         lambda *xs: lax.concatenate(xs, 0),
         "joined columns, joined_too columns",
         static="joined joined_too",
+        focus="joined joined_too",
+        lengths={"joined_too": 5},
         effort=PRODUCT,
     ),
     Sample("rev", lambda x: x[::-1], "reversed columns", static="reversed"),
@@ -103,6 +105,7 @@ SAMPLES = [
         [FLOAT, FLOAT, _START],
         lengths={"written": 5},
         static="cut written",
+        focus="cut written",
         effort=PRODUCT,
     ),
 ]

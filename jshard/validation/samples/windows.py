@@ -7,13 +7,15 @@ import jax
 import numpy as np
 from jax import lax
 
-from jshard.validation.sample import VARIANT, Sample
+from jshard.validation.sample import COVER, VARIANT, Sample
 
 _LINE = "batch slid channels, window channels features"
 _SLID = {"focus": "slid", "static": "slid slid_too window window_too"}
 
 
-def _convolution(label: str, dims: str = _LINE, strides: Any = (1,), **params: Any) -> Sample:
+def _convolution(
+    label: str, dims: str = _LINE, strides: Any = (1,), focus: str = "slid", **params: Any
+) -> Sample:
     letters = "HW"[: len(strides)]
     numbers = f"N{letters}C", f"{letters}IO", f"N{letters}C"
     fn = functools.partial(
@@ -23,7 +25,7 @@ def _convolution(label: str, dims: str = _LINE, strides: Any = (1,), **params: A
         **{"padding": "SAME", **params},
     )
     lengths = {"batch": 2, "channels": 4, "features": 6, "window": 3, "slid_too": 5}
-    options: dict[str, Any] = {**_SLID, **({"effort": VARIANT} if label else {})}
+    options: dict[str, Any] = {**_SLID, "focus": focus, "effort": VARIANT if label else COVER}
     return Sample("conv_general_dilated", fn, dims, label=label, lengths=lengths, **options)
 
 
@@ -44,10 +46,10 @@ def _max_pool_tangent(x: jax.Array, tangent: jax.Array) -> jax.Array:
 SAMPLES = [
     _convolution(""),
     _convolution("strided", "batch slid channels, 4 channels features", (2,)),
-    _convolution("wide halo", rhs_dilation=(3,), padding=[(5, 1)]),
+    _convolution("wide halo", rhs_dilation=(3,), padding=[(5, 1)], focus="slid window"),
     _convolution("transposed", lhs_dilation=(2,), padding=[(2, 1)]),
     _convolution("grouped", "batch slid channels, window 2 features", feature_group_count=2),
-    _convolution("corners", "1 slid slid_too 2, 3 2 2 1", (1, 2)),
+    _convolution("corners", "1 slid slid_too 2, 3 2 2 1", (1, 2), "slid slid_too"),
     _pooling("reduce_window_sum", _pool(0.0, lax.add)),
     _pooling(
         "reduce_window_sum", _pool(0.0, lax.add, window_dilation=(2, 1)), "dilated", effort=VARIANT
