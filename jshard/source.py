@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import pathlib
+import traceback
 from typing import Any
 
 import jax
@@ -19,7 +22,7 @@ def is_library(file_name: str) -> bool:
     path = pathlib.Path(file_name)
     if path.is_relative_to(_PACKAGE / "examples"):
         return False
-    return path.name == "contextlib.py" or any(map(path.is_relative_to, _LIBRARIES))
+    return file_name == contextlib.__file__ or any(map(path.is_relative_to, _LIBRARIES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,10 @@ class Site:
         return [f for t in (self.traceback, self.around) if t for f in t.frames]
 
     def __str__(self) -> str:
-        frame = next((f for f in self.frames if not is_library(f.file_name)), None)
+        # JAX's tracebacks stop at a jit, so for an operator the user's line is on Python's stack.
+        places = [(f.file_name, f.line_num) for f in self.frames]
+        live = ((f.f_code.co_filename, n) for f, n in traceback.walk_stack(None))
+        place = next((p for p in itertools.chain(places, live) if not is_library(p[0])), None)
         inside = f" (in {self.calls[-1].lstrip('_')})" if self.calls else ""
-        line = f" at {frame.file_name}:{frame.line_num}" if frame else ""
+        line = f" at {place[0]}:{place[1]}" if place else ""
         return f"`{self.op.replace('jshard_', 'jshard.ops.')}`{inside}{line}"

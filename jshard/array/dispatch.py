@@ -28,7 +28,7 @@ def is_sharded(x: Any) -> bool:
     return isinstance(x, Sharded)
 
 
-def _apply(static: Any, *arrays: Any) -> Any:
+def operation(static: Any, *arrays: Any) -> Any:
     fn, treedef, constants = static
     remaining = iter(arrays)
     leaves = [next(remaining) if c is None else c[1] for c in constants]
@@ -41,7 +41,7 @@ _jitted: list[Callable[..., Any]] = []
 
 def install(jit: Callable[..., Callable[..., Any]]) -> None:
     """Receives ``jshard.jit``."""
-    _jitted[:] = [jit(_apply, static_argnums=0)]
+    _jitted[:] = [jit(operation, static_argnums=0)]
 
 
 def run(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

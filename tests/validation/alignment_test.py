@@ -38,6 +38,10 @@ class AlignmentTest(parameterized.TestCase):
         self.assertRaises(ShardAlignmentError, lambda: a * b)
         self.assertRaises(ShardAlignmentError, validate_aligned_sharding, a, b)
 
+    def test_message_outside_jit_has_the_line_too(self):
+        with self.assertRaisesRegex(ShardAlignmentError, r"`mul` at .*alignment_test.py:\d+"):
+            split(normal(2), (0, 2)) * split(normal(2), (1, 1))
+
     def test_other_mesh_axes_and_meshes(self):
         x = np.arange(12.0)
         both = on((2, 2), ("x", "y"))
