@@ -17,6 +17,8 @@ from jshard.validation.alignment import Operand, align_factors
 
 # A factor is a dim of the values, or ("row", d) for the indexed dim d of the operand.
 Split = dict[Any, Partition]
+# Pooling into so few rows gives a summary, which later steps usually want whole.
+_FEW_ROWS = 1024
 
 
 def operand_factors(access: Access) -> list[Any]:
@@ -115,8 +117,7 @@ def remember_rows(op: Op, access: Access, x: Value) -> None:
         partition = x.layout.partitions[dim]
         if partition or dim not in x.born:
             op.planner.indexed[x.shape, dim] = partition
-        if partition:
-            op.planner.indexed[x.shape[dim]] = partition
+            op.planner.indexed[x.shape[dim]] = partition or op.planner.indexed.get(x.shape[dim])
 
 
 def place_born_dims(op: Op, access: Access, split: Split, x: Value) -> Split:
@@ -152,10 +153,36 @@ def spread_result(access: Access, split: Split, settled: Sequence[str]) -> Split
     dim = max(whole, key=whole.__getitem__)
     if points <= block or whole[dim] == 1:
         return split
-    if len(held) == 1 and not held[0].is_dynamic and held[0].length == whole[dim]:
-        return split | {dim: held[0].descending_from(*held)}
-    sizes = balanced_sizes(whole[dim], math.prod(p.shards for p in held))
-    return split | {dim: Partition([a for p in held for a in p.axes], sizes).descending_from(*held)}
+    return split | {dim: _spread_over(held, whole[dim])}
+
+
+def spread_operand(op: Op, access: Access, split: Split, x: Value) -> Split:
+    """Splits the zeros that a scatter fills, where no length places them and they are large.
+
+    A length that an input has unsharded is left alone: that is the gradient of a weight.
+    """
+    held = [split[v] for v in access.free if v in split]
+    lengths = {d: x.shape[d] for d in access.indexed}
+    if not held or axes_of(split, access.rows) or any(map(is_symbolic, lengths.values())):
+        return split
+    dim = max(lengths, key=lengths.__getitem__)
+    if dim not in x.born or lengths[dim] == 1 or not op.planner.indexed.get(lengths[dim], True):
+        return split
+    whole = math.prod(access.values[v] for v in access.free if v not in split)
+    block = whole * math.prod(p.capacity for p in held)
+    total = whole * math.prod(p.padded_length if p.is_dynamic else p.length for p in held)
+    if math.prod(lengths.values()) <= max(block, min(total - 1, _FEW_ROWS)):
+        return split
+    return split | {("row", dim): _spread_over(held, lengths[dim])}
+
+
+def _spread_over(held: Sequence[Partition], length: int) -> Partition:
+    """A derived partition of ``length`` rows over the mesh axes of ``held``."""
+    first, *others = held
+    if not (others or first.is_dynamic or isinstance(first, Merged)) and first.length == length:
+        return first.descending_from(first)
+    sizes = balanced_sizes(length, math.prod(p.shards for p in held))
+    return Partition([a for p in held for a in p.axes], sizes).descending_from(*held)
 
 
 def _fits(access: Access, split: Split, factor: Any, partition: Partition) -> bool:

@@ -24,6 +24,7 @@ from jshard.rules.index_layouts import (
     place,
     place_born_dims,
     remember_rows,
+    spread_operand,
     spread_result,
 )
 from jshard.rules.known_indices import Known
@@ -65,10 +66,9 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     if not access.indexed:
         return gather_and_bind(op, x, indices)
     x = ordered(op, x, access.indexed)
-    split, settled = _place(op, access, x, indices), ()
+    split = _place(op, access, x, indices)
     remember_rows(op, access, x)
-    if known:
-        split, settled = known.settle(split)
+    split, settled = known.settle(split) if known else (split, ())
     split = spread_result(access, split, settled)
     used = axes_of(split, list(split))
     partial = x.layout.partial if set(x.layout.partial).isdisjoint(used) else None
@@ -81,9 +81,9 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         parts = split | final.sharded
         operand, index, values = layouts(op, access, parts, partial)
 
-        def kernel(route: Routed | None, *blocks: jax.Array) -> jax.Array:
+        def kernel(route: Routed | None, block: jax.Array, indices: jax.Array) -> jax.Array:
             points = Points(access, operand, values, list(map(true_length, x.shape)), settled)
-            return kernels.gather(points, op.params["fill_value"], *blocks, route=route)
+            return kernels.gather(points, op.params["fill_value"], block, indices, route)
 
         way = _way(access, parts, settled, indices, known)
         needs = [Need(x, operand), Need(known.used() if known else indices, index)]
@@ -116,7 +116,7 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
     if not access.indexed:
         return gather_and_bind(op, given, indices, updates)
     x = ordered(op, given, access.indexed)
-    split = _place(op, access, x, indices, updates)
+    split = spread_operand(op, access, _place(op, access, x, indices, updates), x)
     partial = _pending(op, access, split, kind, x, updates)
     names, free_axes = operand_factors(access), axes_of(split, access.free)
 
@@ -131,11 +131,10 @@ def _scatter(op: Op, given: Value, indices: Value, updates: Value) -> list[Value
             plain = final.with_partitions({d: final.sharded[d].balanced() for d in merged})
             plain = plain.declared()
             return Step([Need(result, plain)], lambda padded: convert(padded, plain, final))
-        parts, settled = split | {names[d]: p for d, p in final.sharded.items()}, ()
-        if known:
-            parts, settled = known.settle(parts)
+        parts = split | {names[d]: p for d, p in final.sharded.items()}
+        parts, settled = known.settle(parts) if known else (parts, ())
         operand, index, values = layouts(op, access, parts, partial)
-        if kind == "prod":
+        if kind == "prod" or _shifts(kind, x):
             values = values.with_partial(None)
         # A route sends back what combines by itself, and combines copies only by a reduction.
         copies = set(axes_of(parts, access.free)) - set(axes_of(parts, access.rows))
@@ -265,6 +264,13 @@ def _applying(op: Op) -> Callable[..., jax.Array]:
     return scatter
 
 
+def _shifts(kind: str, x: Value) -> bool:
+    """Whether a sum adds to a pending extreme, whose order it keeps unless integers wrap round."""
+    kinds = set(x.layout.partial.values())
+    extreme = bool(kinds) and kinds <= set(pending.ORDERED)
+    return kind == "sum" and extreme and jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def _pending(
     op: Op, access: Access, split: Split, kind: str, x: Value, updates: Value
 ) -> Mapping[str, str]:
@@ -276,7 +282,8 @@ def _pending(
         return set(partial.values()) <= set(_PASSES[kind]) and set(partial).isdisjoint(busy)
 
     if x.layout.partial:
-        return x.layout.partial if passes(x.layout.partial, taken) else {}
+        shifts = _shifts(kind, x) and set(x.layout.partial).isdisjoint(taken)
+        return x.layout.partial if shifts or passes(x.layout.partial, taken) else {}
     if x.layout.sharded or kind == "prod":
         return {}
     if updates.layout.partial and passes(updates.layout.partial, taken + free_axes):

@@ -30,6 +30,7 @@ class Planner(Protocol):
 
     options: Options
     # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
+    # It starts with ``None`` for each length that an input has unsharded.
     indexed: dict[Any, Partition | None]
 
     def whole(self, ndim: int) -> Layout:

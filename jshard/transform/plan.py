@@ -114,6 +114,7 @@ class Planner:
         self.declare(value.layout, value.shape)
         unsharded = (n for n, p in zip(value.shape, value.layout.partitions) if not p)
         self._unsharded_lengths.update(unsharded)
+        self.indexed = dict.fromkeys(self._unsharded_lengths)
 
     def partition_of_length(self, length: Any) -> Partition | None:
         found = [p for p, n in self.declared.items() if n == length]

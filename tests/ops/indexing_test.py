@@ -55,16 +55,14 @@ class ValuesTest(parameterized.TestCase):
     @parameterized.parameters("sum", "mean", "max")
     def test_pending_operand_stays_pending(self, kind):
         x = jshard.from_shards([normal(17, 3, seed=s) for s in range(4)], on(4), {"x": kind})
-        combine = ops.scatter_max if kind == "max" else ops.scatter_add
+        kernels = [ops.scatter_update, ops.scatter_add] + [ops.scatter_max] * (kind == "max")
 
         def fn(x, i, u):
             whole = INDICES, normal(11, 3)
-            return [
-                op(x, *args) for op in (ops.scatter_update, combine) for args in (whole, (i, u))
-            ]
+            return [op(x, *args) for op in kernels for args in (whole, (i, u))]
 
         out = check(fn, x, split(INDICES, EDGES), split(normal(11, 3), EDGES), grad=False)
-        self.assertEqual([y.layout.partial for y in out], [{"x": kind}] * 4)
+        self.assertEqual([y.layout.partial for y in out], [{"x": kind}] * 2 * len(kernels))
 
     def test_empty_and_scalar_indices(self):
         x, none = split(normal(17, 3)), split(INDICES[:0], (0,) * 4)

@@ -81,6 +81,14 @@ class TracedIndicesTest(parameterized.TestCase):
         check(fn, *args)
         self.assertEmpty(traffic(with_gradients(fn), *args))
 
+    def test_zeros_that_no_length_places(self):
+        def fn(u, i):
+            return [jax.ops.segment_sum(u, i, n) for n in (30, 8)] + [jnp.insert(u, 3, 1.0, 0)]
+
+        long, pooled, inserted = check(fn, split(normal(11, 3), EDGES), split(INDICES, EDGES))
+        self.assertEqual((long.sizes(0), inserted.sizes(0)), ((8, 8, 7, 7), (3, 3, 3, 3)))
+        self.assertIsInstance(pooled, jax.Array)
+
     def test_embedding_table_stays_plain(self):
         def lookup(table, tokens):
             return table[tokens.reshape(-1)].reshape(2, 11, 3)

@@ -54,7 +54,9 @@ def _gather_from_all(points: Points, block: jax.Array, coordinates: jax.Array) -
         asked = (values, coordinates)
         values, _ = tour(lambda a: (take(a[0], block, box, a[1]), a[1]), asked, points.ring)
     else:
-        values = circulate(lambda v, b: take(v, *b, coordinates), values, (block, box), points.ring)
+        values = circulate(
+            lambda v, b: take(v, b[0], b[1], coordinates), values, (block, box), points.ring
+        )
     return all_reduce(values, [a for a in points.owner_axes if a not in points.ring])
 
 
@@ -164,7 +166,7 @@ def _scatter_to_all(
     target, box = _target(points, writing, block), points.box()
     lighter = block.nbytes < updates.values.nbytes + updates.coordinates.nbytes
     if axes and tuple(axes) == points.ring and lighter:
-        return tour(lambda t: (write(*t, updates), t[1]), (target, box), axes)[0].block
+        return tour(lambda t: (write(t[0], t[1], updates), t[1]), (target, box), axes)[0].block
     return circulate(lambda t, u: write(t, box, u), target, updates, axes).block
 
 
