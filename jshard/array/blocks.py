@@ -74,5 +74,6 @@ def local_pieces(padded: jax.Array, layout: Layout) -> dict[Any, tuple[tuple[sli
     for device, place in local_places(concrete_mesh(layout)).items():
         rows = global_rows(layout, place)
         true = (slice(None if r.stop is None else r.stop - r.start) for r in rows)
-        pieces[device] = rows, np.asarray(blocks[device])[(*true, *[0] * len(layout.partial), ...)]
+        index: Any = (*true, *[0] * len(layout.partial), ...)
+        pieces[device] = rows, np.asarray(blocks[device])[index]
     return pieces

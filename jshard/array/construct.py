@@ -50,7 +50,7 @@ def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
     wanted = request(shape, sharding, sizes)
     layout = wanted.layout
     on_devices = isinstance(x, jax.Array) and not x.is_fully_replicated
-    if layout.partial or jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if layout.partial or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return reshard(x, sharding, sizes)
     if on_devices and isinstance(x.sharding, NamedSharding):
         return reshard(x, sharding, sizes)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import dispatch, markers, seal
+from jshard.array import blocks, dispatch, markers, seal
 from jshard.array.shard_array import ShardArray, reject
 from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
@@ -167,6 +167,6 @@ def _on_other_mesh(x: ShardArray, target: Layout) -> ShardArray:
     here = reshard(x, x.layout.with_partial(None).with_partitions(packed_here))
     with jax.set_mesh(here.layout.mesh):
         padded = jnp.pad(here.padded, margins)
-    with jax.set_mesh(there.mesh):
+    with jax.set_mesh(blocks.concrete_mesh(there)):
         moved = jax.device_put(padded, there.stored_sharding)
         return ShardArray(moved[tuple(map(slice, there.padded_shape(x.shape)))], there)

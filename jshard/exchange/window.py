@@ -94,7 +94,7 @@ def assemble(
     A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
     """
     if jnp.issubdtype(sources[0][0].dtype, jax.dtypes.prng_key):
-        words = assemble([(jax.random.key_data(b), *rest) for b, *rest in sources], dim, new)
+        words = assemble([(jax.random.key_data(b), p, w) for b, p, w in sources], dim, new)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(sources[0][0]))
     result: Any = None
     # The first source is written in one pass and the others in place, so the largest leads.

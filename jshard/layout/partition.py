@@ -82,7 +82,7 @@ class Partition:
     origins: tuple[Partition, ...]
 
     def __init__(
-        self, axes: str | Sequence[str], sizes: Sequence[int], capacity: int | None = None
+        self, axes: str | Sequence[str], sizes: Iterable[int], capacity: int | None = None
     ) -> None:
         sizes = checked_sizes(sizes)
         least = max((*sizes, 1))
@@ -167,7 +167,7 @@ class Partition:
         origins = (origin for p in parents for origin in p.origins or (p,))
         return self._replace(origins=tuple(dict.fromkeys(origins)))
 
-    def derive(self, sizes: Sequence[int], capacity: int | None = None) -> Partition:
+    def derive(self, sizes: Iterable[int], capacity: int | None = None) -> Partition:
         """A derived partition with other sizes, over the same mesh axes."""
         return Partition(self.axes, sizes, capacity).descending_from(self)
 

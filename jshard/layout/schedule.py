@@ -21,7 +21,7 @@ class Copy(NamedTuple):
     source: int
     receiver: int
     target: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     def reversed(self) -> Copy:
         """The same rows on their way back."""

@@ -25,7 +25,7 @@ from jshard.rules.value import Step, Value
 @rule("random_bits random_split", any_order=True)
 def _random(op: Op, key: Value) -> list[Value]:
     with op.eqn.ctx.manager:
-        partitionable = jax.config.jax_threefry_partitionable
+        partitionable = jax.threefry_partitionable.value
     single = len(op.avals) == 1 and op.params.get("order") is None
     by_index = partitionable and key.dtype.name == "key<fry>" and single
     drawn = range(key.ndim, len(op.shape))

@@ -64,7 +64,9 @@ def _reshape(op: Op, x: Value) -> list[Value]:
             return False
         final = [partition if d == dim else None for d in range(len(shape))]
         ours = merge(list(zip(x.shape[old.start : old.stop], needed(final, old, new))))
-        return x.born.issuperset(old) or ours.same_boundaries(_flat(shape, final, new))
+        return x.born.issuperset(old) or bool(
+            ours and ours.same_boundaries(_flat(shape, final, new))
+        )
 
     def step(final: Layout) -> Step:
         mesh, partial = final.mesh, final.partial

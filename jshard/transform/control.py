@@ -31,7 +31,7 @@ def _call(op: Op, *operands: Value) -> list[Value]:
     site = dataclasses.replace(op.site, calls=(*op.site.calls, name)) if name else op.site
     # JAX caches the trace of a library function, with the traceback of its first caller.
     file_name = compat.open_jaxpr(jaxpr)[0].debug_info.func_filename
-    return op.planner.plan(jaxpr, operands, site, bool(file_name) and not is_library(file_name))
+    return op.planner.plan(jaxpr, operands, site, bool(file_name and not is_library(file_name)))
 
 
 @rule("custom_linear_solve", any_order=True)

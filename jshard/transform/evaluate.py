@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core, source_info_util
 
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
@@ -121,7 +122,7 @@ class Schedule:
 
     def run(self, given: Mapping[Key, Any]) -> list[Any]:
         """The padded arrays of the needs, from those of the placeholders and of ``outer``."""
-        arrays = {(key, None): array for key, array in given.items()}
+        arrays: dict[tuple[Key, Any], Any] = {(key, None): array for key, array in given.items()}
 
         def read(key: Key, fill: Any) -> Any:
             if (key, fill) not in arrays:
@@ -137,6 +138,8 @@ class Schedule:
             with source_info_util.user_context(site.traceback, name_stack=name_stack):
                 with run_time_errors(site):
                     arrays[key, None] = step.fn(*(read(*i) for i in inputs))
+                if explaining.value and isinstance(arrays[key, None], jax.core.Tracer):
+                    _note_block(arrays[key, None], key[1], site)
                 if not key[1].sharded:
                     continue
                 if step.keeps_zeros and all(_is_zeroed(arrays, k) for k, _ in inputs):
@@ -145,6 +148,12 @@ class Schedule:
                     # With one version for all users, XLA fuses the mask and keeps one buffer.
                     arrays[key, None] = read(key, 0)
         return [read(*output) for output in self._outputs]
+
+
+def _note_block(padded: Any, layout: Layout, site: Site) -> None:
+    """Leaves a device's share of a result in the jaxpr, in an equation that compiles to nothing."""
+    if isinstance(aval := jax.typeof(padded), jax.core.ShapedArray):
+        checkpoint_name(padded, ("jshard", str(site), layout.block_shape(aval.shape)))
 
 
 def _is_zeroed(arrays: Mapping[Any, Any], key: Key) -> bool:

@@ -40,7 +40,7 @@ def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tupl
             name = f"argument {entry.idx - len(names)}"
         else:
             name = f"`{entry.key if side.idx else names[entry.idx]}`"
-        leaves.append((name + jax.tree_util.keystr(path), leaf))
+        leaves.append((name + jax.tree_util.keystr(tuple(path)), leaf))
     return leaves
 
 
