@@ -38,6 +38,16 @@ class ExplainTest(parameterized.TestCase):
         self.assertIs(report.fits, fits, report)
         self.assertIn(": fits in" if fits else ": does not fit in", str(report))
 
+    def test_names_the_array_that_does_not_fit(self):
+        fn = lambda x: jnp.sort(jnp.sin(x[:, :1] * jnp.arange(2.0**17)), 1)[:, -1]
+        report = jshard.explain(fn, rows(8 * 2**15, 2), target="tpu:v5e:2x4")
+        self.assertEqual((report.fits, report.temp_bytes), (False, None))
+        self.assertEqual(report.largest[0].nbytes, 2**34)
+        self.assertIn("The compiler gave up", str(report))
+
+    def test_one_chip(self):
+        self.assertEqual(jshard.explain(jnp.sin, normal(8), target="tpu:v5e:1x1").devices, 1)
+
     def test_a_donated_argument_counts_once(self):
         in_place = jshard.jit(jnp.sin, donate_argnums=0)
         self.assertTrue(

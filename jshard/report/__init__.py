@@ -2,6 +2,6 @@
 
 from jshard.report.picture import Picture, visualize
 from jshard.report.program import explain
-from jshard.report.summary import Argument, Report, Transfer
+from jshard.report.summary import Argument, Intermediate, Report, Transfer
 
-__all__ = ["Argument", "Picture", "Report", "Transfer", "explain", "visualize"]
+__all__ = ["Argument", "Intermediate", "Picture", "Report", "Transfer", "explain", "visualize"]

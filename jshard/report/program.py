@@ -12,16 +12,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
+from jshard import compat
 from jshard.array import ShardArray
 from jshard.report import hlo, targets
-from jshard.report.summary import Argument, Report, Transfer
+from jshard.report.summary import Argument, Intermediate, Report, Transfer
 from jshard.transform.evaluate import explaining
 from jshard.transform.jit import Jitted, jit
 from jshard.transform.trace import labelled_leaves
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
+_LARGEST = 3
+# The leading fields of a `Transfer`.
+_Origin = tuple[str, str, str, bool, str | None]
 _KINDS = {"all-gather": "gather", "all-reduce": "reduction", "reduce-scatter": "reduction"}
 
 
@@ -47,7 +52,7 @@ def explain(
     if not callable(fn):
         raise TypeError(f"explain needs a function and then its arguments, got {fn}.")
     if inspect.ismethod(fn) and _is_jitted(fn.__func__):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     jitted: Any = fn if _is_jitted(fn) else jit(fn)
     arguments = tuple(
         _argument(label, x)
@@ -63,17 +68,18 @@ def explain(
             if not jax.sharding.get_mesh().empty:
                 stack.enter_context(jax.set_mesh(mesh))
         stack.enter_context(_labelled())
-        lowered = jitted.lower(*args, **kwargs)
+        traced = jitted.trace(*args, **kwargs)
         device = mesh.devices.flat[0] if mesh else jax.devices()[0]
         report = Report(
             name=getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2],
             devices=mesh.size if mesh else 1,
             device_kind=device.device_kind,
             arguments=arguments,
+            largest=_largest(traced.jaxpr),
             device_memory_bytes=chips.memory if chips else _memory_of(device),
         )
         try:
-            compiled = lowered.compile()
+            compiled = traced.lower().compile()
         except jax.errors.JaxRuntimeError as error:
             if not re.match(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE):
                 raise
@@ -143,7 +149,7 @@ def _argument(label: str, x: ShardArray) -> Argument:
 
 def _transfers(found: Sequence[hlo.Collective]) -> tuple[Transfer, ...]:
     """One row for each line, operation and kind of collective, the largest first."""
-    groups: dict[tuple[Any, ...], list[hlo.Collective]] = {}
+    groups: dict[_Origin, list[hlo.Collective]] = {}
     for collective in found:
         groups.setdefault(_origin(collective), []).append(collective)
     rows = [
@@ -158,8 +164,7 @@ def _transfers(found: Sequence[hlo.Collective]) -> tuple[Transfer, ...]:
     return tuple(sorted(rows, key=lambda row: -row.nbytes))
 
 
-def _origin(collective: hlo.Collective) -> tuple[str, str, str, bool, str | None]:
-    """The leading fields of a `Transfer`."""
+def _origin(collective: hlo.Collective) -> _Origin:
     # XLA joins the names of operations that it has merged.
     scope = collective.scope.partition(";")[0]
     kind, backward = _KINDS.get(collective.kind, "exchange"), "transpose(" in scope
@@ -167,10 +172,32 @@ def _origin(collective: hlo.Collective) -> tuple[str, str, str, bool, str | None
         operation = scope.rpartition("/")[2].replace("\\'", "'") or "unknown"
         return kind, collective.kind, operation, backward, None
     mark, site = labels[-1]
-    operation, _, source = urllib.parse.unquote(site).replace("`", "").partition(" at ")
+    operation, source = _operation_and_source(urllib.parse.unquote(site))
+    return "gather" if mark == "gather" else kind, collective.kind, operation, backward, source
+
+
+def _operation_and_source(site: str) -> tuple[str, str | None]:
+    operation, _, source = site.replace("`", "").partition(" at ")
     operation = re.sub(r"jshard\.ops\.(state|follow)", "jshard.reshard", operation)
     operation = re.sub(r"^(\w+) \(in \1\)$", r"\1", operation.replace("_backward", ""))
     # JAX calls the primitive behind `x[indices]` a gather, which means something else here.
-    operation = re.sub(r"^gather\b", "indexing", operation)
-    kind = "gather" if mark == "gather" else kind
-    return kind, collective.kind, operation, backward, source or None
+    return re.sub(r"^gather\b", "indexing", operation), source or None
+
+
+def _largest(jaxpr: Any) -> tuple[Intermediate, ...]:
+    """The largest result of each of the few lines with the largest ones."""
+    by_line: dict[str | None, Intermediate] = {}
+    for result in sorted(_intermediates(jaxpr), key=lambda result: -result.nbytes):
+        by_line.setdefault(result.source, result)
+    return tuple(by_line.values())[:_LARGEST]
+
+
+def _intermediates(jaxpr: Any) -> Iterator[Intermediate]:
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _intermediates(inner)
+        match eqn.primitive.name, eqn.params.get("name"):
+            case "name", ("jshard", site, block):
+                dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+                nbytes = math.prod(block) * dtype.itemsize
+                yield Intermediate(*_operation_and_source(site), str(dtype), block, nbytes)

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -50,7 +50,8 @@ class Split:
 
     def devices(self, shards: Mapping[int, int]) -> str:
         """Names the devices that hold shard ``shards[dim]`` of each given dim."""
-        mesh, place = self.layout.mesh, {}
+        mesh = self.layout.mesh
+        place: dict[str, Any] = {}
         for dim, number in shards.items():
             axes = self.layout.sharded[dim].axes
             place.update(zip(axes, np.unravel_index(number, [mesh.shape[a] for a in axes])))

@@ -51,11 +51,23 @@ class Argument:
     padding: float | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Intermediate:
+    """One device's block of an operation's result. XLA may fuse it away and never store it."""
+
+    operation: str
+    source: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What one execution of a program moves and holds. All bytes are those of one device.
 
     Attributes:
+      largest: the largest intermediate results, one a line, known before compiling.
       transfers: each exchange, reduction and gather, the largest first.
       collective_bytes: the result bytes of all collectives, a loop's body counted once a trip.
       temp_bytes: the scratch memory that the compiler set aside.
@@ -69,6 +81,7 @@ class Report:
     devices: int
     device_kind: str
     arguments: tuple[Argument, ...]
+    largest: tuple[Intermediate, ...]
     transfers: tuple[Transfer, ...] = ()
     collective_bytes: int | None = None
     temp_bytes: int | None = None
@@ -154,6 +167,19 @@ def _tables(report: Report) -> list[_Table]:
             for a in report.arguments
         ]
         tables.append(_Table("<>><", [("argument", "bytes", "padding", "layout"), *rows]))
+    if report.largest:
+        blocks = [
+            (
+                f"{r.dtype}[{','.join(map(str, r.shape))}]",
+                _size(r.nbytes),
+                r.operation,
+                *_line_and_code(r.source),
+            )
+            for r in report.largest
+        ]
+        tables.append(
+            _Table("<><<<", [("large block", "bytes", "operation", "line", "code"), *blocks])
+        )
     if not report.refusal:
         figures = {
             "collectives": report.collective_bytes,
@@ -168,17 +194,22 @@ def _tables(report: Report) -> list[_Table]:
 
 
 def _transfer_row(t: Transfer) -> tuple[str, ...]:
-    path, _, line = (t.source or "").rpartition(":")
-    code = linecache.getline(path, int(line)).strip() if path else ""
     return (
         t.kind,
         t.collective,
         f"{t.count}{'' if t.exact else '*'}",
         _size(t.nbytes),
         t.operation + (", backward" if t.backward else ""),
-        f"{os.path.basename(path)}:{line}" if path else "added by XLA",
-        _cut(code, _CODE_WIDTH),
+        *_line_and_code(t.source),
     )
+
+
+def _line_and_code(source: str | None) -> tuple[str, str]:
+    if source is None:
+        return "unknown", ""
+    path, _, line = source.rpartition(":")
+    code = linecache.getline(path, int(line)).strip()
+    return f"{os.path.basename(path)}:{line}", _cut(code, _CODE_WIDTH)
 
 
 def _notes(report: Report) -> list[str]:

@@ -72,8 +72,10 @@ def _tpus(chip: str, topology: str) -> Sequence[Any]:
     if "TPU_SKIP_MDS_QUERY" in os.environ or jax.default_backend() != "tpu":
         for variable, value in _NO_TPU_HOST.items():
             os.environ.setdefault(variable, value)
+    # Older compilers take every host to have four chips.
+    host = {"chips_per_host_bounds": (1, 1, 1)} if topology == "1x1" else {}
     try:
-        return topologies.get_topology_desc(f"{chip}:{topology}", "tpu").devices
+        return topologies.get_topology_desc(f"{chip}:{topology}", "tpu", **host).devices
     except jax.errors.JaxRuntimeError as error:
         if "lockfile" in str(error):
             raise RuntimeError(

@@ -64,6 +64,16 @@ class ExplainTest(parameterized.TestCase):
         self.assertEqual([(t.nbytes, t.exact) for t in report.transfers], [(12, False)])
         self.assertIn("depends on data", str(report))
 
+    def test_names_the_lines_with_the_largest_blocks(self):
+        def fn(x):
+            h = jnp.tanh(x @ jnp.ones((3, 50)))
+            _, stacked = lax.scan(lambda c, _: (jnp.sin(c), c), h, length=7)
+            return stacked.sum()
+
+        first, second, _ = jshard.explain(fn, split(normal(17, 3))).largest
+        self.assertEqual((first.source, first.shape), (line_of(fn, "scan"), (7, 9, 50)))
+        self.assertEqual((second.source, second.nbytes), (line_of(fn, "tanh"), 9 * 50 * 4))
+
     def test_a_cached_inner_function_gets_the_line_of_each_call(self):
         inner = jax.jit(lambda x: lax.reduce_max(x, (0,)))
 
@@ -131,7 +141,7 @@ class ExplainTest(parameterized.TestCase):
         fn.__qualname__ = "<script>"
         page = jshard.explain(fn, {"<script>": split(normal(17, 3))})._repr_html_()
         self.assertNotIn("<script>", page)
-        self.assertEqual(page.count("&lt;script&gt;"), 3)
+        self.assertIn("arrays[&#x27;&lt;script&gt;&#x27;]", page)
 
     def test_a_function_under_jax_jit_counts_as_plain(self):
         self.assertEqual(jshard.explain(jax.jit(total), split(normal(17, 3))).collective_bytes, 12)
