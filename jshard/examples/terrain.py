@@ -130,7 +130,7 @@ def resume(path: str, saved: dict[str, Any]) -> dict[str, Any]:
     except FileNotFoundError:
         return saved
     if found["survey"] != saved["survey"]:
-        raise app.UsageError(
+        raise SystemExit(
             f"The checkpoint {path!r} is of another survey. Give the same --data and --surveyed "
             "as before, or another --checkpoint."
         )
@@ -183,11 +183,11 @@ def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unknown arguments {argv[1:]}. For your own heights, use --data.")
     if os.path.isdir(given.output) or not os.access(os.path.dirname(given.output) or ".", os.W_OK):
-        raise app.UsageError(f"Cannot write {given.output!r}. Give --output a file in a folder.")
+        raise SystemExit(f"Cannot write {given.output!r}. Give --output a file in a folder.")
     try:
         heights = load_heights(given.data)
     except ValueError as error:
-        raise app.UsageError(str(error)) from error
+        raise SystemExit(error) from error
     logging.set_verbosity(logging.WARNING)
     devices = common.choose_devices()
     print(f"Rebuilding {given.data} on {common.describe(devices)}")

@@ -7,9 +7,7 @@ import re
 import tempfile
 from unittest import mock
 
-import jax
 import numpy as np
-from absl import app
 from absl.testing import parameterized
 from matplotlib import image
 
@@ -23,8 +21,6 @@ class TerrainTest(parameterized.TestCase):
         self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def test_it_learns_equals_one_device_draws_and_resumes(self):
-        jax.config.update("jax_disable_most_optimizations", True)
-        self.addCleanup(jax.config.update, "jax_disable_most_optimizations", False)
         heights, picture = load_heights("elevation")[:29, :24], self.folder / "terrain.png"
         # One model and optimizer for all runs, so that they share their compiled programs.
         self.enterContext(
@@ -46,7 +42,7 @@ class TerrainTest(parameterized.TestCase):
         self.assertGreater(run(2, checkpoint), error)
         self.assertEqual(run(12, checkpoint), error)
         self.assertIn("Resuming from step 2", printed.getvalue())
-        with self.assertRaisesRegex(app.UsageError, "another survey"):
+        with self.assertRaisesRegex(SystemExit, "another survey"):
             run(12, checkpoint, heights[::-1])
 
     def test_the_samples(self):

@@ -10,7 +10,6 @@ from flax import nnx
 import jshard
 from jshard.nn import NeighborhoodAttention
 from tests import support
-from tests.ops.neighborhood_reference import QUICK
 from tests.support import normal
 
 
@@ -49,7 +48,7 @@ class NeighborhoodAttentionTest(parameterized.TestCase):
         def train(step, state, x):
             return [step(*state, x, sea) for _ in range(3)], nnx.state(state[0])
 
-        step = jshard.nn.jit(train_step, on_gather="raise", compiler_options=QUICK)
+        step = jshard.nn.jit(train_step, on_gather="raise")
         losses, weights = train(step, on_mesh, sharded)
         support.assert_close((losses, weights), train(nnx.jit(train_step), state, x))
         self.assertLess(losses[2], losses[0])

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import jshard
 from tests import support
-from tests.ops.neighborhood_reference import QUICK, dense
+from tests.ops.neighborhood_reference import dense
 
 BESIDE_CHECKOUT = pathlib.Path(__file__).resolve().parents[3] / "shared" / "natten"
 FOLDER = pathlib.Path(os.environ.get("JSHARD_NATTEN_DIR", BESIDE_CHECKOUT))
@@ -76,7 +76,7 @@ class NattenTest(parameterized.TestCase):
         def run_all(given):
             return {name: run(name, *case) for name, case in given.items()}
 
-        compiled = jshard.jit(run_all, on_gather="raise").lower(given).compile(QUICK)
+        compiled = jshard.jit(run_all, on_gather="raise").lower(given).compile()
         self.assertNotIn("all-gather", support.moved(compiled))
         support.assert_close(compiled(given), expected)
 
@@ -90,5 +90,5 @@ class NattenTest(parameterized.TestCase):
             }
 
         arrays = {name: x for name, (_, x) in cases.items()}
-        actual = jax.jit(outputs, compiler_options=QUICK)(arrays)
+        actual = jax.jit(outputs)(arrays)
         support.assert_close(actual, {name: x["out"] for name, x in arrays.items()})

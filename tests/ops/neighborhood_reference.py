@@ -6,9 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# These programs run once, so compiling them is all of their cost.
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-
 
 def axis_mask(length, kernel, stride=1, dilation=1, causal=False, periodic=False):
     mask = np.zeros((length, length), bool)

@@ -17,7 +17,7 @@ from jshard.ops import na1d, na2d, na3d
 from jshard.ops.neighborhood import local
 from jshard.ops.neighborhood.window import Window
 from tests import support
-from tests.ops.neighborhood_reference import QUICK, axis_mask, dense
+from tests.ops.neighborhood_reference import axis_mask, dense
 from tests.support import normal, on, poison, split
 
 SEEDED = functools.partial(hypothesis.settings, deadline=None, derandomize=True, database=None)
@@ -36,10 +36,10 @@ def check(program, *args, grad=True, tol=1e-5):
     ours, theirs = (functools.partial(program, fn) for fn in (attend, dense))
     if grad:
         ours, theirs = support.with_gradients(ours), support.with_gradients(theirs)
-    compiled = jshard.jit(ours, on_gather="raise").lower(*args).compile(QUICK)
+    compiled = jshard.jit(ours, on_gather="raise").lower(*args).compile()
     assert "all-gather" not in support.moved(compiled), support.moved(compiled)
     out = compiled(*args)
-    expected = jax.jit(theirs, compiler_options=QUICK)(*jax.device_get(support.whole(args)))
+    expected = jax.jit(theirs)(*jax.device_get(support.whole(args)))
     support.assert_close(out, expected, tol)
     return out[0] if grad else out
 
@@ -120,7 +120,7 @@ class LayoutTest(parameterized.TestCase):
 
     def test_a_batch_of_run_time_size(self):
         sizes = jshard.Dynamic("batch", 4, (1, 4))
-        x = jshard.shard(normal(5, 6, 1, 4), on(2, "x", auto=True), sizes)
+        x = jshard.shard(normal(5, 6, 1, 4), on(2, "x"), sizes)
         check(lambda na, x: jax.vmap(lambda x: na(*[x[None]] * 3, 3)[0])(x), poison(x))
 
     def test_plain_arrays_on_explicit_axes_exchange_only_halos(self):
@@ -129,11 +129,16 @@ class LayoutTest(parameterized.TestCase):
         ours, theirs = (
             support.with_gradients(functools.partial(fn, kernel_size=5)) for fn in (na1d, dense)
         )
-        compiled = jax.jit(ours).lower(*args).compile(QUICK)
+        compiled = jax.jit(ours).lower(*args).compile()
         self.assertEqual(support.moved(compiled).keys(), {"collective-permute"})
         out = compiled(*args)
         self.assertTrue(out[0].sharding.is_equivalent_to(args[0].sharding, 4))
         support.assert_close(out, jax.jit(theirs)(*whole))
+
+    def test_an_explicit_axis_may_cut_through_a_group_of_heads(self):
+        query, key = normal(1, 6, 8, 4), normal(1, 6, 2, 4)
+        args = jax.device_put(query, on(4, None, None, "x")), key
+        check(lambda na, query, key: na(query, key, key, 3), *args, grad=False)
 
 
 class NumericsTest(absltest.TestCase):
@@ -146,15 +151,17 @@ class NumericsTest(absltest.TestCase):
             for fn in (na1d, dense)
         )
         args = [split(x, dim=1) for x in (query, *spoilt)]
-        out = jshard.jit(ours, compiler_options=QUICK)(*args)
+        out = jshard.jit(ours)(*args)
         support.assert_close(out, jax.jit(theirs)(query, key, value))
         np.testing.assert_array_equal(np.asarray(out[0])[0, :6], 0)
 
     def test_bfloat16_is_summed_in_float32(self):
         # A bfloat16 sum of ones stops growing at 256.
         zeros, ones = (jnp.full((1, 600, 1, 4), fill, jnp.bfloat16) for fill in (0, 1))
-        out, pull_back = jax.vjp(lambda value: na1d(zeros, zeros, value, 600), ones)
-        support.assert_close((out, *pull_back(ones)), (ones, ones), 2**-7)
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            out, pull_back = jax.vjp(lambda value: na1d(zeros, zeros, value, 600), ones)
+            (d_value,) = pull_back(ones)
+        support.assert_close((out, d_value), (ones, ones), 2**-7)
 
     def test_jvp_vmap_remat_and_scan(self):
         def program(na, x, scales):
@@ -188,9 +195,10 @@ class FusedKernelTest(absltest.TestCase):
 
     def test_pallas_in_tpu_interpret_mode_with_several_key_blocks(self):
         args = operands(1, 530, 1, 4)
+        ours = functools.partial(na1d, kernel_size=520, implementation="pallas")
+        # The mode reaches a kernel only through the transform, and so on `ShardArray`s.
         with pltpu.force_tpu_interpret_mode():
-            ours = functools.partial(na1d, kernel_size=520, implementation="pallas")
-            out = support.with_gradients(ours)(*args)
+            out = jshard.jit(support.with_gradients(ours))(*(split(x, (530,), 1) for x in args))
         theirs = support.with_gradients(functools.partial(dense, kernel_size=520))
         support.assert_close(out, jax.jit(theirs)(*args))
 
@@ -213,7 +221,7 @@ class CostTest(absltest.TestCase):
             out, pull_back = jax.vjp(functools.partial(na2d, kernel_size=7), query, key, value)
             return out, pull_back(d_out)
 
-        return jshard.jit(both, on_gather="raise").lower(x, x, x, x).compile(QUICK)
+        return jshard.jit(both, on_gather="raise").lower(x, x, x, x).compile()
 
     def test_only_the_halo_moves(self):
         x = jshard.shard(jax.ShapeDtypeStruct((1, 721, 1440, 4, 32), np.float32), on(8, None, "x"))

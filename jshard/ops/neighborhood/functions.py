@@ -1,5 +1,6 @@
 """`na1d`, `na2d` and `na3d`: checks at logical shapes, then one primitive."""
 
+import math
 import numbers
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.layout.layout import shard_count
 from jshard.ops.neighborhood.kernel import KERNEL
 from jshard.ops.neighborhood.local import Inputs, Spec
 from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
@@ -136,6 +138,7 @@ def _checked_call(
             "operands, or use implementation='xla'."
         )
     if key_mask is not None:
+        key_mask = jnp.asarray(key_mask)
         _check_key_mask(op, key_mask, inputs.key.shape[:-2])
     if scale is None:
         scale = max(inputs.query.shape[-1], 1) ** -0.5
@@ -156,6 +159,10 @@ def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any
         return jnp.zeros(shape, dtype)
     if scale is not None:
         query = (query * scale).astype(dtype)
+    if (copies := _key_head_copies(query, key.shape[-2])) > 1:
+        key, value, *additional = jax.tree.map(
+            lambda x: x.repeat(copies, axis=-2), (key, value, *additional)
+        )
     kv_heads = key.shape[-2]
     query = query.reshape(*key.shape[:-1], query.shape[-2] // kv_heads, query.shape[-1])
     additional = [
@@ -167,6 +174,14 @@ def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
     return KERNEL(operands, spec=spec).reshape(shape)
+
+
+def _key_head_copies(query: jax.Array, kv_heads: int) -> int:
+    """Where an Explicit axis cuts through a group of query heads, each part needs a key head."""
+    sharding = jax.typeof(query).sharding
+    axes = sharding.spec[-2] or ()
+    shards = shard_count(sharding.mesh, (axes,) if isinstance(axes, str) else axes)
+    return 1 if 1 in (kv_heads, shards) else math.lcm(kv_heads, shards) // kv_heads
 
 
 def check_implementation(op: str, implementation: Any) -> None:

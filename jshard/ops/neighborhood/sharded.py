@@ -67,7 +67,8 @@ def run(
             [_true_entries(p) for p in query.partitions[:batch_rank]],
             [extent(dim) if dim in halos else None for dim in spatial],
         )
-        results = step(_zero_padded_heads(blocks, query), spec, placement)
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            results = step(_zero_padded_heads(blocks, query), spec, placement)
         # Devices that hold the same key or additional key each have a part of its cotangent.
         return {
             name: all_reduce(results[name], [a for a in query.axes if a not in layout.axes])
