@@ -78,8 +78,8 @@ def _attention(op: Op, *operands: Value) -> list[Value]:
         results = sharded.run(dict(zip(given, padded)), outputs, layouts, types, options)
         return [results[name] for name in outputs]
 
-    names = [[dims[name] for name in group] for group in (given, outputs)]
-    factors = Factors(names[0], names[1], whole=("d", "e"), ring=("t", "s"))
+    ins, outs = ([dims[name] for name in group] for group in (given, outputs))
+    factors = Factors(ins, outs, whole=("d", "e"), ring=("t", "s"))
     results = apply(op, list(given.values()), factors, compute)
     return [
         _like_primal(x, given.get(name.removeprefix("d_"))) for name, x in zip(outputs, results)

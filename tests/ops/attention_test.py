@@ -12,6 +12,7 @@ from jax.extend.random import threefry2x32_p
 from jax.sharding import PartitionSpec as P
 
 import jshard
+from jshard.errors import RunTimeSizeError
 from jshard.ops import attention
 from jshard.ops.attention import dropout
 from tests.ops.attention_reference import build, compare, dense, expected, inputs, placed, using
@@ -136,6 +137,13 @@ class LayoutsTest(parameterized.TestCase):
         for message, args in cases.items():
             with self.assertRaisesRegex(jshard.ShardAlignmentError, message):
                 attention(*args)
+
+    def test_misaligned_operands_move_on_request(self):
+        query, key, value = inputs(3, 5)
+        args = query, split(key, (4, 1), 1), split(value, (0, 5), 1)
+        assert_close(
+            jshard.jit(attention, on_misaligned="reshard")(*args), jax.jit(dense)(query, key, value)
+        )
 
     def test_latent_queries_move_no_keys(self):
         query, key, value = inputs(3, 900)
@@ -345,5 +353,5 @@ class RunTimeSizesTest(parameterized.TestCase):
     def test_dense_mask_names_the_way_out(self):
         x = placed(normal(17, 2, 4), 4, "x", jshard.Dynamic("points", 9))
         fn = lambda x: attention(x, x, x, mask=jnp.tri(x.shape[0], dtype=bool))
-        with self.assertRaisesRegex(Exception, "'points'.*Use is_causal"):
+        with self.assertRaisesRegex(RunTimeSizeError, "'points'.*Use is_causal"):
             jshard.jit(fn)(x)

@@ -76,8 +76,8 @@ def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Array
         arguments["is_causal"] = causal
         if not whole:
             # A length of 0 is refused by some versions of cuDNN.
-            lengths = x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)
-            lengths = [jnp.broadcast_to(jnp.maximum(n, 1), batch).ravel() for n in lengths]
+            limits = x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)
+            lengths = [jnp.broadcast_to(jnp.maximum(n, 1), batch).ravel() for n in limits]
             arguments["query_seq_lengths"], arguments["key_value_seq_lengths"] = lengths
     attends = jnp.moveaxis(attends, -1, -3)
     query, key, value = (x[name] for name in _INPUTS)

@@ -57,8 +57,8 @@ def run(
     results = on_shards(on_blocks, [given], wanted)(arrays)
     for name in (name for name in outputs if name in widened):
         assert halo
-        folded, _ = exchange.fold(results[name], held[name], widened[name], halo, partitions["s"])
-        results[name] = folded.astype(types[name].dtype)
+        summed, _ = exchange.fold(results[name], held[name], widened[name], halo, partitions["s"])
+        results[name] = summed.astype(types[name].dtype)
     return results
 
 

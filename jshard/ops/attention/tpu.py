@@ -99,13 +99,13 @@ class _Grid:
         if inner == "t":
             shift, before, after = -shift, after, before
         first = at[outer] * self.tile[outer]
-        start, stop = 0, jnp.where(first < limit[outer], limit[inner], 0)
+        start, stop = jnp.int32(0), jnp.where(first < limit[outer], limit[inner], 0)
         if before is not None:
             start = jnp.maximum(0, first + shift - before)
         if after is not None:
             stop = jnp.clip(first + self.tile[outer] + shift + after, 0, stop)
         size = jnp.int32(self.tile[inner])
-        return lax.div(jnp.int32(start), size), lax.div(stop + size - 1, size)
+        return lax.div(start, size), lax.div(stop + size - 1, size)
 
     def spec(self, name: str, shape: tuple[int, ...]) -> pl.BlockSpec:
         dims = (*range(len(self.heads) - 2), *_DIMS[name])
@@ -281,7 +281,7 @@ def _call(
         return {name: grid.spec(name, x.shape) for name, x in arrays.items()}
 
     before = {name: _to_kernel(x, DIMS[name], name, grid) for name, x in sums.items()}
-    semantics = ["arbitrary" if dim in tuple(summed) else "parallel" for dim in grid.counts]
+    semantics: Any = ["arbitrary" if dim in tuple(summed) else "parallel" for dim in grid.counts]
     call = functools.partial(
         pl.pallas_call,
         kernel,
@@ -324,7 +324,8 @@ def backward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
     x = x | {"share": blockwise.reciprocal(x["total"])}
     by_query, by_key = _Grid.of(x, "gts", options), _Grid.of(x, "sgt", options)
     inputs = _inputs(x, ("query", "key", "value", "peak", "share", "mean", "d_out"), by_query)
-    table, new = _table(x, place, by_query), {}
+    table = _table(x, place, by_query)
+    new: Arrays = {}
     if of_keys := {name: a for name, a in sums.items() if name != "d_query"}:
         new |= _call(_key_step, inputs, of_keys, table, by_key)
     if "d_query" in sums:
