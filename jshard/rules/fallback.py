@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import jax
@@ -15,7 +16,12 @@ def gather_and_bind(op: Op, *operands: Value) -> list[Value]:
     whole = op.planner.whole
 
     def bind(*arrays: Any) -> list[Any]:
-        with op.eqn.ctx.manager:
+        # The equation's context has the user's mesh, and a constant is computed with none.
+        with (
+            contextlib.nullcontext()
+            if jax.sharding.get_abstract_mesh().empty
+            else op.eqn.ctx.manager
+        ):
             out = op.primitive.bind(*arrays, **op.primitive.get_bind_params(op.params))
         return list(out) if op.primitive.multiple_results else [out]
 

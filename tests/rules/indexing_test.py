@@ -63,6 +63,13 @@ class TracedIndicesTest(parameterized.TestCase):
         x = jshard.shard(normal(17, 6), on((2, 2), "x", "y"), {0: (2, 15), 1: (5, 1)})
         check(fn, poison(x), poison(jshard.shard(INDICES, on((2, 2), ("x", "y")), EDGES)))
 
+    def test_functions_built_on_indexing(self):
+        def fn(x):
+            knots, column = jnp.linspace(-3, 3, 9), x[:, 0]
+            return jnp.interp(column, knots, knots**2), x[jnp.nonzero(column > 0, size=6)[0]]
+
+        check(fn, split(normal(17, 3)), grad=False)
+
     def test_other_dtypes(self):
         def fn(x, i):
             keys = jax.vmap(jax.random.key)(x[:, 0].astype(int))
