@@ -65,3 +65,7 @@ def bind_call(primitive: core.Primitive, closed: Any, *args: Any) -> Any:
         return primitive.bind(*args, call_jaxpr=closed)
     jaxpr = closed.jaxpr if primitive.name == "call" else closed
     return primitive.bind(*args, **primitive.get_bind_params({"call_jaxpr": jaxpr}))
+
+
+# The name in `jax.experimental.hijax` of the base class of high-level primitives.
+HIGH_LEVEL_BASE = "VJPHiPrimitive" if jax.__version_info__ < (0, 11) else "HiPrim"

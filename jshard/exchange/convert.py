@@ -159,7 +159,8 @@ def _make_contiguous(
 
 def _resolve(padded: jax.Array, layout: Layout, new: Layout) -> Placed:
     """Carries out every pending reduction, as a reduce-scatter where ``new`` allows one."""
-    if set(layout.partial.values()) <= {"sum", "mean"}:
+    # Reductions of other kinds do not commute, and must go in their order.
+    if len({"sum" if kind == "mean" else kind for kind in layout.partial.values()}) == 1:
         for dim, p in new.sharded.items():
             fits = not layout.partitions[dim] and not isinstance(p, Merged)
             if fits and set(p.axes) <= set(layout.partial):

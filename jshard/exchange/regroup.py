@@ -84,13 +84,17 @@ def all_to_all(
 def reduce_scatter(
     padded: jax.Array, layout: Layout, dim: int, new: Partition
 ) -> tuple[jax.Array, Layout]:
-    """Resolves the pending sums or means over ``new.axes``, giving each shard its rows only."""
+    """Resolves the pending reductions over ``new.axes``, giving each shard its rows only."""
     rest = {a: kind for a, kind in layout.partial.items() if a not in new.axes}
     out = layout.with_partial(rest).with_partitions({dim: new})
     count = np.prod([layout.mesh.shape[a] for a in new.axes if layout.partial[a] == "mean"])
 
     def local(block: jax.Array) -> jax.Array:
         packed = widened(_pack(block, dim, new, new.shards))
+        if (kind := layout.partial[new.axes[0]]) in ("max", "min"):
+            # JAX has a reduce-scatter for sums only. This moves the same bytes.
+            parts = lax.all_to_all(packed[None], new.axes, dim + 1, 0, tiled=True)
+            return getattr(parts, kind)(0).astype(block.dtype)
         total = lax.psum_scatter(packed, new.axes, scatter_dimension=dim, tiled=True)
         return (total if count == 1 else total / int(count)).astype(block.dtype)
 

@@ -106,4 +106,4 @@ def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
     middle = a1 * b0 + (a0 * b0 >> half)
     carry = a0 * b1 + (middle & (2**half - 1))
     high = (a1 * b1 + (middle >> half) + (carry >> half)).astype(a.dtype)
-    return high - jnp.where(a < 0, b, 0) - jnp.where(b < 0, a, 0)
+    return high - (b & -(a < 0).astype(a.dtype)) - (a & -(b < 0).astype(a.dtype))

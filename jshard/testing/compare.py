@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jshard.array import dispatch
+from jshard.array.relayout import unshard
 
 # By the bytes of a real number.
 _TOLERANCES = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-10}
@@ -61,7 +62,9 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
         def loss(varied: list[Any]) -> tuple[Any, Any]:
             remaining = iter(varied)
             out = fn(*treedef.unflatten(next(remaining) if is_inexact(x) else x for x in leaves))
-            return weighted_sum(out), out
+            total = weighted_sum(out)
+            # Outside jit it may be a pending sum, and jax.grad needs a plain scalar.
+            return unshard(total) if dispatch.is_sharded(total) else total, out
 
         return jax.grad(loss, has_aux=True)(list(filter(is_inexact, leaves)))[::-1]
 

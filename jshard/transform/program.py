@@ -32,7 +32,8 @@ def logical_type(x: Any) -> jax.ShapeDtypeStruct:
     if not isinstance(x, ShardArray):
         aval = jax.typeof(x)
         # A NumPy array has no mesh, and gets the ambient one: some of JAX's rules compare meshes.
-        own = None if aval.sharding.mesh.empty else aval.sharding
+        ambient = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        own = ambient if aval.sharding.mesh.empty else aval.sharding
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
     unsharded = NamedSharding(x.layout.mesh.abstract_mesh, PartitionSpec())
     weak = jax.typeof(x.padded).weak_type

@@ -156,9 +156,9 @@ class _Lister:
 
     def splits(self, factor: str) -> list[Any]:
         sample, move = self.sample, self.together(factor)
-        if factor not in sample.focused:
-            return [self.lay(move)]
         run_time = self.lay(move, fixed={factor: factor})
+        if factor not in sample.focused:
+            return [self.lay(move), *[run_time] * (not sample.is_static(factor))]
         if sample.effort == VARIANT:
             return [*(self.lay(move) for _ in range(3 // len(sample.focused))), run_time]
         options = self.patterns(factor, self.mesh.axis_names)

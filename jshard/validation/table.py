@@ -50,7 +50,7 @@ def page(old: str = "") -> str:
         rows: dict[str, list[str]] = {}
         for op in ops:
             own = [o for o in outcomes if op in o.case.sample.ops.split()]
-            if cells := kept.get(op) if op in absent else _cells(own):
+            if cells := kept.get(op) if op in absent else _cells(op, own):
                 rows.setdefault(cells, []).append(op)
         lines = [f"| {_names(ops)} | {cells} |" for cells, ops in rows.items()]
         parts.append("\n".join([f"## {title}\n", _HEAD, *lines, ""]))
@@ -64,18 +64,24 @@ def _names(ops: Sequence[str]) -> str:
     return ", ".join(f"`{op}`" for op in ops)
 
 
-def _cells(outcomes: Sequence[Outcome]) -> str:
+def _cells(op: str, outcomes: Sequence[Outcome]) -> str:
     def factors(chosen: Sequence[Outcome]) -> str:
-        names = {f.replace("_", " ") for o in chosen for f, _ in o.case.partitions if "@" not in f}
+        names = {
+            f.partition("_too")[0].replace("_", " ")
+            for o in chosen
+            for f, _ in o.case.partitions
+            if "@" not in f
+        }
         return ", ".join(sorted(names))
 
     whole = factors([o for o in outcomes if o.gathers or o.regroups])
     dynamic = [o for o in outcomes if o.case.dynamic]
-    refused = [o for o in dynamic if o.refused]
+    refused = [o for o in dynamic if o.refused or o.incorrect]
     run_time = "no" if refused == dynamic else f"not on {factors(refused)}" if refused else "yes"
-    passed = {
-        k for o in outcomes if any(o.pending) for x in o.case.layouts for k in x.partial.values()
-    }
+    # The further rules and the variants of a sample do not see its operands as they are.
+    direct = [o for o in outcomes if o.case.sample.ops.split()[0] == op and o.case.sample.effort]
+    kept = [x for o in direct if any(o.pending) for x in o.case.layouts]
+    passed = {kind for layout in kept for kind in layout.partial.values()}
     return " | ".join(
         [whole or "none", run_time, ", ".join(k for k in REDUCTIONS if k in passed) or "none"]
     )

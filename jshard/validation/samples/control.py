@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import xla_metadata
+from jax.experimental import hijax, xla_metadata
 from jax.sharding import PartitionSpec
 
 from jshard import compat
@@ -19,17 +19,13 @@ def _centered(x: jax.Array) -> jax.Array:
     return x - x.sum(0, keepdims=True) / 4
 
 
-def _called(op: str, fn: Any, **options: Any) -> Sample:
-    return Sample(op, fn, effort=VARIANT, **options)
-
-
 def _through(op: str) -> Sample:
     """For a call primitive that JAX uses only inside."""
 
     def call(x: jax.Array) -> Any:
         return compat.bind_call(primitives()[op], jax.make_jaxpr(_centered)(x), x)
 
-    return _called(op, call, grad=False)
+    return Sample(op, call, "rows", grad=False)
 
 
 # Their derivatives are not those of their bodies, so a rule that drops them is found out.
@@ -39,6 +35,15 @@ _with_vjp = jax.custom_vjp(_centered)
 _with_vjp.defvjp(lambda x: (_centered(x), x), lambda x, cotangent: (cotangent * x,))
 _with_vmap = jax.custom_batching.custom_vmap(_centered)
 _with_vmap.def_vmap(lambda _, batched, x: (jax.vmap(_centered)(x), batched[0]))
+
+
+class _HighLevel(getattr(hijax, compat.HIGH_LEVEL_BASE)):  # type: ignore[misc]
+    def __init__(self, aval: Any) -> None:
+        self.in_avals, self.out_aval, self.params = (aval,), aval, dict[str, Any]()
+        super().__init__()
+
+    def expand(self, x: jax.Array) -> jax.Array:
+        return _centered(x)
 
 
 def _solve(diagonal: jax.Array) -> jax.Array:
@@ -72,19 +77,20 @@ def _checked(a: jax.Array, b: jax.Array) -> Any:
 
 SAMPLES = [
     Sample("jit", jax.jit(lambda x: -x)),
-    _called("jit", jax.jit(_centered), label="reducing"),
+    Sample("jit", jax.jit(_centered), label="reducing", effort=VARIANT),
     *map(_through, ["call", "closed_call", "eval_jaxpr"]),
-    _called(
+    Sample(
         "xla_metadata_call",
         lambda x: xla_metadata.xla_metadata_call(_centered, tag="x")(x),
         grad=False,
     ),
-    _called("composite", lax.composite(_centered, "jshard.centered"), grad=False),
-    _called("custom_jvp_call", _with_jvp),
-    _called("custom_vjp_call", _with_vjp),
-    _called("custom_vmap_call", _with_vmap, grad=False),
-    _called("custom_linear_solve", _solve),
-    _called("remat2", jax.checkpoint(lambda x: jnp.sin(_centered(x)))),
+    Sample("composite", lax.composite(_centered, "jshard.centered"), "rows", grad=False),
+    Sample("call_hi_primitive", lambda x: _HighLevel(jax.typeof(x))(x), "rows", grad=False),
+    Sample("custom_jvp_call", _with_jvp, "rows"),
+    Sample("custom_vjp_call", _with_vjp, "rows"),
+    Sample("custom_vmap_call", _with_vmap, "rows", grad=False),
+    Sample("custom_linear_solve", _solve, "rows"),
+    Sample("remat2", jax.checkpoint(lambda x: jnp.sin(_centered(x))), "rows"),
     Sample("cond", lambda p, x: lax.cond(p, _centered, jnp.negative, x), ", rows", [BOOL, FLOAT]),
     Sample(
         "cond",
@@ -95,7 +101,7 @@ SAMPLES = [
     ),
     Sample("scan", _scan, "rows, scanned rows", static="scanned"),
     Sample("while", _while, "rows", grad=False),
-    _called("while", jax.vmap(_while), label="batched", grad=False),
+    Sample("while", jax.vmap(_while), label="batched", grad=False, effort=VARIANT),
     Sample("optimization_barrier", lambda *xs: lax.optimization_barrier(xs), "rows, columns"),
     Sample("device_put", jax.device_put, "rows"),
     Sample("sharding_constraint", _on_mesh(lax.with_sharding_constraint), "rows", auto=True),
@@ -110,6 +116,14 @@ SAMPLES = [
         gathers=True,
         effort=VARIANT,
     ),
-    _called("jshard_state", unshard, label="unshard", gathers=True, static="rows"),
+    Sample(
+        "jshard_state",
+        unshard,
+        "unsharded",
+        label="unshard",
+        gathers=True,
+        static="*",
+        effort=VARIANT,
+    ),
     Sample("jshard_check", _checked, "rows, rows"),
 ]

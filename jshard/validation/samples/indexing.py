@@ -74,9 +74,9 @@ SAMPLES = [
     Sample(
         "scatter",
         lambda x, y: x.at[2:5].set(y),
-        "table columns, 3 columns",
+        "sliced columns, 3 columns",
         label="known",
-        static="table",
+        static="sliced",
         effort=VARIANT,
     ),
 ]

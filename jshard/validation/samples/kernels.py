@@ -25,7 +25,7 @@ def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sa
     options = {
         "effort": VARIANT,
         "focus": "grid",
-        "lengths": _SMALL | {"grid_too": 5, "third": 3},
+        "lengths": _SMALL | {"grid_too": 5, "grid_too_too": 3},
         **options,
     }
     dims = ", ".join(f"batch {grid} heads {depth}" for depth in ("depth", "depth", 2))
@@ -55,7 +55,9 @@ SAMPLES = [
         args=[FLOAT] * 4 + [booleans(0.7)],
         focus="queries keys",
     ),
-    _attention("jshard_attention_tangent", _tangent(ops.attention), "", _SELF, grad=False),
+    _attention(
+        "jshard_attention_tangent", _tangent(ops.attention), "", _SELF, grad=False, effort=COVER
+    ),
     _neighborhood(
         "jshard_neighborhood jshard_neighborhood_backward", _NA1D, "na1d", "grid", effort=COVER
     ),
@@ -74,10 +76,12 @@ SAMPLES = [
             is_causal=(False, True, False),
         ),
         "na3d",
-        "grid grid_too third",
+        "grid grid_too grid_too_too",
         grad=False,
     ),
-    _neighborhood("jshard_neighborhood_tangent", _tangent(_NA1D), "", "grid", grad=False),
+    _neighborhood(
+        "jshard_neighborhood_tangent", _tangent(_NA1D), "", "grid", grad=False, effort=COVER
+    ),
     Sample(
         "jshard_search", functools.partial(ops.knn, k=3), _CLOUDS, label="knn", static="coordinates"
     ),

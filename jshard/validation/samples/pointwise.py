@@ -56,7 +56,7 @@ def _keyed(fn: Callable[..., Any], impl: str = "threefry2x32") -> Callable[..., 
 
 
 def _noise(key: jax.Array, x: jax.Array) -> jax.Array:
-    return x * jax.random.uniform(key, x.shape)
+    return jnp.sin(x) * jax.random.uniform(key, x.shape)
 
 
 def _convert(old: Arg, new: Any) -> Sample:
@@ -140,7 +140,6 @@ SAMPLES = [
         lambda a, b: threefry2x32_p.bind(a, b, b, a),
         "rows, rows",
         WORD,
-        effort=VARIANT,
     ),
     Sample(
         "random_seed random_unwrap",
@@ -149,10 +148,8 @@ SAMPLES = [
         INT,
     ),
     Sample("random_clone random_wrap", _keyed(jax.random.clone), "rows 2", WORD),
-    Sample(
-        "random_fold_in", _keyed(jax.vmap(jax.random.fold_in)), "rows 2, rows", WORD, effort=VARIANT
-    ),
-    Sample("random_split", _keyed(jax.vmap(jax.random.split)), "rows 2", WORD, effort=VARIANT),
+    Sample("random_fold_in", _keyed(jax.vmap(jax.random.fold_in)), "rows 2, rows", WORD),
+    Sample("random_split", _keyed(jax.vmap(jax.random.split)), "rows 2", WORD),
     Sample("random_bits", _keyed(_noise), "2, rows columns", [WORD, FLOAT], focus="rows"),
     Sample(
         "random_bits",

@@ -31,9 +31,9 @@ SAMPLES = [
     Sample("squeeze", lambda x: lax.squeeze(x, [1]), "rows 1 columns"),
     Sample("stack", lambda *xs: lax.stack(xs, 1), "rows, rows", effort=PRODUCT),
     Sample("unstack", lambda x: lax.unstack(x, 1), "rows cut", static="cut"),
-    Sample("iota", lambda x: x * (lax.broadcasted_iota(x.dtype, x.shape, 0) - 2.5)),
-    _variant("empty", lambda x: jnp.where(x == x, x, lax.empty(x.shape, x.dtype)), ""),
-    _variant("dim_as_value", lambda x: x / (2 * x.shape[0] + 1), ""),
+    Sample("iota", lambda x: jnp.sin(x) * lax.broadcasted_iota(x.dtype, x.shape, 0)),
+    Sample("empty", lambda x: jnp.where(x == x, jnp.sin(x), lax.empty(x.shape, x.dtype)), "rows"),
+    Sample("dim_as_value", lambda x: jnp.sin(x) / (2 * x.shape[0] + 1), "rows"),
     Sample(
         "reshape",
         lambda x: x.reshape(-1),

@@ -105,6 +105,6 @@ SAMPLES = [
         "tridiagonal_solve",
         lambda side, middle, b: linalg.tridiagonal_solve(side, middle, side, b),
         [FLOAT, floats(5, 8), FLOAT],
-        "batch 3, batch 3, batch 3 sides",
+        "batch matrix_rows, batch matrix_rows, batch matrix_rows sides",
     ),
 ]
