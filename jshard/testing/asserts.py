@@ -101,7 +101,7 @@ def assert_no_gather(
             compiled = fn.lower(*args).compile()  # type: ignore[attr-defined]
     except (GatherError, GatherWarning) as error:
         raise AssertionError(str(error)) from None
-    sizes = [c.nbytes for c in collectives(compiled.as_text()) if c.kind == "all-gather"]
+    sizes = [c.nbytes for c in collectives(compiled.as_text() or "") if c.kind == "all-gather"]
     if sum(sizes) > max_bytes:
         raise AssertionError(
             f"The compiled program has all-gathers of {sizes} bytes, and max_bytes={max_bytes}. "
@@ -116,6 +116,7 @@ def _over_arrays(fn: Callable[..., Any], args: Any) -> tuple[Callable[..., Any],
 
     def call(*given: Any) -> Any:
         arrays = iter(jax.tree.leaves(given, dispatch.is_sharded))
-        return fn(*treedef.unflatten(next(arrays) if isinstance(x, kinds) else x for x in leaves))
+        merged = [next(arrays) if isinstance(x, kinds) else x for x in leaves]
+        return fn(*jax.tree.unflatten(treedef, merged))
 
-    return call, treedef.unflatten(x if isinstance(x, kinds) else None for x in leaves)
+    return call, jax.tree.unflatten(treedef, [x if isinstance(x, kinds) else None for x in leaves])

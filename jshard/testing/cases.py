@@ -24,7 +24,9 @@ _DEFAULT_DEVICES = 8
 def request_devices(count: int) -> None:
     """Asks for at least ``count`` simulated CPU devices, which works until JAX first computes."""
     flagged = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    wanted = max(count, _DEFAULT_DEVICES, jax.config.jax_num_cpu_devices, *map(int, flagged))
+    wanted = max(
+        count, _DEFAULT_DEVICES, jax.config.values["jax_num_cpu_devices"], *map(int, flagged)
+    )
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", wanted)
 
@@ -84,7 +86,7 @@ def layouts(
     """
     shape = _tuple(shape)
     mesh = mesh if isinstance(mesh, Mesh) else make_mesh(_tuple(mesh))
-    chosen = range(len(shape)) if dims is None else _tuple(dims)
+    chosen: Sequence[int] = range(len(shape)) if dims is None else _tuple(dims)
     if not chosen or not all(-len(shape) <= d < len(shape) for d in chosen):
         raise ValueError(f"dims={dims} must name one or more dims of the shape {shape}.")
     chosen = [d % len(shape) for d in chosen]

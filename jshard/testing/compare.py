@@ -33,7 +33,7 @@ def on_host(tree: Any) -> Any:
             return np.asarray(x)
         impl = jax.random.key_impl(getattr(x, "padded", x))
         words = dispatch.accepts_shard_arrays(jax.random.key_data)(x)
-        return jax.random.wrap_key_data(np.asarray(words), impl=impl)
+        return jax.random.wrap_key_data(jnp.asarray(np.asarray(words)), impl=impl)
 
     return jax.tree.map(whole, tree, is_leaf=dispatch.is_sharded)
 
@@ -61,7 +61,8 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         def loss(varied: list[Any]) -> tuple[Any, Any]:
             remaining = iter(varied)
-            out = fn(*treedef.unflatten(next(remaining) if is_inexact(x) else x for x in leaves))
+            given = [next(remaining) if is_inexact(x) else x for x in leaves]
+            out = fn(*jax.tree.unflatten(treedef, given))
             total = weighted_sum(out)
             # Outside jit it may be a pending sum, and jax.grad needs a plain scalar.
             return unshard(total) if dispatch.is_sharded(total) else total, out
@@ -71,7 +72,7 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) -> dict[str, float]:
+def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) -> dict[str, Any]:
     """By default ``atol`` follows the largest element: a small one may be a difference of large."""
     if not is_inexact(expected):
         return {"rtol": 0, "atol": 0}

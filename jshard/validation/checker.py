@@ -209,8 +209,9 @@ class Checker:
         resolved = [i for i, kinds in enumerate(outcome.pending) if alone and not kinds]
         if case.dynamic or not (outcome.gathers or resolved):
             return ""
-        # Anything is right locally when one device has all the rows.
-        if any(np.count_nonzero(p.sizes) < 2 for _, p in case.partitions):
+        # Anything is right locally when one device has all the rows or the only contribution.
+        holders = [int(np.count_nonzero(p.sizes)) for _, p in case.partitions]
+        if min([*case.mesh.axis_sizes, *holders]) < 2:
             return ""
 
         def run(*values: np.ndarray) -> Any:

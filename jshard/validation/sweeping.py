@@ -90,15 +90,18 @@ def sweep(
 
     pool = concurrent.futures.ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 6))
     try:
-        for i, (outcomes, findings) in enumerate(pool.map(check, samples)):
-            report.outcomes += outcomes
-            report.findings += findings
+        jobs = {pool.submit(check, sample): sample for sample in samples}
+        for i, job in enumerate(concurrent.futures.as_completed(jobs), 1):
+            outcomes, findings = job.result()
+            wrong = sum(f.kind == "incorrect" for f in findings)
             if progress:
-                wrong = sum(f.kind == "incorrect" for f in findings)
                 note = f", {wrong} incorrect" if wrong else ""
-                progress(f"[{i + 1}/{len(samples)}] {samples[i].name}: {len(outcomes)} cases{note}")
+                progress(f"[{i}/{len(jobs)}] {jobs[job].name}: {len(outcomes)} cases{note}")
     finally:
         pool.shutdown(cancel_futures=True)
+    for outcomes, findings in (job.result() for job in jobs):
+        report.outcomes += outcomes
+        report.findings += findings
     return report
 
 

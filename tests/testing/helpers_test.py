@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 import jshard
 from jshard import testing
-from tests.support import LOPSIDED, normal, on
+from tests.support import LOPSIDED, normal, on, traffic
 
 PADDING = (np.arange(9) >= np.array(LOPSIDED)[:, None]).ravel()
 
@@ -51,6 +51,15 @@ class PoisonTest(testing.ShardedTestCase):
             self.assertTrue((np.asarray(out[name]) == value).all())
         self.assertEqual(out["dynamic"].sizes(0), LOPSIDED)
         self.assertIs(out["plain"][0], tree["plain"][0])
+
+    def test_a_route_is_kept(self):
+        table = self.shard(normal(17, 2), LOPSIDED)
+        rows = jshard.route(jshard.shard(np.array([16, 0, 5, 5, 9]), on(4, "x")), into=table)
+        poisoned = testing.poison(rows)
+        self.assertEqual(np.asarray(poisoned.padded).max(), 2**31 - 1)
+        take = lambda table, rows: table[rows]
+        self.assertEqual(traffic(take, table, poisoned), traffic(take, table, rows))
+        testing.assert_matches_unsharded(take, table, poisoned)
 
     def test_a_value_of_the_callers(self):
         x = testing.poison(jshard.shard(np.ones(17), on(4, "x"), LOPSIDED), -7)

@@ -81,7 +81,8 @@ SAMPLES = [
     *map(_through, ["call", "closed_call", "eval_jaxpr"]),
     Sample(
         "xla_metadata_call",
-        lambda x: xla_metadata.xla_metadata_call(_centered, tag="x")(x),
+        lambda x: xla_metadata.xla_metadata_call(_centered, tag="x")(x),  # type: ignore[attr-defined]
+        "rows",
         grad=False,
     ),
     Sample("composite", lax.composite(_centered, "jshard.centered"), "rows", grad=False),

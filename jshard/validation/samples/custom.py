@@ -19,7 +19,8 @@ def samples() -> list[Sample]:
 def _sample(claim: Claim, number: int, call: Call) -> Sample:
     shapes = [x.shape for x in call.args]
     terms, _ = claim.names(shapes, None, call.params)
-    lengths, whole, dims = {}, set(), []
+    lengths: dict[str, int] = {}
+    whole, dims = set(), []
     for term, shape in zip(terms, shapes):
         names = []
         for factor, length in zip(term, shape):

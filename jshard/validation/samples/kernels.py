@@ -87,7 +87,7 @@ SAMPLES = [
     ),
     Sample(
         "jshard_search",
-        lambda *xs: ops.radius_search(*xs, 2.0, 4),
+        functools.partial(ops.radius_search, radius=2.0, max_neighbors=4),
         _CLOUDS,
         label="radius_search",
         focus="points queries",
