@@ -125,7 +125,8 @@ def _derived(program: Program, fn: Callable[..., Any], extra: list[Any], layouts
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding, weak_type=a.weak_type)
         for a in (*program.jaxpr.in_avals, *extra)
     ]
-    with dispatch.inside_program(True), jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
+    typed_on = program.jaxpr.in_avals[-1].sharding.mesh
+    with dispatch.inside_program(True), jax.sharding.use_abstract_mesh(typed_on):
         jaxpr = jax.make_jaxpr(fn)(*types)
     return dataclasses.replace(
         program,

@@ -27,15 +27,14 @@ from jshard.transform.plan import Planner
 from jshard.validation.alignment import logical_shape
 
 
-def logical_type(x: Any) -> jax.ShapeDtypeStruct:
+def logical_type(x: Any, meshless: bool = False) -> jax.ShapeDtypeStruct:
     """The type under which a traced function sees ``x``: a ``ShardArray`` looks unsharded."""
+    unsharded = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
     if not isinstance(x, ShardArray):
         aval = jax.typeof(x)
         # A NumPy array has no mesh, and gets the ambient one: some of JAX's rules compare meshes.
-        ambient = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
-        own = ambient if aval.sharding.mesh.empty else aval.sharding
+        own = unsharded if aval.sharding.mesh.empty or meshless else aval.sharding
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
-    unsharded = NamedSharding(x.layout.mesh.abstract_mesh, PartitionSpec())
     weak = jax.typeof(x.padded).weak_type
     return jax.ShapeDtypeStruct(logical_shape(x), x.dtype, sharding=unsharded, weak_type=weak)
 
@@ -84,6 +83,7 @@ class Program:
         sealed += [found for item in zip(self.labels, inputs) for found in route.owners(*item)]
         routed = [x for x in values if self.guarded and x.route is not None]
         gated = {x.route.table for x in routed}
+        loose = {v for v, a in given if v.ndim and not v.layout.axes and _has_no_mesh(a)}
 
         def evaluate(arrays: list[Any], seals: list[Any]) -> tuple[list[Any], list[Any]]:
             described = [(label, x.layout, s) for (label, x), s in zip(sealed, seals)]
@@ -96,7 +96,9 @@ class Program:
                     guard.after(passed, a) if k[1].partial or k[0] in gated else a
                     for k, a in zip(keys, arrays)
                 ]
+                arrays = [_replicated(a) if k[0] in loose else a for k, a in zip(keys, arrays)]
                 outputs = schedule.run(dict(zip(keys, arrays)))[len(planner.kept) :]
+            outputs = list(map(_typed_like, outputs, self.jaxpr.out_avals))
             placed = [self._place(x, layout, inputs) for x, layout in zip(outputs, layouts)]
             return placed, [layout and seal.make_seal(layout, sizes) for layout in layouts]
 
@@ -140,10 +142,28 @@ class Program:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
 
 
+def _typed_like(x: Any, aval: Any) -> Any:
+    """``x`` with the weak type of ``aval``, which masks and exchanges do not keep."""
+    if jax.typeof(x).weak_type == aval.weak_type:
+        return x
+    return lax.convert_element_type_p.bind(
+        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+    )
+
+
 def _route_intact(x: Value, held: dict[Value, Any]) -> jax.Array:
     return (
         route.checksum(held[x], held[x.route.slots], held[x.route.table]) == held[x.route.checksum]
     )
+
+
+def _has_no_mesh(x: Any) -> bool:
+    return jax.typeof(x).sharding.mesh.empty
+
+
+def _replicated(x: jax.Array) -> jax.Array:
+    """Left to choose, XLA may split an argument that has no sharding yet, and then gather it."""
+    return lax.with_sharding_constraint(x, PartitionSpec())
 
 
 def _even_layout(mesh: Mesh | AbstractMesh, aval: Any) -> Layout:

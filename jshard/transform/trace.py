@@ -69,14 +69,9 @@ def run_traced(
 
     ambient = mesh.abstract_mesh if mesh else jax.sharding.get_abstract_mesh()
     names = {p.name for _, layout in layouts for p in layout.sharded.values() if p.name}
-    with (
-        dispatch.inside_program(True),
-        jax.sharding.use_abstract_mesh(ambient),
-        _explaining_symbolic_errors(names),
-    ):
-        types = [logical_type(leaves[i]) for i in traced]
-        jaxpr, out_types = jax.make_jaxpr(logical, return_shape=True)(*types)
     inputs = [leaves[i] for i in traced]
+    with dispatch.inside_program(True), _explaining_symbolic_errors(names):
+        jaxpr, out_types = _logical_jaxpr(logical, inputs, ambient)
     mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr, ambient)))
     if mesh is None:
         outputs = core.jaxpr_as_fun(jaxpr)(*inputs)
@@ -86,6 +81,21 @@ def run_traced(
         program = Program(jaxpr, mesh, options, site, named, guarded=guarded)
         outputs = derivative.call(program, closed_over + inputs)
     return jax.tree.unflatten(jax.tree.structure(out_types), outputs)
+
+
+def _logical_jaxpr(fn: Callable[..., Any], inputs: Sequence[Any], mesh: AbstractMesh) -> Any:
+    """The jaxpr of ``fn`` and the tree of its output types, traced under ``mesh`` if it can be."""
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.make_jaxpr(fn, return_shape=True)(*map(logical_type, inputs))
+    except Exception as error:
+        # JAX's `dynamic_update_slice` refuses a closed-over constant, whose type has no mesh,
+        # beside an array whose type has one. Unless a plain input is sharded, no type needs one.
+        plain = [jax.typeof(x).sharding.spec for x in inputs if not isinstance(x, ShardArray)]
+        if type(error).__name__ != "ShardingTypeError" or any(map(any, plain)):
+            raise
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return jax.make_jaxpr(fn, return_shape=True)(*(logical_type(x, True) for x in inputs))
 
 
 def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:

@@ -56,6 +56,14 @@ class JitTest(parameterized.TestCase):
             out, (normal(17, 3).sum(1) * np.arange(17, dtype=np.float32) * np.ones((2, 1), "f"))
         )
 
+    def test_updating_with_a_closed_over_constant(self):
+        patch, x = jnp.ones((2, 3)), split(normal(17, 3))
+        loss = lambda w, x: jnp.sin(lax.dynamic_update_slice(x * w, patch, (4, 0))).sum()
+        w = jax.device_put(normal(3), on(4))
+        with jax.set_mesh(mesh(4)):
+            gradients = jax.grad(jshard.jit(loss), (0, 1))(w, x)
+        assert_close(gradients, jax.grad(loss, (0, 1))(normal(3), whole(x)))
+
     def test_a_stepping_loop_compiles_once(self):
         step = jshard.jit(lambda u: jnp.pad(u[2:] + u[:-2], 1) / 2)
         u = jshard.shard(normal(17), on(4, "x"), LOPSIDED)

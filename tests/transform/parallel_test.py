@@ -8,7 +8,7 @@ from jax import lax
 
 import jshard
 from jshard.report import hlo
-from tests.support import LOPSIDED, assert_close, normal, on, poison, whole
+from tests.support import LOPSIDED, assert_close, normal, on, poison, traffic, whole
 
 OPTIMIZER = optax.adam(1e-2)
 WEIGHTS = {
@@ -53,6 +53,11 @@ class ParallelTest(parameterized.TestCase):
         collectives = hlo.collectives(step.lower(*before, x).compile().as_text())
         gathered = {c.shape for c in collectives if c.kind == "all-gather"}
         self.assertContainsSubset(gathered, [w.shape for w in start.values()] * (kind == "fsdp"))
+
+    @parameterized.parameters(False, True)
+    def test_a_numpy_argument_is_not_split_and_gathered(self, auto):
+        x = jshard.shard(normal(16, 3), on(4, "x", auto=auto))
+        self.assertEqual(traffic(lambda x, w: (x * w, jnp.sort(w, 0)), x, normal(16, 3)), {})
 
     @parameterized.parameters(False, True)
     def test_a_plain_sharded_array_adapts(self, auto):
