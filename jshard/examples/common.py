@@ -21,7 +21,7 @@ def choose_devices(simulated: int = 8) -> list[jax.Device]:
 
     A count that the user gave in ``JAX_NUM_CPU_DEVICES`` stands.
     """
-    if jax.config.jax_num_cpu_devices < 0:
+    if jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", simulated)
     return jax.devices()
 
@@ -53,7 +53,7 @@ def train(step: Callable[[int], Any], steps: range) -> list[float]:
     return losses
 
 
-def print_difference(sharded: Sequence[float], one_device: Sequence[float]) -> None:
+def print_difference(sharded: Sequence[float], one_device: Sequence[Any]) -> None:
     """Prints how far the first losses of the sharded run are from those on one device."""
     difference = np.abs(np.divide(sharded[: len(one_device)], one_device) - 1).max()
     print(

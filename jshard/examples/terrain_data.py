@@ -15,7 +15,7 @@ def load_heights(source: str) -> np.ndarray:
         from matplotlib import cbook
 
         file, name = _SAMPLES[source]
-        with cbook.get_sample_data(file) as sample:
+        with np.load(cbook.get_sample_data(file, asfileobj=False)) as sample:
             heights = sample[name].astype(np.float64)
         return heights[::-1] if source == "topobathy" else heights
     try:

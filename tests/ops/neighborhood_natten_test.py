@@ -37,10 +37,10 @@ def on_grid(x):
     """The first and last spatial dims on one mesh axis each, or the only one on both."""
     first, last = x.shape[1], x.shape[-3]
     if x.ndim == 4:
-        sharding = support.on((2, 3), None, ("y", "x"), auto=True)
-        return support.poison(jshard.shard(x, sharding, (1, 9, 0, 2, first - 15, 3)))
-    sharding = support.on((2, 3), None, "x", *[None] * (x.ndim - 5), "y", auto=True)
-    sizes = {1: (first - 2, 2), x.ndim - 3: (1, last - 4, 3)}
+        sharding = support.on((2, 2), None, ("y", "x"), auto=True)
+        return support.poison(jshard.shard(x, sharding, (0, 1, 11, first - 12)))
+    sharding = support.on((2, 2), None, "x", *[None] * (x.ndim - 5), "y", auto=True)
+    sizes = {1: (first - 2, 2), x.ndim - 3: (1, last - 1)}
     return support.poison(jshard.shard(x, sharding, sizes))
 
 

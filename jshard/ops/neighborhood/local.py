@@ -135,7 +135,7 @@ class _Sweep:
             tiles = jnp.concatenate([tiles, extra], axis=1)
         return _split_heads(tiles, self.kv_heads)
 
-    def read(self, grouped: Inputs, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def read(self, grouped: Inputs, chunk: Chunk) -> tile_xla.Tiles:
         """A chunk's query, key and value tiles. Additional keys follow each tile's own."""
         return (
             self.read_queries(grouped.query, chunk),
@@ -207,7 +207,7 @@ def forward(
 
     def compute(chunk: Chunk) -> jax.Array:
         tiles = sweep.read(grouped, chunk)
-        return _tile_kernel(spec).forward(*tiles, sweep.mask(grouped, chunk), spec.scale)
+        return _tile_kernel(spec).forward(tiles, sweep.mask(grouped, chunk), spec.scale)
 
     return _fill_queries(sweep, inputs, compute)
 
@@ -222,7 +222,7 @@ def tangent(
     def compute(chunk: Chunk) -> jax.Array:
         mask = sweep.mask(grouped, chunk)
         attend = functools.partial(tile_xla.forward, mask=mask, scale=spec.scale)
-        return jax.jvp(attend, sweep.read(grouped, chunk), sweep.read(d_grouped, chunk))[1]
+        return jax.jvp(attend, [sweep.read(grouped, chunk)], [sweep.read(d_grouped, chunk)])[1]
 
     return _fill_queries(sweep, inputs, compute)
 
@@ -235,8 +235,10 @@ def backward(
     grouped, d_out = sweep.group(inputs), sweep.tiling.group(d_out)
 
     def step(chunk: Chunk, sums: Inputs) -> Inputs:
-        tiles = *sweep.read(grouped, chunk), sweep.read_queries(d_out, chunk)
-        d_tiles = _tile_kernel(spec).backward(*tiles, sweep.mask(grouped, chunk), spec.scale)
+        tiles, mask = sweep.read(grouped, chunk), sweep.mask(grouped, chunk)
+        d_tiles = _tile_kernel(spec).backward(
+            tiles, sweep.read_queries(d_out, chunk), mask, spec.scale
+        )
         return sweep.add(sums, chunk, d_tiles)
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, sweep.wide), inputs)

@@ -3,14 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+from jshard.ops.neighborhood.tile_xla import Tiles
+
 
 def _pad(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
     return jnp.pad(x, [(0, -n % multiple) for n, multiple in zip(x.shape, multiples, strict=True)])
 
 
-def forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, scale: float
-) -> jax.Array:
+def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
+    query, key, value = tiles
     queries, value_dim = query.shape[1], value.shape[3]
     # The call wants one head dim, a multiple of 8. With a mask, cuDNN wants even lengths, and
     # reads the mask in rows of 16 bytes.
@@ -26,13 +27,6 @@ def forward(
     return jnp.where(sees_any[..., None], out, 0)[:, :queries, :, :value_dim]
 
 
-def backward(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    d_out: jax.Array,
-    mask: jax.Array,
-    scale: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    _, pull_back = jax.vjp(lambda *inputs: forward(*inputs, mask, scale), query, key, value)
-    return pull_back(d_out)
+def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
+    _, pull_back = jax.vjp(lambda tiles: forward(tiles, mask, scale), tiles)
+    return pull_back(d_out)[0]

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jshard.ops.neighborhood.tile_xla import stack_groups, unstack_groups
+from jshard.ops.neighborhood.tile_xla import Tiles, stack_groups, unstack_groups
 
 _QUERIES = 128
 _MOST_KEYS = 512  # In one block.
@@ -195,20 +195,13 @@ def _launch(
     ]
 
 
-def forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, scale: float
-) -> jax.Array:
+def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
+    query, key, value = tiles
     return _launch(_forward_kernel, mask, [query], [key, value], value.shape[3], [], scale)[0]
 
 
-def backward(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    d_out: jax.Array,
-    mask: jax.Array,
-    scale: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
+    query, key, value = tiles
     dims = [key.shape[3], value.shape[3]]
     d_query, d_key, d_value = _launch(
         _backward_kernel, mask, [query, d_out], [key, value], dims[0], dims, scale

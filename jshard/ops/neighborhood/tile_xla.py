@@ -1,12 +1,14 @@
 """Masked attention on a batch of tiles, as plain matmuls.
 
-Every tile kernel has this signature: query `[tiles, queries, heads, dim]`, key and value
-`[tiles, keys, kv_heads, dim]` and mask `[tiles, keys, queries]`. A tile holds all the keys of its
-queries, so the backward pass recomputes the softmax and needs nothing from the forward pass.
+Every tile kernel takes `Tiles`, a query `[tiles, queries, heads, dim]` with key and value
+`[tiles, keys, kv_heads, dim]`, and a mask `[tiles, keys, queries]`. A tile holds all the keys of
+its queries, so the backward pass recomputes the softmax and needs nothing from the forward pass.
 """
 
 import jax
 import jax.numpy as jnp
+
+Tiles = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def stack_groups(x: jax.Array, kv_heads: int) -> jax.Array:
@@ -46,23 +48,16 @@ def _weights(
     return weights, jnp.where(peak > hidden / 2, 1 / weights.sum(axis=2), 0)
 
 
-def forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, scale: float
-) -> jax.Array:
+def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
+    query, key, value = tiles
     heads, kv_heads = query.shape[2], key.shape[2]
     query, key, value = (stack_groups(x, kv_heads) for x in (query, key, value))
     weights, norm = _weights(query, key, mask, scale)
     return unstack_groups(_matmul("chkq,chkd->chqd", weights, value) * norm[..., None], heads)
 
 
-def backward(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    d_out: jax.Array,
-    mask: jax.Array,
-    scale: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
+    query, key, value = tiles
     heads, kv_heads = query.shape[2], key.shape[2]
     query, key, value, d_out = (stack_groups(x, kv_heads) for x in (query, key, value, d_out))
     weights, norm = _weights(query, key, mask, scale)

@@ -46,7 +46,7 @@ class Cut(NamedTuple):
     groups: int
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return -(-self.query_capacity // self.queries) * self.groups
 
 
@@ -75,7 +75,7 @@ def _cheapest(
         queries = math.prod(cut.queries for cut in cuts)
         keys = math.prod(cut.keys for cut in cuts) + extra_keys
         rounded = -(-queries * group // tuning.lanes) * tuning.lanes
-        work = math.prod(cut.count for cut in cuts) * keys * (rounded + tuning.key_cost)
+        work = math.prod(cut.tiles for cut in cuts) * keys * (rounded + tuning.key_cost)
         return queries > _MOST_QUERIES, work, -cuts[-1].queries
 
     return min(itertools.product(*(_cuts(*dim) for dim in dims)), key=cost)
@@ -119,7 +119,7 @@ class Tiling:
 
         keys = math.prod(self.key_box) + extra_keys
         elements = keys * (heads * math.prod(self.query_box) + kv_heads * key_shape[-1])
-        most_tiles = math.prod(query_shape[:rank]) * math.prod(cut.count for cut in self.cuts)
+        most_tiles = math.prod(query_shape[:rank]) * math.prod(cut.tiles for cut in self.cuts)
         chunks = -(-most_tiles // max(tuning.chunk_elements // elements, 1))
         self.chunk_size = -(-most_tiles // chunks)
 
@@ -152,9 +152,8 @@ class Tiling:
             live_keys = _outer(live_keys, sees.any(axis=2))
             mask = mask[:, :, None, :, None] & sees[:, None, :, None, :]
             mask = mask.reshape(self.chunk_size, live_keys.shape[1], live_queries.shape[1])
-        starts = (jnp.stack(s, axis=1) for s in (digits[:rank], query_starts, key_starts))
-        batch_start, query_start, key_start = starts
-        return Chunk(batch_start, query_start, key_start, live_queries, live_keys, mask)
+        starts = [jnp.stack(s, axis=1) for s in (digits[:rank], query_starts, key_starts)]
+        return Chunk(starts[0], starts[1], starts[2], live_queries, live_keys, mask)
 
     def group(self, block: jax.Array) -> jax.Array:
         """View each dilated dim of `[*batch, *spatial, heads, dim]` as `[position, group]`.
