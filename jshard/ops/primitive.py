@@ -53,10 +53,8 @@ class Kernel:
         name: str,
         *,
         results: Callable[..., Arrays],
-        run: Callable[..., Arrays] | None = None,  # OLD
-        **old: Any,  # OLD
+        run: Callable[..., Arrays],
     ) -> None:
-        self._old = old  # OLD
         self.name, self._results, self._run = name, results, run
         self.forward_p, self.tangent_p, self.backward_p = map(
             self._primitive, ("", "_tangent", "_backward")
@@ -98,14 +96,6 @@ class Kernel:
         return [types[name.removeprefix("d_")].update(weak_type=False) for name in outputs]
 
     def _on_plain_arrays(self, *args: Any, inputs: Any, outputs: Any, static: Any) -> list[Any]:
-        if self._run is None:  # OLD
-            kind = (
-                "forward" if "out" in outputs else "tangent" if "d_out" in outputs else "backward"
-            )  # OLD
-            wrt = {"wrt": tuple(n[2:] for n in outputs)} if kind == "backward" else {}  # OLD
-            with _without_interpreter_effects():  # OLD
-                out = self._old[kind](dict(zip(inputs, args)), **dict(static), **wrt)  # OLD
-            return [out[name] for name in outputs]  # OLD
         avals = [jax.typeof(x) for x in args]
         results = self._abstract(*avals, inputs=inputs, outputs=outputs, static=static)
         types = dict(zip((*inputs, *outputs), (*avals, *results)))

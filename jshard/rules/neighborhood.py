@@ -6,7 +6,6 @@ from typing import Any
 
 from jshard.layout import Merged
 from jshard.ops.neighborhood import passes, sharded
-from jshard.ops.neighborhood.kernel import KERNEL
 from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors
 from jshard.rules.op import Op, rule
@@ -20,7 +19,10 @@ _LABELS = {
 }
 
 
-def _neighborhood(step: sharded.Pass, op: Op, *operands: Value) -> list[Value]:
+@rule(
+    "jshard_neighborhood jshard_neighborhood_tangent jshard_neighborhood_backward", any_order=True
+)
+def _neighborhood(op: Op, *operands: Value) -> list[Value]:
     spec, outputs = dict(op.params["static"])["spec"], op.params["outputs"]
     # The derivatives recompute what they need of the output.
     named = {name: x for name, x in zip(op.params["inputs"], operands) if name != "out"}
@@ -35,16 +37,8 @@ def _neighborhood(step: sharded.Pass, op: Op, *operands: Value) -> list[Value]:
 
     def compute(at: Placement, *padded: Any) -> list[Any]:
         layouts = dict(zip([*named, *outputs], [*at.operands, *at.results]))
-        results = sharded.run(step, dict(zip(named, padded)), layouts, types, spec)
+        results = sharded.run(dict(zip(named, padded)), outputs, layouts, types, spec)
         return [results[name] for name in outputs]
 
     names = Factors([*map(factors, named)], [*map(factors, outputs)], whole=passes.WHOLE)
     return apply(op, list(named.values()), names, compute)
-
-
-for _primitive, _step in (
-    (KERNEL.forward_p, passes.forward),
-    (KERNEL.tangent_p, passes.tangent),
-    (KERNEL.backward_p, passes.backward),
-):
-    rule(_primitive.name, any_order=True)(functools.partial(_neighborhood, _step))

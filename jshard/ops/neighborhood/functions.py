@@ -10,8 +10,8 @@ import numpy as np
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.layout.layout import shard_count
-from jshard.ops.neighborhood.kernel import KERNEL
 from jshard.ops.neighborhood.local import Inputs, Spec
+from jshard.ops.neighborhood.sharded import KERNEL
 from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
 
 Implementation = Literal["xla", "pallas", "cudnn"] | None

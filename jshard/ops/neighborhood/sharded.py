@@ -1,7 +1,7 @@
 """Neighborhood attention on padded arrays: fetch the halo, then run the local kernel."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,7 @@ from jshard.ops.neighborhood import passes
 from jshard.ops.neighborhood.local import Placement, Spec
 from jshard.ops.neighborhood.tiling import Extent
 from jshard.ops.neighborhood.window import Window
-from jshard.ops.primitive import Arrays
-
-Pass = Callable[[Arrays, Spec, Placement], Arrays]
+from jshard.ops.primitive import Arrays, Kernel
 
 _WITH_HALO = ("key", "value", "d_key", "d_value", "key_mask")
 
@@ -28,19 +26,20 @@ def _halo(window: Window, partition: Partition) -> exchange.Window:
 
 
 def run(
-    step: Pass,
     arrays: Arrays,
+    outputs: Sequence[str],
     layouts: Mapping[str, Layout],
     types: Mapping[str, Any],
     spec: Spec,
 ) -> Arrays:
-    """Runs the forward, tangent or backward `step` on aligned padded arrays.
+    """The `outputs` of the forward, tangent or backward pass, from aligned padded arrays.
 
-    `layouts` has an entry for each array and for each result that is wanted. `types` has the
-    logical types of query and key.
+    `layouts` covers the arrays and the outputs. `types` has the logical types of query and key.
     """
+    step = {"out": passes.forward, "d_out": passes.tangent}.get(outputs[0], passes.backward)
+    arrays = {name: x for name, x in arrays.items() if name != "out"}
     layouts = _with_typed_axes(layouts, types, spec)
-    out_layouts = {name: layout for name, layout in layouts.items() if name not in arrays}
+    out_layouts = {name: layouts[name] for name in outputs}
     layouts = {name: layouts[name] for name in arrays}
     query, dtype = layouts["query"], arrays["query"].dtype
     batch_rank = len(query.partitions) - len(spec.windows) - 3
@@ -48,7 +47,6 @@ def run(
     halos = {d: _halo(w, query.sharded[d]) for d, w in spatial.items() if d in query.sharded}
     widened = {dim: halo.partition(query.sharded[dim].axes) for dim, halo in halos.items()}
 
-    arrays = dict(arrays)
     for name in (n for n in _WITH_HALO if n in arrays):
         for dim, halo in halos.items():
             arrays[name], layouts[name] = exchange.fetch(arrays[name], layouts[name], dim, halo)
@@ -117,3 +115,12 @@ def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
 def _platform(layout: Layout) -> str:
     device = layout.mesh.abstract_mesh.abstract_device
     return device.platform if device else jax.default_backend()
+
+
+def _results(types: Arrays, *, spec: Spec) -> Arrays:
+    query = types["query"]
+    shape = (*query.shape[:-1], types["value"].shape[-1])
+    return {"out": query.update(shape=shape, weak_type=False)}
+
+
+KERNEL = Kernel("neighborhood", results=_results, run=run)
