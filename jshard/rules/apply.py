@@ -201,11 +201,12 @@ def _match_lengths(
     matched: Split = {}
     shapes = [x.shape for x in operands] + [aval.shape for aval in op.avals]
     for shape, names in zip(shapes, [*factors.operands, *factors.results]):
-        for length, factor in zip(shape, names):
+        for dim, (length, factor) in enumerate(zip(shape, names)):
             if factor not in born or factor in split or factor in factors.whole:
                 continue
             if name_of(length) or (reduction and factors.is_reduced(factor)):
-                partition = op.planner.partition_of_length(length)
+                partition = op.planner.partition_of_dim(shape, dim)
+                partition = partition or op.planner.partition_of_length(length)
                 used = {a for p in (split | matched).values() for a in p.axes}
                 if partition and used.isdisjoint(partition.axes):
                     matched[factor] = partition

@@ -53,6 +53,12 @@ class Planner(Protocol):
     def partition_of_length(self, length: Any) -> Partition | None:
         """The one declared partition of this length, if no other dim of an input has it."""
 
+    def partition_of_dim(self, shape: Sequence[Any], dim: int) -> Partition | None:
+        """The same for a dim of ``shape``. The sides of a square are told apart by their order."""
+
+    def with_born_dims(self, layout: Layout, shape: Sequence[Any], born: Any) -> Layout:
+        """``layout`` with each born dim that no use has placed matched by its length."""
+
 
 @dataclasses.dataclass
 class Op:

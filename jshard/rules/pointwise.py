@@ -132,5 +132,5 @@ def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
 
 @rule("optimization_barrier", any_order=True)
 def _barrier(op: Op, *operands: Value) -> list[Value]:
-    step = Step([Need(x, x.layout) for x in operands], op.bind)
-    return op.emit(step, [x.layout for x in operands])
+    layouts = [op.planner.with_born_dims(x.layout, x.shape, x.born) for x in operands]
+    return op.emit(Step(list(map(Need, operands, layouts)), op.bind), layouts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -55,8 +55,10 @@ class _Body:
         needs += map(Need, self.results, layouts)
         return Schedule(needs, self._op.site, self._op.planner.options.on_gather, self._floor)
 
-    def run(self, schedule: Schedule, outer: dict[Key, Any], *arrays: Any) -> list[Any]:
-        given = outer | dict(zip(map(key_of, self.parameters), arrays))
+    def run(
+        self, schedule: Schedule, outer: dict[Key, Any], rows: Sequence[Key], *arrays: Any
+    ) -> list[Any]:
+        given = outer | dict(zip([*map(key_of, self.parameters), *rows], arrays))
         return schedule.run(given)[len(self.effects) :]
 
 
@@ -67,21 +69,29 @@ def _enclose(
     layouts: Sequence[Layout],
     fn: Callable[..., Any],
     barrier: bool = False,
+    stacks: Mapping[Value, Value] = {},
 ) -> list[Value]:
-    """The results of ``fn(functions, *arrays)``, which gets a function for each of ``bodies``."""
+    """The results of ``fn(functions, *arrays)``, which gets a function for each of ``bodies``.
+
+    ``stacks`` maps each row of a scan to the array that it is a row of. After those of ``needs``,
+    ``fn`` gets that array once for each layout in which the body uses the row.
+    """
 
     def step(_: Layout) -> Step:
         schedules = [body.schedule(wanted) for body, wanted in bodies]
-        keys = list(dict.fromkeys(key for s in schedules for key in s.outer))
+        used = dict.fromkeys(key for s in schedules for key in s.outer)
+        rows, keys = [k for k in used if k[0] in stacks], [k for k in used if k[0] not in stacks]
+        passed = [*needs, *(Need(stacks[row], _stacked(layout)) for row, layout in rows)]
 
         def compute(*arrays: Any) -> Any:
-            around = arrays[len(needs) :]
+            around = arrays[len(passed) :]
             outer = dict(zip(keys, lax.optimization_barrier(around) if barrier else around))
-            runs = [functools.partial(b.run, s, outer) for (b, _), s in zip(bodies, schedules)]
-            return fn(runs, *arrays[: len(needs)])
+            pairs = zip(bodies, schedules)
+            runs = [functools.partial(body.run, s, outer, rows) for (body, _), s in pairs]
+            return fn(runs, *arrays[: len(passed)])
 
         # The schedules have already reported any gather of a value from around them.
-        return Step([*needs, *(Need(*key) for key in keys)], compute, may_gather=True)
+        return Step([*passed, *(Need(*key) for key in keys)], compute, may_gather=True)
 
     bundle = Value(None, op.planner.whole(0), step, op.site)
     if any(body.effects for body, _ in bodies):
@@ -91,7 +101,7 @@ def _enclose(
 
 def _settled(op: Op, x: Value) -> Layout:
     """The layout of a result that leaves a body, after which no use can place its born dims."""
-    return cast(Planner, op.planner).with_born_dims(x.layout, x.shape, x.born)
+    return op.planner.with_born_dims(x.layout, x.shape, x.born)
 
 
 @rule("remat2", any_order=True)
@@ -195,10 +205,22 @@ def _stacked(layout: Layout) -> Layout:
 def _scannable(op: Op, x: Value) -> Value:
     """``x`` with its first dim whole on each device."""
     if not x.layout.partitions[0]:
-        return x.moved(cast(Planner, op.planner).with_born_dims(x.layout, x.shape, x.born - {0}))
+        return x
     dims = range(x.ndim)
     split, _ = place(op, [x], Factors([dims], [dims], whole=[0]))
     return x.moved(Layout(x.layout.mesh, [split.get(d) for d in dims]), op.site)
+
+
+def _adopting(row: Value, stack: Value) -> Value:
+    """A scan's row inside its body, whose uses decide how the ``stack`` is born sharded."""
+    return Value(
+        row.aval,
+        row.layout,
+        lambda wanted: Step([Need(row, wanted)], lambda x: x),
+        row.site,
+        adopts=lambda dim, p: dim + 1 in stack.born or stack.adopts(dim + 1, p),
+        born=frozenset(dim - 1 for dim in stack.born if dim),
+    )
 
 
 @rule("scan")
@@ -207,15 +229,12 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     consts, inits = operands[:first], operands[first : first + count]
     xs = [_scannable(op, x) for x in operands[first + count :]]
     row_types = [v.aval for v in compat.open_jaxpr(jaxpr)[0].invars[first + count :]]
+    row_layouts = [Layout(x.layout.mesh, x.layout.partitions[1:], x.layout.partial) for x in xs]
+    stacks = {placeholder(t, lay, op.site): x for t, lay, x in zip(row_types, row_layouts, xs)}
 
     def build(carries: list[Value]) -> tuple[list[Value], list[Value]]:
-        rows = [
-            placeholder(
-                aval, Layout(x.layout.mesh, x.layout.partitions[1:], x.layout.partial), op.site
-            )
-            for aval, x in zip(row_types, xs)
-        ]
-        return carries + rows, op.planner.plan(jaxpr, [*consts, *carries, *rows], op.site)
+        rows = map(_adopting, stacks, xs)
+        return carries, op.planner.plan(jaxpr, [*consts, *carries, *rows], op.site)
 
     body, carried = _loop_body(op, inits, build)
     collected = [_settled(op, y).contiguous() for y in body.results[count:]]
@@ -231,9 +250,9 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         )
         return [*carry, *ys]
 
-    needs = [*map(Need, inits, carried), *(Need(x, x.layout) for x in xs)]
+    needs = list(map(Need, inits, carried))
     layouts = [*carried, *map(_stacked, collected)]
-    return _enclose(op, [(body, carried + collected)], needs, layouts, scan)
+    return _enclose(op, [(body, carried + collected)], needs, layouts, scan, stacks=stacks)
 
 
 def _where_running(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -35,6 +35,8 @@ class Planner:
         self.declared: dict[Partition, Any] = {}
         self.indexed: dict[Any, Partition | None] = {}
         self._unsharded_lengths: set[Any] = set()
+        # The partitions that declared arrays have on their dims of one length, by (length, count).
+        self._squares: dict[tuple[Any, int], set[tuple[Partition | None, ...]]] = {}
         self._typed_specs: set[PartitionSpec] = set()
 
     def plan(
@@ -108,6 +110,9 @@ class Planner:
     def declare(self, layout: Layout, shape: Sequence[Any]) -> None:
         for dim, partition in layout.sharded.items():
             self.declared.setdefault(partition.declared(), shape[dim])
+        for length in {n for n in shape if n != 1 and shape.count(n) > 1}:
+            sides = tuple(p for n, p in zip(shape, layout.declared().partitions) if n == length)
+            self._squares.setdefault((length, len(sides)), set()).add(sides)
 
     def declare_input(self, value: Value) -> None:
         """Notes the lengths of an input, sharded or not."""
@@ -123,10 +128,16 @@ class Planner:
         unique = name_of(length) or all(map(found[0].same_boundaries, found))
         return found[0].descending_from(found[0]) if unique else None
 
+    def partition_of_dim(self, shape: Sequence[Any], dim: int) -> Partition | None:
+        length = shape[dim]
+        if shape.count(length) == 1:
+            return self.partition_of_length(length)
+        sides, *others = self._squares.get((length, shape.count(length)), [None])
+        found = sides and not others and sides[shape[:dim].count(length)]
+        return found.descending_from(found) if found else None
+
     def with_born_dims(self, layout: Layout, shape: Sequence[Any], born: Any) -> Layout:
-        """``layout`` with each born dim that no use has placed matched by its length."""
-        dims = [d for d in sorted(born) if shape.count(shape[d]) == 1]
-        return layout.adding({d: self.partition_of_length(shape[d]) for d in dims})
+        return layout.adding({d: self.partition_of_dim(shape, d) for d in sorted(born)})
 
     def at_home(self, layout: Layout) -> Layout:
         """``layout`` with each derived dim in the declared partition of its length that it
