@@ -13,7 +13,7 @@ import numpy as np
 
 from jshard.array import dispatch
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 _COMPARISONS = "eq ne lt le gt ge"
 _UNARY = "neg pos abs invert"
 _METHODS = (
@@ -67,10 +67,13 @@ def _traced(number: Any) -> Any:
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
-    fn = getattr(operator, f"__{name}__")
+    fn = divmod if name == "divmod" else getattr(operator, f"__{name}__")
     numbers = (int, float, complex, np.generic)
 
     def method(self: Any, other: Any) -> Any:
+        if isinstance(other, list | tuple):
+            # Left to Python, `x == [1, 2]` would answer False.
+            raise TypeError(f"`{name}` got a ShardArray and {type(other)}. Use np.asarray on it.")
         if not isinstance(other, (dispatch.Sharded, jax.Array, np.ndarray, *numbers)):
             return NotImplemented
         # An integer exponent stays static: JAX then multiplies, which is right for negative bases.

@@ -16,6 +16,23 @@ from jshard.array import blocks, dispatch, markers, seal
 from jshard.array.methods import ArrayMethods
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
+from jshard.layout.layout import same_mesh
+
+
+class _Tail(Layout):
+    """A layout from its first sharded dim on: what a ``ShardArray`` has in its tree structure.
+
+    A tracer may know its mesh only in abstract form, and must still match the array it becomes.
+    """
+
+    def __eq__(self, other: Any) -> bool:
+        return (
+            isinstance(other, _Tail)
+            and (self.partitions, self.partial) == (other.partitions, other.partial)
+            and same_mesh(self.mesh, other.mesh)
+        )
+
+    __hash__ = Layout.__hash__
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -38,9 +55,11 @@ class ShardArray(ArrayMethods):
         self, padded: Any, layout: Layout, _seal: seal.Seal | None = None, _route: Any = None
     ) -> None:
         # Leading unsharded dims are left out, so that vmap and scan can add and remove them.
-        first = min(layout.sharded, default=len(layout.partitions))
-        if first:
-            layout = Layout(layout.mesh, layout.partitions[first:], layout.partial)
+        first, mesh = min(layout.sharded, default=len(layout.partitions)), layout.mesh
+        if not isinstance(mesh, Mesh) and _has_values(padded) and hasattr(padded, "sharding"):
+            mesh = getattr(padded.sharding, "mesh", mesh)
+        if mesh is not layout.mesh or not isinstance(layout, _Tail):
+            layout = _Tail(mesh, layout.partitions[first:], layout.partial)
         self._padded, self._tail, self._seal, self._route = padded, layout, _seal, _route
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
@@ -65,10 +84,7 @@ class ShardArray(ArrayMethods):
         """How the array is split."""
         tail, shape = self._tail, np.shape(self._padded)
         lead = len(shape) - len(tail.partitions) - len(tail.partial)
-        mesh = tail.mesh
-        if not isinstance(mesh, Mesh) and self._is_concrete and hasattr(self._padded, "sharding"):
-            mesh = self._padded.sharding.mesh
-        layout = Layout(mesh, (None,) * lead + tail.partitions, tail.partial)
+        layout = Layout(tail.mesh, (None,) * lead + tail.partitions, tail.partial)
         if lead < 0 or layout.padded_shape(shape) != shape or self._split_elsewhere(layout):
             raise ValueError(
                 f"This ShardArray's padded array has shape {shape}, which does not fit its "
@@ -144,6 +160,15 @@ class ShardArray(ArrayMethods):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the logical array, without padding."""
+        return self.size * self.itemsize
+
+    @property
     def sharding(self) -> NamedSharding:
         """The mesh, and the mesh axes of each dim."""
         return self.layout.with_partial(None).stored_sharding
@@ -171,7 +196,7 @@ class ShardArray(ArrayMethods):
         if not self._is_concrete:
             return np.asarray(self._padded)  # JAX's own error explains what is wrong.
         layout = self._static_layout
-        if layout.partial or not self._padded.is_fully_addressable:
+        if layout.partial or not getattr(self._padded, "is_fully_addressable", True):
             static = ShardArray(self._padded, layout, seal.make_seal(layout, {}))
             return np.asarray(dispatch.run(markers.whole, static), dtype)
         whole = np.empty(self.shape, self.dtype)
@@ -211,6 +236,12 @@ class ShardArray(ArrayMethods):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.ndim else super().__format__(spec)
 
     def __repr__(self) -> str:
         return str(self._picture() or self)

@@ -21,7 +21,9 @@ def identity(kind: str, dtype: Any) -> Any:
         return kind == "min"
     if jnp.issubdtype(dtype, np.integer):
         return jnp.iinfo(dtype).max if kind == "min" else jnp.iinfo(dtype).min
-    end = np.inf if kind == "min" else -np.inf
+    # Some 8-bit floats have no infinity.
+    top = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
+    end = top if kind == "min" else -top
     return complex(end, end) if jnp.issubdtype(dtype, np.complexfloating) else end
 
 

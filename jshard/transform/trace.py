@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -61,16 +62,16 @@ def run_traced(
         given = list((dict(enumerate(leaves)) | dict(zip(traced, tracers))).values())
         args, kwargs = jax.tree.unflatten(treedef, given)
         out = fn(*args, **kwargs)
-        returned = jax.tree.leaves(out, dispatch.is_sharded)
-        for x in filter(dispatch.is_sharded, returned):
+        for x in filter(dispatch.is_sharded, jax.tree.leaves(out, dispatch.is_sharded)):
             reject(x)
-        _check_unchanged(labelled_leaves(fn, args, kwargs), given, returned)
+        _check_unchanged(list(zip(labels, given)), labelled_leaves(fn, args, kwargs), out)
         return out
 
     ambient = mesh.abstract_mesh if mesh else jax.sharding.get_abstract_mesh()
     names = {p.name for _, layout in layouts for p in layout.sharded.values() if p.name}
     inputs = [leaves[i] for i in traced]
-    with dispatch.inside_program(True), _explaining_symbolic_errors(names):
+    fixed = {p.length for _, layout in layouts for p in layout.sharded.values() if not p.name}
+    with dispatch.inside_program(True), _explaining_symbolic_errors(names, fixed):
         jaxpr, out_types = _logical_jaxpr(logical, inputs, ambient)
     mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr, ambient)))
     if mesh is None:
@@ -113,22 +114,28 @@ def _stated_meshes(jaxpr: Any, ambient: AbstractMesh) -> Iterator[Mesh | Abstrac
 
 
 def _check_unchanged(
-    after: Sequence[tuple[str, Any]], before: Sequence[Any], returned: Sequence[Any]
+    before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]], out: Any
 ) -> None:
-    """Raises if the function stored something in an argument that it does not also return."""
-    accounted = {id(x) for x in (*before, *returned)}
+    """Raises if the function stored something in an argument, and did not return its container."""
+    unchanged = {(label, id(x)) for label, x in before}
+    returned: dict[int, tuple[str, ...]] = {}
+    for path, x in jax.tree.leaves_with_path(out):
+        returned[id(x)] = (*returned.get(id(x), ()), *map(str, path[-1:]))
     for label, x in after:
-        if id(x) not in accounted:
+        if (label, id(x)) not in unchanged and not label.endswith(returned.get(id(x), ())):
             raise ValueError(
                 f"The function mutated its argument {label}, and under jshard.jit that update "
                 "would be lost. Use jshard.nn.jit, which keeps nnx's in-place updates, or return "
-                "the new value."
+                "the argument."
             )
 
 
 @contextlib.contextmanager
-def _explaining_symbolic_errors(names: set[str]) -> Iterator[None]:
-    """Restates JAX's and Python's errors about symbolic lengths in terms of partitions."""
+def _explaining_symbolic_errors(names: set[str], fixed: set[int]) -> Iterator[None]:
+    """Restates JAX's and Python's errors about symbolic lengths in terms of partitions.
+
+    ``fixed`` are the lengths of the partitions with static sizes.
+    """
     try:
         yield
     except (RunTimeSizeError, ShardAlignmentError):
@@ -151,5 +158,12 @@ def _explaining_symbolic_errors(names: set[str]) -> Iterator[None]:
                 f"One dim has the run-time sizes of {mentioned[0]!r} in one operand and of "
                 f"{mentioned[1]!r} in another: {text} Give dims that go together the same "
                 "jshard.Dynamic name."
+            ) from error
+        if in_jax and mentioned and isinstance(error, TypeError):
+            static = fixed.intersection(map(int, re.findall(r"\b\d+\b", text)))
+            raise (ShardAlignmentError if static else RunTimeSizeError)(
+                f"{text} Here {symbols.symbol(mentioned[0])} is the run-time length of the "
+                f"partition {mentioned[0]!r}, which matches no fixed length. Shard every array "
+                "that has that dim with the same jshard.Dynamic."
             ) from error
         raise
