@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pathlib
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -83,9 +84,9 @@ def _markdown(docstring: str) -> str:
             text = f"```pycon\n{text}\n```"
         else:
             text = text.replace("``", "`")
-            if re.match(r"\w+:\n  ", text):
-                text = re.sub(r"(?m)^  ([*\w, ]+):", r"- `\1`:", text).replace("\n    ", "\n  ")
-                text = text.replace(":\n", ":\n\n", 1)
+            if section := re.fullmatch(r"(\w+:)\n( .*)", text, re.DOTALL):
+                items = re.sub(r"(?m)^ +", "  ", textwrap.dedent(section[2]))
+                text = f"{section[1]}\n\n" + re.sub(r"(?m)^([*\w][*\w, ]*):", r"- `\1`:", items)
         paragraphs.append(text)
     return "\n\n".join(paragraphs)
 
