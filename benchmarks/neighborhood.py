@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import clear_backends
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -58,7 +59,9 @@ def on_one_device(spatial: Sequence[int], kernel: int, speed: float, memory: flo
     ours, theirs = (compiled(attend, kernel, x) for attend in (tiled, gathered))
     for a, b in zip(*(jax.tree.leaves(program(*args)) for program in (ours, theirs))):
         np.testing.assert_allclose(a, b, atol=1e-4)
-    seconds = harness.interleaved({"ours": lambda: ours(*args), "theirs": lambda: theirs(*args)}, 5)
+    # The peer's gigabytes are freed after its call returns, during a turn that is not counted.
+    turns = {"theirs": theirs, "not counted": ours, "ours": ours}
+    seconds = harness.interleaved({k: functools.partial(f, *args) for k, f in turns.items()}, 5)
     temp = harness.temp_bytes(ours)
     print(f"{name}: {seconds['ours'] * 1e3:.0f} ms, {temp / 1e6:.1f} MB of temp memory")
     harness.report("  faster than gathering", seconds["theirs"] / seconds["ours"], at_least=speed)
@@ -87,10 +90,13 @@ def traffic(rows: int = 721, columns: int = 1440, kernel: int = 7, devices: int 
 
 
 def main() -> None:
-    harness.simulate_devices()
+    harness.simulate_devices(1)
     on_one_device((96, 96), 7, speed=10, memory=35)
     on_one_device((96, 96), 13, speed=20)
     on_one_device((4096,), 255, speed=25)
+    # Only now, since XLA starts a thread for each device, however few cores there are.
+    clear_backends()
+    harness.simulate_devices(8)
     traffic()
 
 
