@@ -33,6 +33,7 @@ class NeighborhoodAttention(nnx.Module):
         num_kv_heads: Key and value heads, a divisor of `num_heads` and equal to it by default.
         dtype: The dtype of the computation; inferred from input and parameters by default.
 
+    >>> from flax import nnx
     >>> layer = jshard.nn.NeighborhoodAttention(2, 16, kernel_size=5, rngs=nnx.Rngs(0))
     >>> x = jshard.shard(np.ones((1, 17, 12, 16)), NamedSharding(mesh, P(None, "x")))
     >>> jshard.nn.jit(lambda layer, x: layer(x))(layer, x).shape
