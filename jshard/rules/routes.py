@@ -130,10 +130,17 @@ def trail_of(indices: Value) -> Trail | None:
     return trail if single or (trail and trail.form == "column") else None
 
 
+def _has_spare_rows(own: Partition, into: Partition) -> bool:
+    """Whether a derived dim is the route's with rows added, such as a segment for padded edges."""
+    if any(p.is_dynamic for p in (own, into)):
+        return False
+    return own.length > into.length and own.length not in map(length_of, own.origins)
+
+
 def check_target(op: Op, trail: Trail, x: Value, dim: int) -> None:
     """Raises unless a sharded dim has the partition that the route serves, or yields to it."""
     into, own = trail.plan.into, x.layout.sharded[dim]
-    yields = own.derived and x.shape[dim] == length_of(into)
+    yields = own.derived and (x.shape[dim] == length_of(into) or _has_spare_rows(own, into))
     if own.same_boundaries(into) or yields or op.planner.options.on_misaligned == "reshard":
         return
 

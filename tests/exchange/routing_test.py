@@ -71,6 +71,9 @@ class RouteTest(parameterized.TestCase):
 
         check(fn, *graph(), grad=False)
 
+    def test_gradient_through_a_spare_segment(self):
+        check(lambda x, i: jax.ops.segment_sum(x[i], i, 18)[:17] * x, *graph())
+
     def test_pytree_maps_leave_no_stale_route(self):
         (x, i), take = graph(), jshard.jit(lambda x, i: x[i])
         for fn in (lambda a: a + 1, jnp.zeros_like, lambda a: jnp.where(a == 13, 2, a), jnp.copy):
