@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
-from jshard.array import ShardArray
+from jshard.array import ShardArray, blocks
 from jshard.array.construct import shard
 from jshard.array.relayout import reshard
 from jshard.checkpoint import placement, structure
@@ -64,12 +64,17 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     """The array of a record, placed like ``like``, or as it was if that is ``None``."""
     _check_shape(record, like)
     where = _target(record, like)
+    if isinstance(where, NamedSharding):
+        # Only a ShardArray can hold shards that differ in size.
+        layout = request(record["shape"], where).layout
+        where = layout if any(p.length % p.shards for p in layout.sharded.values()) else where
     lossy = jax.dtypes.canonicalize_dtype(stored.dtype) != stored.dtype
     if lossy and where is not np and record["kind"] in ("jax", "sharded"):
         raise ValueError(f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64.")
     x: Any
     if isinstance(where, Layout):
-        x = _routed(_sharded(record, stored, where, like), record.get("route"), like)
+        with jax.set_mesh(blocks.concrete_mesh(where)):
+            x = _routed(_sharded(record, stored, where, like), record.get("route"), like)
     elif where is np:
         return stored[...][()] if record["kind"] == "numpy scalar" else stored[...]
     elif record.get("weak"):

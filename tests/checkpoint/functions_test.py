@@ -133,6 +133,19 @@ class RoundTripTest(CheckpointTestCase):
         ]:
             self.assert_same(restore(self.path, like), expected)
 
+    def test_a_sharding_that_does_not_divide_the_shape(self):
+        save(self.path, [X, jnp.asarray(X), split(X)])
+        rows = on(4, "x")
+        like = [rows, rows, jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=rows)]
+        self.assert_same(restore(self.path, like), [jshard.shard(X, rows)] * 3)
+
+    def test_a_route_returns_to_its_mesh_under_another(self):
+        indices = jshard.route(split(np.arange(17, dtype=np.int32)[::-1]), into=split(X))
+        save(self.path, indices)
+        with jax.set_mesh(on(2).mesh):
+            restored = restore(self.path)
+        self.assert_same(restored, indices)
+
     def test_run_time_sizes(self):
         def dynamic(x, shards, capacity, sizes=None):
             return jshard.shard(x, on(shards, "x"), jshard.Dynamic("points", capacity, sizes))
