@@ -94,7 +94,6 @@ class Resampling(NamedTuple):
         return used[0], inside[used], (weights / weights.sum(1, keepdims=True))[used]
 
 
-@accepts_shard_arrays
 def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True) -> Any:
     """``jax.image.resize``, moving only the halo that the filter reaches.
 
@@ -105,6 +104,17 @@ def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: 
     >>> jshard.ops.resize(x, (8,), "linear").tolist()
     [0.0, 0.25, 0.75, 1.25, 1.75, 2.25, 2.75, 3.0]
     """
+    if not np.iterable(shape) or not all(map(_is_length, shape)):
+        raise ValueError(f"Cannot resize to {shape}. Give a non-negative integer for each dim.")
+    return _resize(x, tuple(n if is_symbolic(n) else int(n) for n in shape), method, antialias)
+
+
+def _is_length(n: Any) -> bool:
+    return is_symbolic(n) or (n >= 0 and n == int(n))
+
+
+@accepts_shard_arrays
+def _resize(x: Any, shape: tuple[int, ...], method: str | ResizeMethod, antialias: bool) -> Any:
     x, method = (
         jnp.asarray(x),
         ResizeMethod.from_string(method) if isinstance(method, str) else method,
@@ -114,7 +124,8 @@ def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: 
     if method == ResizeMethod.NEAREST or 0 in (*shape, *x.shape):
         return jax.image.resize(x, shape, method, antialias)
     name = "CUBIC" if method == ResizeMethod.CUBIC_PYTORCH and antialias else method.name
-    x = x.astype(jnp.result_type(x, float))
+    if not jnp.issubdtype(x.dtype, np.inexact):
+        x = x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
     changed = [d for d in range(x.ndim) if shape[d] != x.shape[d]]
     for length in filter(is_symbolic, (n for d in changed for n in (shape[d], x.shape[d]))):
         raise RunTimeSizeError(
@@ -123,7 +134,7 @@ def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: 
         )
     # Dims that shrink go first, so that the others have less to do.
     for dim in sorted(changed, key=lambda d: shape[d] / x.shape[d]):
-        resampling = Resampling(x.shape[dim], int(shape[dim]), name, antialias)
+        resampling = Resampling(x.shape[dim], shape[dim], name, antialias)
         x = resize_p.bind(x, dim=dim, resampling=resampling)
     return x
 

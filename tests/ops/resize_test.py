@@ -50,6 +50,16 @@ class ResizeTest(absltest.TestCase):
         with self.assertRaisesRegex(jshard.GatherError, "jshard.ops.resize"):
             resize(split(normal(17, 3)))
 
+    def test_shape_as_an_array_and_narrow_integers_under_x64(self):
+        with jax.enable_x64():
+            out = jshard.ops.resize(split(np.arange(17, dtype=np.uint8)), np.array([5]), "linear")
+        self.assertEqual((out.shape, out.dtype), ((5,), np.float32))
+
+    def test_bad_lengths(self):
+        for shape in [(-1, 3), (8.5, 3), 34]:
+            with self.assertRaisesRegex(ValueError, "non-negative integer for each dim"):
+                jshard.ops.resize(split(normal(17, 3)), shape, "linear")
+
     def test_wrong_rank(self):
         with self.assertRaisesRegex(ValueError, r"\(17, 3\) to \(34,\)"):
             jshard.ops.resize(split(normal(17, 3)), (34,), "linear")
