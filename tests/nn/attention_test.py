@@ -86,6 +86,17 @@ class AttentionFnTest(absltest.TestCase):
         found = build(ours, *args, on_gather="raise")(*args)
         assert_close(found, build(theirs, params, x, bias, jit=jax.jit)(params, x, bias))
 
+    def test_drops_the_weights_that_flax_does_under_x64(self):
+        x = normal(5, 2, 4)
+        with jax.enable_x64():
+            ours, theirs = (
+                jax.jit(functools.partial(f, dropout_rate=0.3))(
+                    x, x, x, dropout_rng=jax.random.key(1)
+                )
+                for f in (jshard.nn.attention_fn, nnx.dot_product_attention)
+            )
+        assert_close(ours, theirs)
+
     def test_promotes_dtypes_and_ignores_dropout_when_deterministic(self):
         x = normal(5, 2, 4)
         fn = functools.partial(jshard.nn.attention_fn, dropout_rate=0.5, deterministic=True)

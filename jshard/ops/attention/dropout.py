@@ -19,6 +19,9 @@ def keeps(seed: tuple[Any, Any], row: Any, column: Any, columns: Any, rate: floa
     low = first + column
     high = _high_word(row, columns) + (low < first).astype(jnp.uint32)
     left, right = threefry2x32_p.bind(*jnp.broadcast_arrays(*seed, high, low))
+    if jax.dtypes.canonicalize_dtype(float) == np.float64:
+        # A uniform float64 starts with the left word. Its later bits decide one weight in 2**30.
+        return lax.bitcast_convert_type(left >> 2, jnp.int32) < round((1 - rate) * 2**30)
     # A uniform float32 is its top 23 bits over 2**23.
     threshold = int(np.ceil(np.float32(1 - rate) * 2**23))
     return lax.bitcast_convert_type((left ^ right) >> 9, jnp.int32) < threshold
