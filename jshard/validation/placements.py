@@ -20,7 +20,8 @@ from jshard.validation.sample import COVER, PRODUCT, VARIANT, Sample
 
 # What one mesh axis does to each operand: splits a dim, holds a pending reduction, or nothing.
 Move = tuple[int | str | None, ...]
-_MOST_COMBINATIONS = 48
+# All that two matrices have. Cases with more operands cost more, and get fewer.
+_COMBINATIONS, _FEWER_COMBINATIONS = 36, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +183,8 @@ class _Lister:
         joint = self.together(*sample.focused)
         if joint not in map(self.together, sample.focused) and sample.focused:
             yield from (self.lay(joint) for _ in range(2))
-            if not any(map(sample.is_static, sample.focused)):
+            apart = all(len(set(term) & set(sample.focused)) < 2 for term in sample.terms)
+            if apart and not any(map(sample.is_static, sample.focused)):
                 yield self.lay(joint, fixed={f: f for f in sample.focused})
         if sample.effort == VARIANT:
             return
@@ -204,7 +206,8 @@ class _Lister:
         moves = [self.alone(i, placement) for i, own in enumerate(options) for placement in own]
         every = itertools.product(*([None, *own] for own in options))
         joint = [move for move in every if sum(p is not None for p in move) > 1]
-        return moves + [joint[i] for i in self.rng.permutation(len(joint))[:_MOST_COMBINATIONS]]
+        most = _COMBINATIONS if len(options) <= 2 else _FEWER_COMBINATIONS
+        return moves + [joint[i] for i in self.rng.permutation(len(joint))[:most]]
 
     def several_axes(self) -> Iterator[Any]:
         sample, count, turn = self.sample, len(self.mesh.axis_names), next(self.turns)

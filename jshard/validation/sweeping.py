@@ -93,9 +93,9 @@ def sweep(
         jobs = {pool.submit(check, sample): sample for sample in samples}
         for i, job in enumerate(concurrent.futures.as_completed(jobs), 1):
             outcomes, findings = job.result()
-            wrong = sum(f.kind == "incorrect" for f in findings)
+            wrong = [f for f in findings if f.kind == "incorrect"]
             if progress:
-                note = f", {wrong} incorrect" if wrong else ""
+                note = f", {len(wrong)} {wrong[0]}" if wrong else ""
                 progress(f"[{i}/{len(jobs)}] {jobs[job].name}: {len(outcomes)} cases{note}")
     finally:
         pool.shutdown(cancel_futures=True)

@@ -18,7 +18,7 @@ def _tangent(fn: Any) -> Any:
 
 def _attention(op: str, fn: Any, label: str, dims: str = _QKV, **options: Any) -> Sample:
     options = {"effort": VARIANT, "focus": "keys", "lengths": _SMALL | {"queries": 5}, **options}
-    return Sample(op, fn, dims, label=label, static="depth", **options)
+    return Sample(op, fn, dims, label=label, static="depth heads", **options)
 
 
 def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sample:
@@ -29,7 +29,7 @@ def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sa
         **options,
     }
     dims = ", ".join(f"batch {grid} heads {depth}" for depth in ("depth", "depth", 2))
-    return Sample(op, fn, dims, label=label, static=f"{grid} depth", **options)
+    return Sample(op, fn, dims, label=label, static=f"{grid} depth heads", **options)
 
 
 _SELF = _QKV.replace("queries", "keys")
@@ -55,9 +55,7 @@ SAMPLES = [
         args=[FLOAT] * 4 + [booleans(0.7)],
         focus="queries keys",
     ),
-    _attention(
-        "jshard_attention_tangent", _tangent(ops.attention), "", _SELF, grad=False, effort=COVER
-    ),
+    _attention("jshard_attention_tangent", _tangent(ops.attention), "", grad=False, effort=COVER),
     _neighborhood(
         "jshard_neighborhood jshard_neighborhood_backward", _NA1D, "na1d", "grid", effort=COVER
     ),
