@@ -102,7 +102,7 @@ def _cut_graph(
     except ImportError as error:
         raise ImportError(
             f"jshard.graph.partition needs {error.name} to cut a graph by its edges. Run "
-            "`pip install 'jshard[graph]'`, or pass `positions`."
+            "`pip install pymetis`, or pass `positions`."
         ) from error
 
     # METIS takes each edge once in both directions, and no self-loop.
