@@ -12,6 +12,7 @@ from jax import lax
 from jshard.layout.layout import shard_count
 from jshard.ops.attention.operands import DIMS, Arrays, Options, axes_of
 from jshard.ops.attention.passes import BLOCK_KERNELS
+from jshard.ops.lengths import check_run_time_lengths
 
 # Wider than any sequence, and narrow enough to add to a position in int32.
 _NO_BOUND = 2**30
@@ -34,6 +35,8 @@ def inputs(query: Any, key: Any, value: Any) -> Arrays:
     ndim = max(4, *(x.ndim for x in given.values()))
     x = {name: _with_rank(a, ndim) for name, a in given.items()}
     q, k, v = (a.shape for a in x.values())
+    check_run_time_lengths("attention", {"the key": k[:-1], "the value": v[:-1]})
+    check_run_time_lengths("attention", {"the query": q[:-3], "the key": k[:-3]})
     if k[:-1] != v[:-1]:
         raise ValueError(f"key and value must have the same batch, length and heads, got {shapes}.")
     if q[:-3] != k[:-3] or q[-1] != k[-1]:
@@ -51,6 +54,7 @@ def broadcasting(name: str, given: Any, kind: Any, shape: tuple[Any, ...], dims:
     if not jnp.issubdtype(x.dtype, kind):
         hint = "Pass an additive mask as bias." if name == "mask" else "Cast it with astype."
         raise ValueError(f"{name} must have a {kind.__name__} dtype, got {x.dtype}. {hint}")
+    check_run_time_lengths("attention", {name: x.shape, dims: shape})
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
         raise ValueError(f"{name} must broadcast to {dims} = {shape}, got shape {x.shape}.")
     return _with_rank(x, len(shape))

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.lengths import check_run_time_lengths
 
 
 @accepts_shard_arrays
@@ -110,6 +111,9 @@ def _scatter(name: str, method: str, operand: Any, indices: Any, updates: Any) -
             f"{need}, of rank {updates.ndim} and not {len(expected)}, which differs from dim "
             f"{first} on. Reshape or broadcast the updates."
         )
+    lead, trail = updates.shape[: indices.ndim], updates.shape[indices.ndim :]
+    check_run_time_lengths(name, {"the indices": indices.shape, "the updates": lead})
+    check_run_time_lengths(name, {"the operand": operand.shape, "the updates": trail})
     for dim, (given, wanted) in enumerate(zip(updates.shape, expected)):
         if given not in (1, wanted):
             raise ValueError(f"{need}, whose dim {dim} should have length {wanted}.")
