@@ -134,7 +134,8 @@ class Known:
 
     def settle(self, split: Split) -> tuple[Split, tuple[str, ...]]:
         """Splits the values so that each lies with its row, and returns the axes where they do."""
-        access, split, settled = self._access, dict(split), ()
+        access, split = self._access, dict(split)
+        settled: tuple[str, ...] = ()
         for dim in access.indexed:
             held = split.get(("row", dim))
             if not held or not self._has(dim) or not (run := self._run(dim)):
@@ -165,9 +166,9 @@ class Known:
         axes = {a: mesh.shape[a] for a in users.axes}
         tables = tabulate(into, axes, dict(enumerate(pieces)), ())
         slots = np.concatenate(list(tables.slots.values()), along)[..., None]
-        constants: Sequence[Any] = self._op.expand(lambda: (slots, tables.table.ravel()))
+        slots_value, table = self._op.expand(lambda: (slots, tables.table.ravel()))
         plan = Plan(into.declared(), users.axes, tables.rounds)
-        return Trail(plan, *constants, "column", access.columns[dim])
+        return Trail(plan, slots_value, table, "column", access.columns[dim])
 
 
 def _varying(array: np.ndarray) -> list[int]:
