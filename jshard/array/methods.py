@@ -34,15 +34,27 @@ class _Slice:
     step: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class _Mask:
+    """A boolean index. It decides the result's shape, so it cannot be traced."""
+
+    shape: tuple[int, ...]
+    data: bytes
+
+
 def _freeze(index: Any) -> tuple[Any, ...]:
     def freeze(item: Any) -> Any:
         if isinstance(item, slice):
             ends = (item.start, item.stop, item.step)
             return _Slice(*(None if n is None else operator.index(n) for n in ends))
-        # A mask decides the result's shape, so it cannot be traced.
-        if isinstance(item, np.ndarray) and item.dtype == bool and item.ndim == 1:
-            return item.tolist()
-        return item
+        if getattr(item, "dtype", None) != np.dtype(bool) or isinstance(item, jax.core.Tracer):
+            return item
+        if dispatch.is_sharded(item):
+            raise TypeError(
+                f"Indexing by the mask {item} would gather it. Use jnp.where under jshard.jit, or "
+                "index by np.asarray(mask)."
+            )
+        return _Mask(item.shape, np.asarray(item).tobytes())
 
     return tuple(map(freeze, index if isinstance(index, tuple) else (index,)))
 
@@ -51,6 +63,8 @@ def _at(name: str, x: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
     def thaw(item: Any) -> Any:
         if isinstance(item, _Slice):
             return slice(item.start, item.stop, item.step)
+        if isinstance(item, _Mask):
+            return np.frombuffer(item.data, bool).reshape(item.shape)
         return np.asarray(item) if isinstance(item, list) else item
 
     index = tuple(map(thaw, index))

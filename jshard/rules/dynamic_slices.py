@@ -37,7 +37,7 @@ def _known_starts(
 
 def _clamped(start: jax.Array, most: Any) -> jax.Array:
     narrow = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(np.int32)
-    return jnp.minimum(narrow, true_length(most))
+    return jnp.minimum(narrow, true_length(most)).astype(np.int32)
 
 
 @rule("dynamic_slice", any_order=True)

@@ -41,6 +41,10 @@ class Jitted:
         self._checked, self._guarded = compiled(False), compiled(True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            # The rewritten program has an abstract mesh, and cannot run op by op.
+            with jax.disable_jit(False):
+                return self(*args, **kwargs)
         if eager.lacks_mesh():
             return eager.call(self._call, args, kwargs)
         return self._call(args, kwargs)

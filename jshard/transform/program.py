@@ -67,9 +67,11 @@ class Program:
             planner.declare_input(value)
         results = planner.plan(self.jaxpr, values, self.site)
         if self.out_layouts is None:
-            layouts = [
-                _output_layout(planner, *x, values) for x in zip(results, self.jaxpr.out_avals)
-            ]
+            weights = list(filter(_is_new_weight, results))
+            for value in weights:
+                planner.declare_input(value)
+            typed = zip(results, self.jaxpr.out_avals)
+            layouts = [_output_layout(planner, *x, values + weights) for x in typed]
         else:
             layouts = list(self.out_layouts)
             results = [
@@ -182,6 +184,11 @@ def _evenly_split(x: Value) -> Value:
         return dim in even.sharded and even.sharded[dim].axes == partition.axes
 
     return Value(x.aval, x.layout, step, x.site, adopts=adopts, label=x.label)
+
+
+def _is_new_weight(x: Value) -> bool:
+    """Whether an initializer made ``x``, so that it is as long as a sharded dim only by chance."""
+    return bool(x.born) and any(f.file_name.endswith("initializers.py") for f in x.site.frames)
 
 
 def _output_layout(planner: Planner, x: Value, aval: Any, inputs: Sequence[Value]) -> Layout | None:

@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
+from flax import linen
 from jax import lax
 
 import jshard
@@ -45,6 +46,16 @@ class BornTest(parameterized.TestCase):
         compiled = jshard.jit(fn, on_gather="raise").lower(*args).compile()
         self.assertEmpty(re.findall(r"[\[,]1[67],17\]", compiled.as_text()))
         assert_close(compiled(*args), jax.jit(fn)(*whole(args)))
+
+    @parameterized.parameters(3, 17)
+    def test_new_weights_are_not_split_like_the_rows(self, features):
+        def create(key, x):
+            params = linen.Dense(17).init(key, x)
+            return params, jax.tree.map(jnp.zeros_like, params)
+
+        state = jshard.jit(create).eval_shape(jax.random.key(0), split(normal(17, features)))
+        leaves = jax.tree.leaves(state, lambda x: isinstance(x, jshard.ShardArray))
+        self.assertEqual({type(x) for x in leaves}, {jax.ShapeDtypeStruct})
 
 
 if __name__ == "__main__":

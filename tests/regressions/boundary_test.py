@@ -32,6 +32,14 @@ class BoundaryTest(parameterized.TestCase):
         mask = jshard.jit(lambda x: jnp.where(x > 0, 1.0, 0.0))(split(X))
         self.assertEqual((mask * split(X.astype(jnp.bfloat16))).dtype, jnp.bfloat16)
 
+    def test_disable_jit(self):
+        with jax.disable_jit():
+            assert_close(jshard.jit(lambda x: x - x.mean())(split(X)), X - X.mean())
+
+    def test_gradient_of_a_row_with_run_time_sizes_under_x64(self):
+        with jax.enable_x64(True):
+            check(lambda x: x[-1], jshard.shard(X, on(4, "x"), jshard.Dynamic("points", 8)))
+
     def test_device_get_keeps_the_values(self):
         np.testing.assert_array_equal(np.asarray(jax.device_get(split(X))), X)
 
@@ -42,6 +50,12 @@ class BoundaryTest(parameterized.TestCase):
         assert_close(divmod(x, 5), divmod(jnp.arange(17), 5))
         with self.assertRaisesRegex(TypeError, "np.asarray"):
             _ = x == list(range(17))
+
+    def test_masks(self):
+        x, positive = split(X), X[:, 0] > 0
+        assert_close((x[X > 0], x[jnp.asarray(positive)]), (X[X > 0], X[positive]))
+        with self.assertRaisesRegex(TypeError, "gather.*jnp.where"):
+            x[x > 0]
 
     def test_maximum_of_a_float_without_infinities(self):
         check(lambda x: x.astype(jnp.float8_e4m3fn).max(0).astype(float), split(X), grad=False)
