@@ -15,7 +15,11 @@ from jax.extend import source_info_util
 _PACKAGE = pathlib.Path(__file__).parent
 _PACKAGES = pathlib.Path(jax.__file__).parents[1]
 _LIBRARIES = [_PACKAGE, *(_PACKAGES / n for n in ("jax", "flax", "optax", "chex"))]
-_MARKERS = dict.fromkeys(("jshard_state", "jshard_follow"), "jshard.reshard or unshard")
+_PUBLIC_NAMES = {
+    "jshard_state": "jshard.reshard or unshard",
+    "jshard_follow": "jshard.reshard or unshard",
+    "jshard_search": "jshard.ops.knn or radius_search",
+}
 
 
 def is_library(file_name: str) -> bool:
@@ -58,5 +62,5 @@ class Site:
         place = next((p for p in itertools.chain(places, live) if not is_library(p[0])), None)
         inside = f" (in {self.calls[-1].lstrip('_')})" if self.calls else ""
         line = f" at {place[0]}:{place[1]}" if place else ""
-        name = _MARKERS.get(self.op, self.op.replace("jshard_", "jshard.ops."))
+        name = _PUBLIC_NAMES.get(self.op, self.op.replace("jshard_", "jshard.ops."))
         return f"`{name}`{inside}{line}"

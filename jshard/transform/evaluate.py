@@ -198,6 +198,6 @@ def _advice(site: Site) -> str:
             "Two of its dims want the same mesh axis. If this is attention, use "
             "jshard.ops.attention, or attention_fn=jshard.nn.attention_fn in a flax layer."
         )
-    if site.op not in RULES:
+    if site.op not in RULES and not site.op.startswith("jshard"):
         return "jshard has no rule for this primitive; jshard.register_rule can add one."
     return "No other dim can take its mesh axes."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import pathlib
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from jshard.transform import derivative, eager
 from jshard.transform.program import Program, logical_type
 from jshard.validation.alignment import check_meshes
 
+_KERNELS = pathlib.Path(__file__).parents[1] / "ops"
 _SHAPE_ERRORS = (ValueError, NotImplementedError)
 
 
@@ -142,10 +144,21 @@ def _explaining_symbolic_errors(names: set[str], fixed: set[int]) -> Iterator[No
         raise
     except Exception as error:
         text = str(error)
+        if "__jax_array__" in text:
+            raise TypeError(
+                "A function under jshard.jit closes over a ShardArray. Pass it as an argument."
+            ) from error
         mentioned = [name for name in symbols.names_in(text) if name in names]
         needs_number = "_DimExpr" in text or isinstance(error, core.InconclusiveDimensionOperation)
-        in_jax = is_library(traceback.extract_tb(error.__traceback__)[-1].filename)
-        needs_number |= in_jax and len(mentioned) == 1 and isinstance(error, _SHAPE_ERRORS)
+        origin = pathlib.Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if origin.is_relative_to(_KERNELS) and isinstance(error, ValueError):
+            raise
+        in_jax = is_library(str(origin))
+        numbers = map(int, re.findall(r"\b\d+\b", text))
+        static = fixed.intersection(numbers) and "shape" in text
+        needs_number |= (
+            in_jax and len(mentioned) == 1 and not static and isinstance(error, _SHAPE_ERRORS)
+        )
         if names and (needs_number or "dim_as_value" in text or "symbolic" in text.lower()):
             raise RunTimeSizeError(
                 f"The function needs, while tracing, the length of the partition "
@@ -159,8 +172,7 @@ def _explaining_symbolic_errors(names: set[str], fixed: set[int]) -> Iterator[No
                 f"{mentioned[1]!r} in another: {text} Give dims that go together the same "
                 "jshard.Dynamic name."
             ) from error
-        if in_jax and mentioned and isinstance(error, TypeError):
-            static = fixed.intersection(map(int, re.findall(r"\b\d+\b", text)))
+        if in_jax and mentioned and isinstance(error, TypeError | ValueError):
             raise (ShardAlignmentError if static else RunTimeSizeError)(
                 f"{text} Here {symbols.symbol(mentioned[0])} is the run-time length of the "
                 f"partition {mentioned[0]!r}, which matches no fixed length. Shard every array "

@@ -59,6 +59,10 @@ class RunTimeSizesTest(parameterized.TestCase):
         with self.assertRaisesRegex(jshard.ShardAlignmentError, "points.*edges|edges.*points"):
             jshard.jit(jnp.add).lower(a, b)
 
+    def test_a_name_against_static_sizes_is_misaligned(self):
+        with self.assertRaisesRegex(jshard.ShardAlignmentError, "'points'"):
+            jshard.ops.cross(points(normal(17, 3)), jshard.shard(normal(17, 3), on(4, "x")))
+
     def test_one_name_with_different_sizes(self):
         a, b, add = points(normal(17)), points(normal(17), LOPSIDED), jshard.jit(jnp.add)
         with self.assertRaisesRegex(

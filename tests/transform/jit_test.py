@@ -87,6 +87,9 @@ class JitTest(parameterized.TestCase):
         x = split(normal(17))
         with self.assertRaisesRegex(TypeError, "Pass it as an argument"):
             jshard.jit(lambda y: y + x)(x)
+        indices = split(np.arange(17))
+        with self.assertRaisesRegex(TypeError, "Pass it as an argument"):
+            jshard.jit(lambda y: y[indices])(x)
 
     def test_bad_options(self):
         with self.assertRaisesRegex(ValueError, "'ignore'.*allow"):
