@@ -53,7 +53,7 @@ def register_rule(
     >>> from jax.extend.core import Primitive
     >>> from jax.interpreters import mlir
     >>> energy_p = Primitive("energy")
-    >>> _ = energy_p.def_abstract_eval(lambda x: x.update(shape=x.shape[1:]))
+    >>> _ = energy_p.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape[1:], x.dtype))
     >>> mlir.register_lowering(energy_p, mlir.lower_fun(lambda x: jnp.cos(x).sum(0), False))
     >>> jshard.register_rule(energy_p, "n c -> c", samples=[((8, 3),)])
     >>> jshard.jit(energy_p.bind)(jshard.shard(np.zeros((17, 2)), rows))

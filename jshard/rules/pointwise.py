@@ -25,7 +25,7 @@ _OTHERS = (
     "bessel_i1e clamp clz complex convert_element_type cos cosh cospi digamma div eq eq_to erf_inv "
     "erfc fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log "
     "log1p log2 log2p1 lt lt_to max min mul ne neg nextafter not one_minus_square or "
-    "polygamma population_count pow random_fold_in random_seed reduce_precision "
+    "polygamma polynomial population_count pow random_fold_in random_seed reduce_precision "
     "regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic "
     "shift_right_logical sign sin sinpi sqrt square sub tan tanpi threefry2x32 xor zeta"
 )

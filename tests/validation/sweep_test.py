@@ -21,6 +21,7 @@ from jshard.exchange.local import fill_block, local_size
 from jshard.exchange.window import Window
 from jshard.rules import RULES, pending, pooling
 from jshard.rules.apply import apply
+from jshard.rules.custom import CLAIMS
 from jshard.rules.factors import Factors
 from jshard.rules.fallback import gather_and_bind
 from jshard.rules.op import rule
@@ -30,7 +31,7 @@ from jshard.validation import data, placements, samples, sweeping, table
 from tests.primitives import primitive, restoring_rules
 from tests.support import mesh
 
-SAMPLES = {sample.name: sample for sample in samples.all_samples()}
+SAMPLES = {sample.name: sample for family in samples.FAMILIES.values() for sample in family}
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "operations.md"
 
 
@@ -131,7 +132,9 @@ class PlantedRulesTest(parameterized.TestCase):
             return Window(intervals, reach.width, starts=reach.starts)
 
         with mock.patch.object(pooling, "_window", short):
-            self.assert_caught(sweep("reduce_window_sum(spatial channels) dil", is_split), "Result 0")
+            self.assert_caught(
+                sweep("reduce_window_sum(spatial channels) dil", is_split), "Result 0"
+            )
 
     def test_a_right_value_with_a_wrong_gradient(self):
         p = primitive(jnp.multiply)
@@ -189,9 +192,10 @@ class PlantedRulesTest(parameterized.TestCase):
 class CoverageTest(parameterized.TestCase):
     def test_every_rule_has_samples_and_a_row_in_the_manual(self):
         sampled = {op for sample in SAMPLES.values() for op in sample.ops.split()}
-        self.assertEqual(sampled, set(RULES))
-        self.assertLen(SAMPLES, len(samples.all_samples()))
-        self.assertContainsSubset(RULES, re.findall(r"`([\w-]+)`", PAGE.read_text()))
+        # Other tests, such as those of the manual, may have registered rules.
+        self.assertEqual(sampled, set(RULES) - {p.name for p in CLAIMS})
+        self.assertLen(SAMPLES, sum(map(len, samples.FAMILIES.values())))
+        self.assertContainsSubset(sampled, re.findall(r"`([\w-]+)`", PAGE.read_text()))
 
     def test_placements(self):
         sample = SAMPLES["add(rows columns, rows columns)"]

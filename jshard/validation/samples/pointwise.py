@@ -109,6 +109,9 @@ SAMPLES = [
     Sample("mul", jnp.multiply, "rows columns, rows 1", _HALF, "bfloat16", effort=VARIANT),
     *[Sample(name, _lax(name), "") for name in ["abs", "cos", "exp", "neg", "square", "tanh"]],
     _vectors("add_any", _lax("add_any"), [FLOAT] * 2, lenient=True),
+    _vectors(
+        "polynomial", lambda x, c: _lax("polynomial")(x, [c, 2.0, c]), [FLOAT] * 2, effort=COVER
+    ),
     _vectors("copy", jnp.copy, [FLOAT]),
     _vectors("name", lambda x: checkpoint_name(x, "x"), [FLOAT]),
     _vectors("integer_pow", lambda x: x**3, [FLOAT]),

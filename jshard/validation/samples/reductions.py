@@ -46,7 +46,8 @@ SAMPLES = [
     _reduction("and", _bits(0.9), "integers"),
     _reduction("or", _bits(0.1), "integers"),
     _reduction("sum", _HALF, "bfloat16", effort=VARIANT),
-    _reduction("prod", static="reduced"),
+    # JAX's derivative of a product needs every length.
+    _reduction("prod", static="*"),
     _reduction("prod", grad=False, label="value", effort=VARIANT),
     _reduction("and", booleans(0.9)),
     _reduction("or", booleans(0.1)),

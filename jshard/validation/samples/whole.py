@@ -27,7 +27,8 @@ _BATCH = "batch matrix_rows matrix_columns"
 
 def _linear(op: str, fn: Any, args: Any = _GENERAL, dims: str = _BATCH, **options: Any) -> Sample:
     lengths = {"matrix_rows": 3, "matrix_columns": 3}
-    static = "matrix_rows matrix_columns"
+    # JAX's derivative of a solve compares the number of right-hand sides with that of rows.
+    static = "matrix_rows matrix_columns sides"
     return Sample(op, fn, dims, args, lengths=lengths, static=static, **{"grad": False, **options})
 
 
@@ -105,6 +106,6 @@ SAMPLES = [
         "tridiagonal_solve",
         lambda side, middle, b: linalg.tridiagonal_solve(side, middle, side, b),
         [FLOAT, floats(5, 8), FLOAT],
-        "batch matrix_rows, batch matrix_rows, batch matrix_rows sides",
+        "batch matrix_rows, batch 3, batch 3 sides",
     ),
 ]
