@@ -177,10 +177,10 @@ class ModelsTest(absltest.TestCase):
     def test_transolver_over_30_samples_compiles_once(self):
         ours, step = new(Transolver), jshard.nn.jit(train_step, on_gather="raise")
         theirs = nnx.clone(ours)
-        shares = np.random.default_rng(0).dirichlet([0.7] * 4, 30)
-        sizes = [
-            np.diff((np.r_[0, s].cumsum() * n).round().astype(int)) for n, s in enumerate(shares, 3)
-        ]
+        # Ten lengths, each split in three ways, since the reference compiles for every length.
+        random = np.random.default_rng(0)
+        sizes = [random.multinomial(n, random.dirichlet([0.7] * 4)) for n in [*range(4, 34, 3)] * 3]
+        self.assertLen(set(map(tuple, sizes)), 30)
         self.assertIn(0, np.concatenate(sizes))
         samples = [
             poison(
@@ -193,20 +193,9 @@ class ModelsTest(absltest.TestCase):
         with compilations() as seen:
             losses = [step(*ours, x) for x in samples]
         self.assertLen([name for name in seen if "train_step" in name], 1)
-
-        # One device, with JAX's own shape polymorphism so that the model is traced only once.
-        graph, state = nnx.split(theirs)
-        leaves, treedef = jax.tree.flatten(state)
-
-        def pure(leaves, x):
-            objects = nnx.merge(graph, treedef.unflatten(leaves))
-            return train_step(*objects, x), jax.tree.leaves(nnx.state(objects))
-
-        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n, 3"), np.float32)
-        reference = jax.jit(jax.export.export(jax.jit(pure))(leaves, shape).call)
-        for x, loss in zip(samples, losses):
-            expected, leaves = reference(leaves, whole(x))
-            assert_close(loss, expected, 1e-4)
+        reference = nnx.jit(train_step)
+        assert_close(losses, [reference(*theirs, whole(x)) for x in samples], 1e-4)
+        assert_close(arrays(ours), arrays(theirs), 1e-4)
 
 
 class StatefulJitTest(absltest.TestCase):
