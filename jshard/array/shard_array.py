@@ -95,11 +95,15 @@ class ShardArray(ArrayMethods):
         return layout
 
     def _split_elsewhere(self, layout: Layout) -> bool:
-        """Whether a tracer's type shows that a mesh axis has left the dim that it should split."""
-        if not isinstance(self._padded, jax.core.Tracer):
-            return False
-        entries = zip(jax.typeof(self._padded).sharding.spec, layout.stored_spec)
-        return any(ours is None and theirs in layout.axes for theirs, ours in entries)
+        """Whether a map has moved a sharded dim, in a way that equal lengths hide."""
+        padded, lead = self._padded, min(layout.sharded, default=len(layout.partitions))
+        mapped = getattr(padded, "batch_dim", None)
+        if isinstance(mapped, int) and mapped > lead:
+            return True
+        traced = isinstance(padded, jax.core.Tracer)
+        sharding = getattr(jax.typeof(padded) if traced else padded, "sharding", None)
+        spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
+        return any(ours is None and a in layout.axes for a, ours in zip(spec, layout.stored_spec))
 
     @property
     def _is_concrete(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jshard import compat
 from jshard.array import ShardArray, dispatch, seal
 from jshard.array.shard_array import reject
 from jshard.exchange import route
@@ -45,6 +46,10 @@ class Jitted:
             # The rewritten program has an abstract mesh, and cannot run op by op.
             with jax.disable_jit(False):
                 return self(*args, **kwargs)
+        if compat.is_tracing():
+            # Reading a layout checks it, and only here can it still be seen which dim vmap maps.
+            for x in filter(dispatch.is_sharded, _leaves((args, kwargs))):
+                _ = x.layout
         if eager.lacks_mesh():
             return eager.call(self._call, args, kwargs)
         return self._call(args, kwargs)

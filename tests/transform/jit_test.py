@@ -199,3 +199,8 @@ class ControlFlowTest(absltest.TestCase):
             for array in (x, y):
                 self.assertRaises(ValueError, jax.vmap(jshard.jit(jnp.sum)), array)
                 self.assertRaises(ValueError, lax.map, jshard.jit(jnp.sum), array)
+
+    def test_equal_lengths_do_not_hide_a_mapped_sharded_dim(self):
+        x, double = split(normal(36, 17), dim=1, auto=True), jshard.jit(lambda row: row * 2)
+        self.assertRaises(ValueError, jax.vmap(double, in_axes=1), x)
+        self.assertRaises(ValueError, np.asarray, jax.vmap(double, out_axes=1)(x))
