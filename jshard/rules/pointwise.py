@@ -65,7 +65,7 @@ def _passing(op: Op, operands: Sequence[Value]) -> pending.Passing | None:
         return pending.jointly(operands, [kind]) or pending.singly(operands, pending.ORDERED)
     if name in ("not", "erfc"):
         return pending.negated(pending.jointly(operands, pending.ORDERED))
-    if name in (*_INCREASING.split(), "reduce_precision", "sign"):
+    if name in (*_INCREASING.split(), "atanpi", "reduce_precision", "sign"):
         return pending.jointly(operands, pending.ORDERED) if floats else None
     if name == "neg":
         return pending.negated(pending.jointly(operands, pending.ANY if floats else pending.LINEAR))

@@ -15,7 +15,8 @@ ACCEPTED = [
         "the same all-reduce one step later.",
     ),
     (
-        "clamp complex fma fmuladd integer_pow nextafter polynomial shift_left shift_right_arithmetic",
+        "clamp complex fma fmuladd integer_pow nextafter polynomial shift_left "
+        "shift_right_arithmetic",
         "resolves",
         "It commutes with a reduction only for some operands or params, or only up to rounding.",
     ),
@@ -36,7 +37,14 @@ ACCEPTED = [
         "The rule does not look into the function that it is given.",
     ),
     (
-        "jshard_attention jshard_neighborhood select_and_gather_add",
+        "jshard_attention jshard_neighborhood",
+        "gradient gathers",
+        "Only where the values' last dim is split, and no other dim of the backward pass can take "
+        "its mesh axes. Split the heads or the sequence.",
+    ),
+    (
+        "jshard_attention jshard_neighborhood scatter-max scatter-min select_and_gather_add "
+        "triangular_solve tridiagonal_solve",
         "resolves",
         "It commutes with that reduction in one operand only, which is seldom pending, and the "
         "operand is no larger than the result.",
