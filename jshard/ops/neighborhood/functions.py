@@ -10,6 +10,7 @@ import numpy as np
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.layout.layout import shard_count
+from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.neighborhood.local import Inputs, Spec
 from jshard.ops.neighborhood.sharded import KERNEL
 from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
@@ -199,6 +200,8 @@ def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:
                 f"{op}: {name} has shape {shape}, but must have {rank + 3} dims: "
                 f"[batch, {rank} spatial, heads, dim]. Add a batch or head dim of length 1."
             )
+    check_run_time_lengths(op, {"the query": query[:-2], "the key": key[:-2]})
+    check_run_time_lengths(op, {"the key": key[:-2], "the value": value[:-2]})
     if query[:-2] != key[:-2] or query[-1] != key[-1] or key[:-1] != value[:-1] or not key[-1]:
         raise ValueError(
             f"{op}: query {query}, key {key} and value {value} do not fit. All need the same batch "
