@@ -102,7 +102,7 @@ class PartitionTest(parameterized.TestCase):
     def test_only_the_curve_works_without_metis(self):
         with mock.patch.dict(sys.modules, pymetis=None):
             self.checked([0], [1], 2, 2, [0.0, 1.0])
-            with self.assertRaisesRegex(ImportError, r"jshard\[graph\]"):
+            with self.assertRaisesRegex(ImportError, "pip install pymetis"):
                 jshard.graph.partition([0], [1], 2, 2)
 
 
