@@ -26,12 +26,12 @@ class ExplainTest(parameterized.TestCase):
         self.assertEqual(reports[0].transfers, reports[1].transfers)
         self.assertEqual(reports[1].collective_bytes, 7 * 128 * 4 + 1008 * 128 * 4)
 
-    @parameterized.parameters(
-        ("tpu:v5e:2x4", 6, True),
-        ("tpu:v5e:2x4", 10, False),
-        ("tpu:v6e:2x4", 10, True),
-        ("gpu:h100:8", 30, True),
-        ("gpu:h100:8", 50, False),
+    @parameterized.named_parameters(
+        ("v5e", "tpu:v5e:2x4", 6, True),
+        ("v5e_too_small", "tpu:v5e:2x4", 10, False),
+        ("v6e", "tpu:v6e:2x4", 10, True),
+        ("h100", "gpu:h100:8", 30, True),
+        ("h100_too_small", "gpu:h100:8", 50, False),
     )
     def test_says_whether_an_input_and_an_output_fit(self, target, gib_each, fits):
         report = jshard.explain(jnp.sin, rows(gib_each * 2**16, 2**15), target=target)

@@ -16,6 +16,8 @@ from tests.support import on
 # Odd, lopsided, with an empty and a one-row shard.
 SIZES = (301, 0, 1, 150, 299, 77, 128, 44)
 ROWS = sum(SIZES)
+# Lowering Pallas to Mosaic checks block shapes and operations, and needs no TPU compiler.
+LOWERED = {"lowered": None}
 
 
 def array(shape, spec=("x",), sizes=SIZES, dtype=jnp.float32, mesh=8):
@@ -114,30 +116,33 @@ class KernelsTest(parameterized.TestCase):
 class PallasTest(parameterized.TestCase):
     def check(self, target, kernel, x, **options):
         fn = with_backward(functools.partial(kernel, implementation="pallas", **options))
-        assert_only_exchanges(jshard.explain(fn, x, x, x, target=target), largest_reduction=1024)
+        if target is None:
+            lowered = jax.jit(jshard.jit(fn)).trace(x, x, x).lower(lowering_platforms=("tpu",))
+        else:
+            report = jshard.explain(fn, x, x, x, target=target)
+            assert_only_exchanges(report, largest_reduction=1024)
+            chips = targets.same_mesh_on(x.layout.mesh, targets.find_target(target).devices)
+            lowered = jshard.jit(fn).lower(*[targets.abstract_on(chips, x)] * 3)
         # Off a TPU the kernels are interpreted, which would compile too.
-        x = targets.abstract_on(
-            targets.same_mesh_on(x.layout.mesh, targets.find_target(target).devices), x
-        )
-        self.assertGreaterEqual(jshard.jit(fn).lower(x, x, x).as_text().count("tpu_custom_call"), 2)
+        self.assertGreaterEqual(lowered.as_text().count("tpu_custom_call"), 2)
 
-    @on_each(TPUS)
+    @on_each(TPUS | LOWERED)
     def test_attention(self, target):
         self.check(target, ops.attention, sequence(), is_causal=True)
 
-    @on_each(TPUS)
+    @on_each(TPUS | LOWERED)
     def test_na1d(self, target):
         self.check(target, ops.na1d, sequence(), kernel_size=33)
 
-    @on_each(TPUS)
+    @on_each(TPUS | LOWERED)
     def test_na2d(self, target):
         self.check(target, ops.na2d, grid(61, 45), kernel_size=7, periodic=(False, True))
 
-    @on_each(TPUS)
+    @on_each(TPUS | LOWERED)
     def test_na3d(self, target):
         self.check(target, ops.na3d, grid(13, 9, 6), kernel_size=3)
 
-    @on_each(TPUS)
+    @on_each(TPUS | LOWERED)
     def test_one_row_a_shard(self, target):
         x = array((1, 7, 2, 64), (None, "x"), None)
         self.check(target, ops.attention, x)
