@@ -56,10 +56,13 @@ class Split(NamedTuple):
         partition = self.partitions.get(dim)
         if partition is None:
             return 0, capacity
-        offsets, sizes = all_offsets(partition), all_sizes(partition)
+        offsets: jax.Array | np.ndarray
+        sizes: jax.Array | np.ndarray
         if self.halo and dim == "s":
             offsets, ends = np.asarray(self.halo, np.int32).T
             sizes = ends - offsets
+        else:
+            offsets, sizes = all_offsets(partition), all_sizes(partition)
         at = {axis: shard_index([axis]) for axis in partition.axes}
         if self.ring:
             count = lax.axis_size(self.ring)
