@@ -18,6 +18,14 @@ class RunTimeLengthsTest(absltest.TestCase):
             with self.assertRaisesRegex(jshard.ShardAlignmentError, message):
                 jshard.ops.attention(query, key, sample(name, 2, 4))
 
+    def test_neighborhood_attention_names_the_operands_that_differ(self):
+        for names, message in [
+            ("qkk", "'q' in the query and the run-time sizes 'k' in the key"),
+            ("kkv", "'k' in the key and the run-time sizes 'v' in the value"),
+        ]:
+            with self.assertRaisesRegex(jshard.ShardAlignmentError, message):
+                jshard.ops.na1d(*[sample(name, 5, 2, 4) for name in names], kernel_size=3)
+
     def test_scatter_names_the_operands_that_differ(self):
         operand, indices = sample("nodes"), sample("edges", dtype=np.int32)
         message = "'edges' in the indices and the run-time sizes 'faces' in the updates"
