@@ -10,7 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jshard.exchange import regroup
-from jshard.exchange.local import local_mask, on_shards, per_row, shard_index, shifted, where_rows
+from jshard.exchange.local import (
+    counted_once,
+    local_mask,
+    on_shards,
+    per_row,
+    shifted,
+    where_rows,
+)
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.window import repartition
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
@@ -71,7 +78,9 @@ def convert(padded: jax.Array, old: Layout, new: Layout) -> jax.Array:
             padded, layout = _move_axes(padded, layout, *source, dim, p)
     for dim, wanted in sorted(enumerate(new.partitions), key=lambda item: item[1] is None):
         padded, layout = _change(padded, layout, dim, wanted)
-    return padded if layout.partial == new.partial else _make_pending(padded, layout, new)
+    if layout.partial == new.partial:
+        return padded
+    return on_shards(lambda block: counted_once(block, new.partial), [layout], new)(padded)
 
 
 def _change(padded: jax.Array, layout: Layout, dim: int, new: Partition | None) -> Placed:
@@ -175,15 +184,3 @@ def _resolve(padded: jax.Array, layout: Layout, new: Layout) -> Placed:
         return block
 
     return (on_shards(local, [layout], out)(padded) if kinds else padded), out
-
-
-def _make_pending(padded: jax.Array, layout: Layout, new: Layout) -> jax.Array:
-    """Contributions that reduce to a replicated value: a sum must count it once."""
-    summed = tuple(a for a, kind in new.partial.items() if kind == "sum")
-
-    def local(block: jax.Array) -> jax.Array:
-        if not summed:
-            return block
-        return jnp.where(shard_index(summed) == 0, block, jnp.zeros_like(block))
-
-    return on_shards(local, [layout], new)(padded)

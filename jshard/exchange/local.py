@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -80,6 +80,12 @@ def shard_index(axes: Sequence[str]) -> jax.Array:
     for axis in axes[1:]:
         index = index * lax.axis_size(axis) + places[axis].reshape(())
     return index
+
+
+def counted_once(x: jax.Array, partial: Mapping[str, str]) -> jax.Array:
+    """Inside `on_shards`: this device's contribution to a pending reduction of value ``x``."""
+    summed = tuple(a for a, kind in partial.items() if kind == "sum")
+    return jnp.where(shard_index(summed) == 0, x, jnp.zeros_like(x)) if summed else x
 
 
 def constrain(padded: jax.Array, layout: Layout) -> jax.Array:

@@ -53,6 +53,11 @@ def check_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> None:
             )
 
 
+def entry_axes(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
 def shard_count(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> int:
     """How many shards ``axes`` make."""
     return math.prod(mesh.shape[a] for a in axes)

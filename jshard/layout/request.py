@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.errors import RunTimeSizeError
-from jshard.layout.layout import Layout, check_axes, shard_count
+from jshard.layout.layout import Layout, check_axes, entry_axes, shard_count
 from jshard.layout.partition import Dynamic, Partition, balanced_sizes, checked_sizes
 from jshard.layout.symbols import name_of
 
@@ -47,7 +47,7 @@ def mesh_and_axes(sharding: ShardingLike, ndim: int) -> tuple[Mesh | AbstractMes
             "Give at most one entry a dim."
         )
     entries += [None] * (ndim - len(entries))
-    axes = tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in entries)
+    axes = tuple(map(entry_axes, entries))
     check_axes(mesh, [a for dim_axes in axes for a in dim_axes])
     return mesh, axes
 

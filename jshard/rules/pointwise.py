@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jshard.layout.layout import entry_axes
 from jshard.rules import pending
 from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors
@@ -121,8 +122,7 @@ def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
             return padded
         entries = [*spec, *[None] * (x.ndim - len(spec))]
         for dim, entry in enumerate(entries):
-            axes = entry if isinstance(entry, tuple) else (entry,)
-            if layout.partitions[dim] or set(axes) & set(layout.axes):
+            if layout.partitions[dim] or set(entry_axes(entry)) & set(layout.axes):
                 entries[dim] = layout.spec[dim]
         return lax.with_sharding_constraint(padded, PartitionSpec(*entries))
 

@@ -15,6 +15,7 @@ from jshard.layout.merged import merge
 from jshard.layout.symbols import symbol
 from jshard.rules.op import RULES, Op
 from jshard.rules.value import Value
+from jshard.validation.alignment import describe_split
 
 _UNCHANGING = ("copy", "name", "stop_gradient", "stage", "reshard", "sharding_constraint")
 _REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack")
@@ -143,15 +144,10 @@ def check_target(op: Op, trail: Trail, x: Value, dim: int) -> None:
     yields = own.derived and (x.shape[dim] == length_of(into) or _has_spare_rows(own, into))
     if own.same_boundaries(into) or yields or op.planner.options.on_misaligned == "reshard":
         return
-
-    def split(p: Partition) -> str:
-        sizes = f"the run-time sizes {p.name!r}" if p.name else f"sizes {p.sizes}"
-        return f"{sizes} over mesh axes {p.axes}"
-
     raise ShardAlignmentError(
         f"{op.site} uses a route on another partition than its own.\n"
-        f"  {trail.table.label}: was made for {split(into)}\n"
-        f"  {x.label or 'the operand'}, of shape {x.shape}: dim {dim} has {split(own)}\n"
+        f"  {trail.table.label}: was made for {describe_split(into)}\n"
+        f"  {x.label or 'the operand'}, of shape {x.shape}: dim {dim} has {describe_split(own)}\n"
         "Make a route for this array with jshard.route(indices, into=x), or move the array with "
         "jshard.align."
     )

@@ -16,7 +16,7 @@ from jshard.exchange import route
 from jshard.exchange.convert import convert
 from jshard.exchange.scope import program_scope
 from jshard.layout import Layout
-from jshard.layout.layout import all_auto
+from jshard.layout.layout import all_auto, entry_axes
 from jshard.layout.request import request
 from jshard.rules.op import Options
 from jshard.rules.value import Need, Step, Value
@@ -218,8 +218,7 @@ def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:
         return fn
 
     def typed(entry: Any) -> Any:
-        axes = entry if isinstance(entry, tuple) else (entry,)
-        return tuple(a for a in axes if a in explicit) or None
+        return tuple(a for a in entry_axes(entry) if a in explicit) or None
 
     arrays = jax.tree.map(lambda spec: NamedSharding(mesh, PartitionSpec(*map(typed, spec))), specs)
     seals = NamedSharding(mesh, PartitionSpec())

@@ -218,14 +218,14 @@ def _least_exchange(derived: Sequence[Partition]) -> Partition:
     return best.descending_from(*derived)
 
 
-def _misaligned(site: Site, *uses: tuple[Operand, int, Partition]) -> ShardAlignmentError:
-    def split(p: Partition) -> str:
-        return f"the run-time sizes {p.name!r}" if p.name else f"sizes {p.sizes}"
+def describe_split(p: Partition) -> str:
+    """A partition, as alignment errors name it."""
+    sizes = f"the run-time sizes {p.name!r}" if p.name else f"sizes {p.sizes}"
+    return f"{sizes} over mesh axes {p.axes}"
 
-    lines = "".join(
-        f"  {operand}: dim {dim} has {split(p)} over mesh axes {p.axes}\n"
-        for operand, dim, p in uses
-    )
+
+def _misaligned(site: Site, *uses: tuple[Operand, int, Partition]) -> ShardAlignmentError:
+    lines = "".join(f"  {operand}: dim {dim} has {describe_split(p)}\n" for operand, dim, p in uses)
     remedy = (
         "Give dims that go together the same jshard.Dynamic name and mesh axes."
         if any(p.name for *_, p in uses)

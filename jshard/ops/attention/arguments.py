@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.layout.layout import shard_count
-from jshard.ops.attention.operands import DIMS, Arrays, Options, axes_of
+from jshard.layout.layout import entry_axes, shard_count
+from jshard.ops.attention.operands import DIMS, Arrays, Options
 from jshard.ops.attention.passes import BLOCK_KERNELS
 from jshard.ops.lengths import check_run_time_lengths
 
@@ -123,14 +123,17 @@ def dropout(x: Arrays, rng: Any, broadcast: bool) -> Arrays:
     return {"seed": _with_rank(seed, len(shape)), "stream": stream}
 
 
+def key_head_copies(query: jax.Array, key_heads: int) -> int:
+    """Where an Explicit axis cuts through a group of query heads, each part needs a key head."""
+    sharding = jax.typeof(query).sharding
+    shards = shard_count(sharding.mesh, entry_axes(sharding.spec[-2]))
+    return 1 if 1 in (key_heads, shards) else math.lcm(key_heads, shards) // key_heads
+
+
 def grouped(x: Arrays) -> Arrays:
     """Splits each dim of query heads into the key heads and the group that shares each."""
     key_heads = x["key"].shape[-2]
-    sharding = jax.typeof(x["query"]).sharding
-    shards = shard_count(sharding.mesh, axes_of(sharding.spec[-2]))
-    if key_heads > 1 and key_heads % shards:
-        # An Explicit axis that cuts through the groups needs a key head for each piece.
-        copies = math.lcm(key_heads, shards) // key_heads
+    if key_heads > 1 and (copies := key_head_copies(x["query"], key_heads)) > 1:
         x = x | {name: jnp.repeat(x[name], copies, -2) for name in ("key", "value")}
         key_heads *= copies
 

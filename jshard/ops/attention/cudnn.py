@@ -43,7 +43,8 @@ def _as_4d(of_pairs: jax.Array, query_shape: tuple[int, ...], keys: int) -> jax.
     return full.reshape(-1, both[0] * both[1], queries, keys)
 
 
-def _pad(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
+def round_up(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
+    """`x` with zeros after each dim, up to a multiple of its entry in `multiples`."""
     return jnp.pad(x, [(0, -n % m) for n, m in zip(x.shape, multiples, strict=True)])
 
 
@@ -68,8 +69,8 @@ def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Array
         attends = live["query"] & mask.any(-1)
         if "bias" in x:
             bias = jnp.where(mask & live["query"][..., None], x["bias"], 0).astype(x["key"].dtype)
-            arguments["bias"] = _pad(_as_4d(bias, shape, keys), (1, 1, step, step))
-        mask = _pad(_as_4d(mask, shape, keys), (1, 1, step, step))
+            arguments["bias"] = round_up(_as_4d(bias, shape, keys), (1, 1, step, step))
+        mask = round_up(_as_4d(mask, shape, keys), (1, 1, step, step))
         arguments["mask"] = mask | ~mask.any(-1, keepdims=True)
     else:
         attends = live["query"] & live["key"].any(-1)[..., None, None]
@@ -88,7 +89,7 @@ def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Array
     padding = (1, step, 1, -(-max(features, value_features) // 8) * 8)
     inputs = (lax.collapse(query, -3, -1), key, value)
     out, peak = jax.nn.dot_product_attention(
-        *(_pad(a.reshape(-1, *a.shape[-3:]), padding) for a in inputs),
+        *(round_up(a.reshape(-1, *a.shape[-3:]), padding) for a in inputs),
         scale=options.scale,
         implementation="cudnn",
         return_residual=True,

@@ -61,11 +61,6 @@ def varying_dims(name: str, shape: Sequence[Any]) -> tuple[Dim | None, ...]:
     return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
 
 
-def axes_of(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return (entry,) if isinstance(entry, str) else entry or ()
-
-
 def result_types(types: Mapping[str, Any], options: Any) -> dict[str, Any]:
     """The abstract values of the forward pass's results, given those of the operands."""
     query = types["query"].update(weak_type=False)

@@ -8,9 +8,9 @@ import jax
 from jshard.exchange import window as exchange
 from jshard.exchange.local import on_shards
 from jshard.layout import Layout, Partition, balanced_sizes
-from jshard.layout.layout import shard_count
+from jshard.layout.layout import entry_axes, shard_count
 from jshard.ops.attention import passes
-from jshard.ops.attention.operands import Arrays, Dim, Options, axes_of, dims_of, varying_dims
+from jshard.ops.attention.operands import Arrays, Dim, Options, dims_of, varying_dims
 from jshard.ops.attention.split import Split
 
 Layouts = Mapping[str, Layout]
@@ -81,7 +81,7 @@ def _with_explicit_axes(layouts: Layouts, types: Mapping[str, Any], options: Opt
     for name in ("query", "key"):
         shape, spec = types[name].shape, types[name].sharding.spec
         for dim, length, entry in zip(dims_of(name, len(shape)), shape, spec):
-            axes = axes_of(entry)
+            axes = entry_axes(entry)
             busy = {a for d, p in taken.items() if {d, dim} != {"t", "s"} for a in p.axes}
             if axes and dim not in taken and dim not in whole and busy.isdisjoint(axes):
                 sizes = balanced_sizes(length, shard_count(mesh, axes))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import shard_index
+from jshard.exchange.local import counted_once
 from jshard.exchange.reduce import all_reduce, identity
 from jshard.exchange.ring import circulate, tour
 from jshard.ops.indexing.points import Points, Routed
@@ -39,7 +39,7 @@ def gather(
         values = points.read(block, _from(points.box(), coordinates))
     if not points.access.drops:
         return values
-    filled = _counted_once(lax.full_like(values, fill), points.values.partial)
+    filled = counted_once(lax.full_like(values, fill), points.values.partial)
     return lax.select(points.along_values(inside), values, filled)
 
 
@@ -62,12 +62,6 @@ def _gather_from_all(points: Points, block: jax.Array, coordinates: jax.Array) -
 
 def _from(box: jax.Array, coordinates: jax.Array) -> jax.Array:
     return coordinates - lax.broadcast_to_rank(box[0], coordinates.ndim)
-
-
-def _counted_once(x: jax.Array, partial: Mapping[str, str]) -> jax.Array:
-    """This device's contribution to a pending reduction whose value is ``x``."""
-    summed = tuple(a for a, kind in partial.items() if kind == "sum")
-    return jnp.where(shard_index(summed) == 0, x, jnp.zeros_like(x)) if summed else x
 
 
 class Writing(NamedTuple):
@@ -158,7 +152,7 @@ def _scatter_to_all(
     """Shows the updates of every device along ``axes`` to every block."""
 
     def write(target: _Target, box: jax.Array, updates: _Updates) -> _Target:
-        values = _counted_once(updates.values, partial if writing.kind == "set" else {})
+        values = counted_once(updates.values, partial if writing.kind == "set" else {})
         # Rows past the shard's size fall in its padding, or outside the block.
         local = _Updates(_from(box, updates.coordinates), values, updates.order)
         return _write(points, writing, target, local)

@@ -1,6 +1,5 @@
 """`na1d`, `na2d` and `na3d`: checks at logical shapes, then one primitive."""
 
-import math
 import numbers
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.array.dispatch import accepts_shard_arrays
-from jshard.layout.layout import shard_count
+from jshard.ops.attention.arguments import key_head_copies
 from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.neighborhood.local import Inputs, Spec
 from jshard.ops.neighborhood.sharded import KERNEL
@@ -160,7 +159,7 @@ def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any
         return jnp.zeros(shape, dtype)
     if scale is not None:
         query = (query * scale).astype(dtype)
-    if (copies := _key_head_copies(query, key.shape[-2])) > 1:
+    if (copies := key_head_copies(query, key.shape[-2])) > 1:
         key, value, *additional = jax.tree.map(
             lambda x: x.repeat(copies, axis=-2), (key, value, *additional)
         )
@@ -175,14 +174,6 @@ def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
     return KERNEL(operands, spec=spec).reshape(shape)
-
-
-def _key_head_copies(query: jax.Array, kv_heads: int) -> int:
-    """Where an Explicit axis cuts through a group of query heads, each part needs a key head."""
-    sharding = jax.typeof(query).sharding
-    axes = sharding.spec[-2] or ()
-    shards = shard_count(sharding.mesh, (axes,) if isinstance(axes, str) else axes)
-    return 1 if 1 in (kv_heads, shards) else math.lcm(kv_heads, shards) // kv_heads
 
 
 def check_implementation(op: str, implementation: Any) -> None:

@@ -10,7 +10,7 @@ from jshard.exchange import window as exchange
 from jshard.exchange.local import fill_block, local_offset, local_size, on_shards, pick
 from jshard.exchange.reduce import all_reduce
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
-from jshard.layout.layout import shard_count
+from jshard.layout.layout import entry_axes, shard_count
 from jshard.ops.neighborhood import passes
 from jshard.ops.neighborhood.local import Placement, Spec
 from jshard.ops.neighborhood.tiling import Extent
@@ -92,7 +92,7 @@ def _with_typed_axes(
     for name in ("query", "key"):
         for factor, length, entry in zip(names(name), types[name].shape, types[name].sharding.spec):
             if entry and factor not in passes.WHOLE:
-                axes = (entry,) if isinstance(entry, str) else entry
+                axes = entry_axes(entry)
                 even = Partition(axes, balanced_sizes(length, shard_count(query.mesh, axes)))
                 query = query.adding({by_factor.index(factor): even})
     split = dict(zip(by_factor, query.partitions))

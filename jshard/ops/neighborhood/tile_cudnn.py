@@ -3,11 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jshard.ops.attention.cudnn import round_up
 from jshard.ops.neighborhood.tile_xla import Tiles
-
-
-def _pad(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
-    return jnp.pad(x, [(0, -n % multiple) for n, multiple in zip(x.shape, multiples, strict=True)])
 
 
 def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
@@ -16,8 +13,8 @@ def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
     # The call wants one head dim, a multiple of 8. With a mask, cuDNN wants even lengths, and
     # reads the mask in rows of 16 bytes.
     dim = -(-max(query.shape[3], value_dim) // 8) * 8
-    query, key, value = (_pad(x, (1, 8, 1, dim)) for x in (query, key, value))
-    mask = _pad(mask.swapaxes(1, 2), (1, 8, 8))
+    query, key, value = (round_up(x, (1, 8, 1, dim)) for x in (query, key, value))
+    mask = round_up(mask.swapaxes(1, 2), (1, 8, 8))
     # cuDNN's backward pass loses a wholly masked row to rounding, so such a row sees every key
     # and is dropped afterwards.
     sees_any = mask.any(axis=2, keepdims=True)
