@@ -10,13 +10,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jshard.array import ShardArray, blocks, dispatch
+from jshard.array.alignment import check_meshes
 from jshard.array.construct import shard
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route, checksum
 from jshard.exchange.route_tables import tabulate
 from jshard.layout import Dynamic, Layout, Partition
 from jshard.source import Site
-from jshard.validation.alignment import check_meshes
 
 
 def route(

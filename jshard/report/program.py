@@ -17,9 +17,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard import compat
 from jshard.array import ShardArray
+from jshard.plan.policies import explaining
 from jshard.report import hlo, targets
 from jshard.report.summary import Argument, Intermediate, Report, Transfer
-from jshard.transform.evaluate import explaining
 from jshard.transform.jit import Jitted, jit
 from jshard.transform.trace import labelled_leaves
 

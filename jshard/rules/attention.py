@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jshard.array.alignment import Operand, align_factors
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Merged, Partition
 from jshard.ops.attention import sharded
@@ -10,7 +11,6 @@ from jshard.rules.apply import Placement, apply
 from jshard.rules.factors import Factors
 from jshard.rules.op import Op, rule
 from jshard.rules.value import Value
-from jshard.validation.alignment import Operand, align_factors
 
 
 def _in_order(op: Op, name: str, x: Value) -> Value:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from jshard.array.alignment import Factor
 from jshard.exchange.regroup import subdivided
 from jshard.layout import Merged, Partition
 from jshard.layout.symbols import is_symbolic
 from jshard.rules.op import Op
 from jshard.rules.value import Value
-from jshard.validation.alignment import Factor
 
 Names = Sequence[Factor | None]
 Split = dict[Factor, Partition]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jshard.array.alignment import Operand, align_factors
 from jshard.exchange.regroup import subdivided
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
 from jshard.layout.layout import shard_count
@@ -13,7 +14,6 @@ from jshard.layout.symbols import is_symbolic, name_of
 from jshard.ops.indexing.access import Access
 from jshard.rules.op import Op
 from jshard.rules.value import Value
-from jshard.validation.alignment import Operand, align_factors
 
 # A factor is a dim of the values, or ("row", d) for the indexed dim d of the operand.
 Split = dict[Any, Partition]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from jshard.array.alignment import Operand, align_factors, check_meshes, with_broadcasting
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout
 from jshard.layout.request import aligned_layout, restated
 from jshard.rules.op import Op, rule
 from jshard.rules.value import Value
-from jshard.validation.alignment import Operand, align_factors, check_meshes, with_broadcasting
 
 
 def _last_dims(x: Value, rank: int) -> tuple[Layout, tuple[int, ...]]:

@@ -10,25 +10,17 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jshard.array.alignment import Factor, Operand, align_factors
 from jshard.layout import Layout, Partition
+from jshard.plan.policies import Policies
 from jshard.rules.value import Step, Value, unbundle
 from jshard.source import Site
-from jshard.validation.alignment import Factor, Operand, align_factors
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The policies of one `jshard.jit`."""
-
-    on_misaligned: str = "raise"
-    on_gather: str = "warn"
-    keep_partial: bool = False
 
 
 class Planner(Protocol):
     """What a rule may ask of the transform."""
 
-    options: Options
+    options: Policies
     # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
     # It starts with ``None`` for each length that an input has unsharded.
     indexed: dict[Any, Partition | None]

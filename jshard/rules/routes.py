@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jshard.array.alignment import describe_split
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route
 from jshard.layout import Partition
@@ -15,7 +16,6 @@ from jshard.layout.merged import merge
 from jshard.layout.symbols import symbol
 from jshard.rules.op import RULES, Op
 from jshard.rules.value import Value
-from jshard.validation.alignment import describe_split
 
 _UNCHANGING = ("copy", "name", "stop_gradient", "stage", "reshard", "sharding_constraint")
 _REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack")

@@ -11,12 +11,12 @@ import numpy as np
 
 from jshard import transform
 from jshard.array import ShardArray, dispatch
+from jshard.array.alignment import Dims, validate_aligned_sharding
 from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_inexact, on_host, with_gradients
 from jshard.testing.padding import poison
 from jshard.transform.jit import Jitted
-from jshard.validation.alignment import Dims, validate_aligned_sharding
 
 
 def assert_matches_unsharded(

@@ -15,15 +15,12 @@ from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
 from jshard.exchange.convert import convert, fill_padding, gathered_dims
 from jshard.layout import Layout
 from jshard.layout.symbols import is_symbolic, names_in
+from jshard.plan.policies import explaining
 from jshard.rules.op import RULES
 from jshard.rules.value import Need, Step, Value
 from jshard.source import Site
 
 Key = tuple[Value, Layout]
-
-# True under `jshard.explain`, which lists gathers itself. Each step then puts its site in the name
-# stack, the one thing that XLA keeps through cached inner functions and its own partitioning.
-explaining = jax.make_user_context(False)
 
 
 def placeholder(aval: Any, layout: Layout, site: Site, **attributes: Any) -> Value:

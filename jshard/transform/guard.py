@@ -12,11 +12,11 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jshard.array import seal
+from jshard.array.alignment import different_sizes
 from jshard.errors import ShardAlignmentError
 from jshard.exchange import route
 from jshard.layout import Layout
 from jshard.source import Site
-from jshard.validation.alignment import different_sizes
 
 Sealed = tuple[str, Layout, seal.Seal]
 

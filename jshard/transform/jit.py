@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,20 +13,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch, seal
+from jshard.array.alignment import check_run_time_sizes
 from jshard.array.shard_array import reject
 from jshard.exchange import route
-from jshard.rules.op import Options
+from jshard.plan.policies import Policies, explaining
 from jshard.source import Site
 from jshard.transform import eager
-from jshard.transform.evaluate import explaining
 from jshard.transform.trace import labelled_leaves, run_traced
-from jshard.validation.alignment import check_run_time_sizes
 
 
 class Jitted:
     """A function under `jit`."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options, jit_options: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Policies, jit_options: Any) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
 
@@ -126,6 +126,7 @@ def jit(
     on_misaligned: str = "raise",
     on_gather: str = "warn",
     keep_partial: bool = False,
+    max_whole_bytes: int | None = None,
     **jit_options: Any,
 ) -> Any:
     """Like ``jax.jit``, for a function that is given `ShardArray`s.
@@ -139,6 +140,8 @@ def jit(
       on_gather: where a sharded dim must be put whole on every device, "warn" with
         `GatherWarning`, "raise" `GatherError`, or "allow" it.
       keep_partial: leave reductions over sharded dims pending, for as long as that is valid.
+      max_whole_bytes: raise `GatherError` if every device would hold a larger value whole, unless
+        it is an argument or has the shape of a plain one. By default there is no limit.
       **jit_options: ``jax.jit``'s static and donate arguments, and its compiler options.
 
     >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
@@ -157,7 +160,14 @@ def jit(
             f"jshard.jit takes no {name}. Inputs bring their layouts; to state that of an output, "
             "call jshard.reshard or jax.lax.with_sharding_constraint inside the function."
         )
-    options = Options(on_misaligned, on_gather, keep_partial)
+    if max_whole_bytes is not None and not (
+        isinstance(max_whole_bytes, numbers.Real) and max_whole_bytes >= 0
+    ):
+        raise ValueError(
+            f"max_whole_bytes={max_whole_bytes!r} is not a size. Give a number of bytes, such as "
+            "2**20, or None for no limit."
+        )
+    options = Policies(on_misaligned, on_gather, keep_partial, max_whole_bytes)
     if fn is None:
         return functools.partial(Jitted, options=options, jit_options=jit_options)
     if not callable(fn):

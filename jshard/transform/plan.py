@@ -15,9 +15,10 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jshard import compat
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import name_of
+from jshard.plan.policies import Policies
 from jshard.rules import RULES, routes
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.op import Op, Options
+from jshard.rules.op import Op
 from jshard.rules.value import Need, Step, Value
 from jshard.source import Site
 from jshard.transform.evaluate import Schedule, run_time_errors
@@ -26,7 +27,7 @@ from jshard.transform.evaluate import Schedule, run_time_errors
 class Planner:
     """The state of planning one program. `jshard.rules.op.Planner` describes its methods."""
 
-    def __init__(self, mesh: Mesh | AbstractMesh, options: Options) -> None:
+    def __init__(self, mesh: Mesh | AbstractMesh, options: Policies) -> None:
         self.options = options
         self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
         self.constant = functools.cache(self._constant)

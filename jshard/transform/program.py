@@ -12,19 +12,19 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard.array import ShardArray, dispatch, seal
+from jshard.array.alignment import logical_shape
 from jshard.exchange import route
 from jshard.exchange.convert import convert
 from jshard.exchange.scope import program_scope
 from jshard.layout import Layout
 from jshard.layout.layout import all_auto, entry_axes
 from jshard.layout.request import request
-from jshard.rules.op import Options
+from jshard.plan.policies import Policies
 from jshard.rules.value import Need, Step, Value
 from jshard.source import Site
 from jshard.transform import control, guard  # noqa: F401  (`control` registers its rules.)
 from jshard.transform.evaluate import Schedule, key_of, placeholder, run_time_errors
 from jshard.transform.plan import Planner
-from jshard.validation.alignment import logical_shape
 
 
 def logical_type(x: Any, meshless: bool = False) -> jax.ShapeDtypeStruct:
@@ -52,7 +52,7 @@ class Program:
 
     jaxpr: Any
     mesh: Mesh | AbstractMesh
-    options: Options
+    options: Policies
     site: Site
     labels: Sequence[str]
     out_layouts: Sequence[Layout | None] | None = None

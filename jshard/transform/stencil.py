@@ -12,6 +12,13 @@ import numpy as np
 from jax import lax
 
 from jshard.array import ShardArray, dispatch, seal
+from jshard.array.alignment import (
+    Operand,
+    align_factors,
+    check_run_time_sizes,
+    logical_shape,
+    with_broadcasting,
+)
 from jshard.array.relayout import reshard
 from jshard.exchange import local
 from jshard.exchange.scope import program_scope
@@ -22,13 +29,6 @@ from jshard.source import Site
 from jshard.transform import guard
 from jshard.transform.evaluate import run_time_errors
 from jshard.transform.program import with_auto_axes
-from jshard.validation.alignment import (
-    Operand,
-    align_factors,
-    check_run_time_sizes,
-    logical_shape,
-    with_broadcasting,
-)
 
 _PAD_MODES = {"zeros": "constant", "edge": "edge", "periodic": "wrap"}
 Halo = tuple[tuple[int, int, int], ...]

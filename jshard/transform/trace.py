@@ -16,14 +16,14 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch, markers
+from jshard.array.alignment import check_meshes
 from jshard.array.shard_array import reject
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.layout import symbols
-from jshard.rules.op import Options
+from jshard.plan.policies import Policies
 from jshard.source import Site, is_library
 from jshard.transform import derivative, eager
 from jshard.transform.program import Program, logical_type
-from jshard.validation.alignment import check_meshes
 
 _KERNELS = pathlib.Path(__file__).parents[1] / "ops"
 _SHAPE_ERRORS = (ValueError, NotImplementedError)
@@ -48,7 +48,7 @@ def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tupl
 
 
 def run_traced(
-    fn: Callable[..., Any], options: Options, guarded: bool, args: Any, kwargs: Any
+    fn: Callable[..., Any], options: Policies, guarded: bool, args: Any, kwargs: Any
 ) -> Any:
     """``fn(*args, **kwargs)`` through the transform. Leaves that are not traced are static."""
     site = Site.here(getattr(fn, "__name__", "jshard.jit"))

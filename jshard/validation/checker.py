@@ -16,8 +16,8 @@ from jax.extend import core
 from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.errors import GatherError, RunTimeSizeError, ShardAlignmentError
+from jshard.plan.policies import Policies
 from jshard.report.hlo import collectives
-from jshard.rules.op import Options
 from jshard.testing.compare import assert_close, is_close, is_inexact
 from jshard.transform.trace import run_traced
 from jshard.validation.data import Round, read
@@ -147,7 +147,7 @@ class Checker:
                     self.reached.update(_primitives(fn.trace(*args).jaxpr))
                 return fn(*args)
 
-            options = Options(on_gather=on_gather, keep_partial=case.keep_partial)
+            options = Policies(on_gather=on_gather, keep_partial=case.keep_partial)
             return run_traced(noting, options, False, tuple(args), {})
 
         def gathers(fn: Any) -> bool:
