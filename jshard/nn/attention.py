@@ -1,5 +1,6 @@
 """The hook that puts `jshard.ops.attention` into flax's attention layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,12 +22,12 @@ def attention_fn(
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
+    dtype: jax.typing.DTypeLike | None = None,
     precision: jax.lax.PrecisionLike = None,
-    module: Any = None,
+    module: object = None,
     *,
-    qk_attn_weights_einsum: Any = None,
-    attn_weights_value_einsum: Any = None,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
     **options: Any,
 ) -> Any:
     """flax's `dot_product_attention` on any boundaries, for `attention_fn=` in nnx and linen.

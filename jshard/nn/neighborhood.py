@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jshard.ops.neighborhood import na1d, na2d, na3d
 from jshard.ops.neighborhood.functions import Implementation, check_implementation
@@ -55,8 +56,8 @@ class NeighborhoodAttention(nnx.Module):
         out_features: int | None = None,
         num_kv_heads: int | None = None,
         use_bias: bool = True,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         kernel_init: jax.nn.initializers.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
         implementation: Implementation = None,
         rngs: nnx.Rngs,
@@ -88,7 +89,7 @@ class NeighborhoodAttention(nnx.Module):
         self.out = linear((num_heads, head_dim), out_features, axis=(-2, -1))
 
     def __call__(
-        self, x: jax.Array, *, key_mask: Any = None, context: jax.Array | None = None
+        self, x: jax.Array, *, key_mask: jax.Array | None = None, context: jax.Array | None = None
     ) -> jax.Array:
         """Returns `[batch, *spatial, out_features]`.
 
@@ -124,7 +125,7 @@ def _static(value: Any) -> Any:
     return tuple(value) if isinstance(value, Sequence) else value
 
 
-def _check_divides(name: str, count: Any, whole_name: str, whole: int) -> None:
+def _check_divides(name: str, count: int, whole_name: str, whole: int) -> None:
     if not isinstance(count, numbers.Integral) or count < 1 or whole % count:
         raise ValueError(
             f"{_NAME}: {name} is {count!r}, but must be a positive integer that divides "

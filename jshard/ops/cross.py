@@ -6,18 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from jshard.array.dispatch import accepts_shard_arrays
-from jshard.ops.primitive import batch_at_front
-
-# Takes two arrays of one shape and dtype, with the three components last.
-cross_p = core.Primitive("jshard_cross")
+from jshard.ops.primitive import AnyArray, Kernel
 
 
 @accepts_shard_arrays
-def cross(a: Any, b: Any, axis: int = -1) -> Any:
+def cross(a: AnyArray, b: AnyArray, axis: int = -1) -> Any:
     """``jnp.cross`` of the vectors along ``axis``, each computed on the device that holds it.
 
     ``a`` and ``b`` broadcast, and must then be aligned; either may be a plain array. The vectors
@@ -39,7 +35,7 @@ def cross(a: Any, b: Any, axis: int = -1) -> Any:
         x if n == 3 else jnp.concatenate([x, jnp.zeros_like(x[..., :1])], -1)
         for x, n in zip(vectors, counts)
     ]
-    product = cross_p.bind(*jnp.broadcast_arrays(*spatial))
+    product = _KERNEL(*jnp.broadcast_arrays(*spatial))
     return product[..., 2] if counts == [2, 2] else jnp.moveaxis(product, -1, axis)
 
 
@@ -49,11 +45,10 @@ def cross_blocks(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], -1)
 
 
-cross_p.def_impl(jax.jit(cross_blocks))
-cross_p.def_abstract_eval(lambda a, b: (a if any(a.sharding.spec) else b).update(weak_type=False))
-mlir.register_lowering(cross_p, mlir.lower_fun(cross_blocks, multiple_results=False))
-ad.defbilinear(cross_p, lambda ct, a, b: cross_p.bind(b, ct), lambda ct, a, b: cross_p.bind(ct, a))
-batching.primitive_batchers[cross_p] = lambda args, dims: (
-    cross_p.bind(*batch_at_front(args, dims)),
-    0,
+# Takes two arrays of one shape and dtype, with the three components last.
+_KERNEL = Kernel(
+    "cross",
+    results=lambda a, b: (a if any(a.sharding.spec) else b).update(weak_type=False),
+    run=lambda _, a, b: cross_blocks(a, b),
 )
+ad.defbilinear(_KERNEL.primitive, lambda ct, a, b: _KERNEL(b, ct), lambda ct, a, b: _KERNEL(ct, a))

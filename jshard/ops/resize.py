@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.core import ShapedArray
 from jax.image import ResizeMethod
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.errors import RunTimeSizeError
 from jshard.layout.symbols import is_symbolic, names_in
+from jshard.ops.primitive import AnyArray, Kernel, Lowering
 
 
 def _cubic(a: float, x: np.ndarray) -> np.ndarray:
@@ -94,7 +95,9 @@ class Resampling(NamedTuple):
         return used[0], inside[used], (weights / weights.sum(1, keepdims=True))[used]
 
 
-def resize(x: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True) -> Any:
+def resize(
+    x: AnyArray, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True
+) -> Any:
     """``jax.image.resize``, moving only the halo that the filter reaches.
 
     ``shape`` has a length for each dim of ``x``. Any of JAX's methods works, such as "nearest",
@@ -135,11 +138,13 @@ def _resize(x: Any, shape: tuple[int, ...], method: str | ResizeMethod, antialia
     # Dims that shrink go first, so that the others have less to do.
     for dim in sorted(changed, key=lambda d: shape[d] / x.shape[d]):
         resampling = Resampling(x.shape[dim], shape[dim], name, antialias)
-        x = resize_p.bind(x, dim=dim, resampling=resampling)
+        x = _KERNEL(x, dim=dim, resampling=resampling)
     return x
 
 
-def weigh_rows(block: jax.Array, dim: int, first: Any, weights: Any) -> jax.Array:
+def weigh_rows(
+    block: jax.Array, dim: int, first: jax.Array | np.ndarray, weights: jax.Array | np.ndarray
+) -> jax.Array:
     """The kernel on one device: row ``i`` weighs the block's rows from ``first[i]`` on."""
     taps = first[:, None] + np.arange(weights.shape[1], dtype=np.int32)[None]
     rows = jnp.take(block, taps, axis=dim, mode="clip")
@@ -148,35 +153,26 @@ def weigh_rows(block: jax.Array, dim: int, first: Any, weights: Any) -> jax.Arra
     return jnp.where(weights == 0, 0, rows.astype(wide) * weights).sum(dim + 1).astype(block.dtype)
 
 
-def _resize_whole(x: jax.Array, *, dim: int, resampling: Resampling) -> jax.Array:
+def _resize_whole(_: Lowering, x: jax.Array, *, dim: int, resampling: Resampling) -> jax.Array:
     band = resampling.band()
-
-    def weigh(x: jax.Array) -> jax.Array:
-        return weigh_rows(x, dim, band.first.astype(np.int32), band.weights)
-
-    if not any(jax.typeof(x).sharding.spec):
-        return weigh(x)
-    sharding = _result_type(jax.typeof(x), dim=dim, resampling=resampling).sharding
-    return jax.sharding.auto_axes(weigh, out_sharding=sharding)(x)
+    return weigh_rows(x, dim, band.first.astype(np.int32), band.weights)
 
 
-def _result_type(x: Any, *, dim: int, resampling: Resampling) -> Any:
+def _result_type(x: ShapedArray, *, dim: int, resampling: Resampling) -> ShapedArray:
     shape = (*x.shape[:dim], resampling.length, *x.shape[dim + 1 :])
     return x.update(shape=shape, weak_type=False)
 
 
-def _transpose(ct: Any, _: Any, *, dim: int, resampling: Resampling) -> list[Any]:
+def _transpose(ct: jax.Array, _: object, *, dim: int, resampling: Resampling) -> list[jax.Array]:
     flipped = resampling._replace(transposed=not resampling.transposed)
-    return [resize_p.bind(ct, dim=dim, resampling=flipped)]
+    return [_KERNEL(ct, dim=dim, resampling=flipped)]
 
 
-def _batch(args: Any, dims: Any, *, dim: int, resampling: Resampling) -> tuple[Any, int]:
-    return resize_p.bind(args[0], dim=dim + (dims[0] <= dim), resampling=resampling), dims[0]
+def _batch(
+    args: Sequence[jax.Array], dims: Sequence[int], *, dim: int, resampling: Resampling
+) -> tuple[jax.Array, int]:
+    return _KERNEL(args[0], dim=dim + (dims[0] <= dim), resampling=resampling), dims[0]
 
 
-resize_p = core.Primitive("jshard_resize")
-resize_p.def_impl(jax.jit(_resize_whole, static_argnames=("dim", "resampling")))
-resize_p.def_abstract_eval(_result_type)
-mlir.register_lowering(resize_p, mlir.lower_fun(_resize_whole, multiple_results=False))
-ad.deflinear2(resize_p, _transpose)
-batching.primitive_batchers[resize_p] = _batch
+_KERNEL = Kernel("resize", results=_result_type, run=_resize_whole, batch=_batch)
+ad.deflinear2(_KERNEL.primitive, _transpose)

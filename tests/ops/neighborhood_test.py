@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 import jshard
 from jshard.ops import na1d, na2d, na3d
 from jshard.ops.neighborhood import local
-from jshard.ops.neighborhood.window import Window
+from jshard.ops.neighborhood.window import Neighborhood
 from tests import support
 from tests.ops.neighborhood_reference import axis_mask, dense
 from tests.support import normal, on, poison, split
@@ -56,7 +56,7 @@ class WindowTest(absltest.TestCase):
     @SEEDED(max_examples=100)
     @hypothesis.given(windows(20), st.data())
     def test_the_halo_holds_every_key_that_is_seen(self, arguments, data):
-        window, mask = Window(*arguments), axis_mask(*arguments)
+        window, mask = Neighborhood(*arguments), axis_mask(*arguments)
         start = data.draw(st.integers(0, window.length - 1))
         stop = data.draw(st.integers(start + 1, window.length))
         lo, hi = window.reach(start, stop)

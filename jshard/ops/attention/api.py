@@ -5,31 +5,33 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.attention import arguments, sharded
 from jshard.ops.attention.operands import result_types
-from jshard.ops.primitive import Kernel
+from jshard.ops.derivatives import Passes
+from jshard.ops.primitive import AnyArray
 
-KERNEL = Kernel("attention", results=result_types, run=sharded.run)
+_PASSES = Passes("attention", results=result_types, run=sharded.run)
 
 
 @accepts_shard_arrays
 def attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    bias: AnyArray | None = None,
+    mask: AnyArray | None = None,
     *,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
+    query_seq_lengths: AnyArray | None = None,
+    key_value_seq_lengths: AnyArray | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "pallas", "cudnn"] | None = None,
     return_residual: bool = False,
-    segment_ids: Any = None,
+    segment_ids: AnyArray | tuple[AnyArray, AnyArray] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
@@ -83,7 +85,7 @@ def attention(
     x |= arguments.segments(x, segment_ids)
     if options.dropout_rate:
         x |= arguments.dropout(x, dropout_rng, broadcast_dropout)
-    results = KERNEL.all_results(arguments.grouped(x), options=options)
+    results = _PASSES(arguments.grouped(x), options=options)
     added = tuple(range(x["query"].ndim - jnp.ndim(query)))
     out = lax.squeeze(lax.collapse(results["out"], -3, -1), added)
     if not return_residual:

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.layout.layout import entry_axes, shard_count
-from jshard.ops.attention.operands import DIMS, Arrays, Options
+from jshard.ops.attention.operands import DIMS, AttentionOptions
 from jshard.ops.attention.passes import BLOCK_KERNELS
+from jshard.ops.derivatives import Arrays
 from jshard.ops.lengths import check_run_time_lengths
+from jshard.ops.primitive import AnyArray
 
 # Wider than any sequence, and narrow enough to add to a position in int32.
 _NO_BOUND = 2**30
@@ -22,7 +24,7 @@ def _with_rank(x: jax.Array, ndim: int) -> jax.Array:
     return lax.expand_dims(x, range(ndim - x.ndim)) if x.ndim < ndim else x
 
 
-def inputs(query: Any, key: Any, value: Any) -> Arrays:
+def inputs(query: AnyArray, key: AnyArray, value: AnyArray) -> Arrays:
     """The three as `[*batch, length, heads, features]`, with at least one batch dim."""
     given = {"query": jnp.asarray(query), "key": jnp.asarray(key), "value": jnp.asarray(value)}
     shapes = ", ".join(f"{name} {x.shape}" for name, x in given.items())
@@ -48,7 +50,9 @@ def inputs(query: Any, key: Any, value: Any) -> Arrays:
     return x
 
 
-def broadcasting(name: str, given: Any, kind: Any, shape: tuple[Any, ...], dims: str) -> jax.Array:
+def broadcasting(
+    name: str, given: AnyArray, kind: Any, shape: tuple[int, ...], dims: str
+) -> jax.Array:
     """`given` at the rank of `shape`, to which it must broadcast, with a dtype of `kind`."""
     x = jnp.asarray(given)
     if not jnp.issubdtype(x.dtype, kind):
@@ -60,7 +64,13 @@ def broadcasting(name: str, given: Any, kind: Any, shape: tuple[Any, ...], dims:
     return _with_rank(x, len(shape))
 
 
-def masking(x: Arrays, bias: Any, mask: Any, query_lengths: Any, key_lengths: Any) -> Arrays:
+def masking(
+    x: Arrays,
+    bias: AnyArray | None,
+    mask: AnyArray | None,
+    query_lengths: AnyArray | None,
+    key_lengths: AnyArray | None,
+) -> Arrays:
     *batch, queries, heads, _ = x["query"].shape
     pairs = (*batch, heads, queries, x["key"].shape[-3]), "[*batch, heads, queries, keys]"
     found = {}
@@ -81,7 +91,7 @@ def masking(x: Arrays, bias: Any, mask: Any, query_lengths: Any, key_lengths: An
     return found
 
 
-def segments(x: Arrays, ids: Any) -> Arrays:
+def segments(x: Arrays, ids: AnyArray | tuple[AnyArray, ...] | None) -> Arrays:
     if ids is None:
         return {}
     pair = ids if isinstance(ids, tuple) else (ids, ids)
@@ -102,7 +112,7 @@ def segments(x: Arrays, ids: Any) -> Arrays:
     return found
 
 
-def dropout(x: Arrays, rng: Any, broadcast: bool) -> Arrays:
+def dropout(x: Arrays, rng: jax.Array | None, broadcast: bool) -> Arrays:
     """The "seed", and the "stream" that numbers the heads as flax's dropout mask does."""
     if rng is None:
         raise ValueError("dropout_rate needs dropout_rng. Pass a key such as jax.random.key(0).")
@@ -164,11 +174,11 @@ def options(
     x: Arrays,
     scale: Any,
     is_causal: bool,
-    window: Any,
-    rate: Any,
-    precision: Any,
+    window: int | tuple[int, int] | None,
+    rate: float,
+    precision: lax.PrecisionLike,
     implementation: str | None,
-) -> Options:
+) -> AttentionOptions:
     dtype = x["query"].dtype
     if implementation not in (None, *BLOCK_KERNELS):
         raise ValueError(
@@ -188,7 +198,7 @@ def options(
             f"dropout_rate={rate}. Use implementation='xla'."
         )
     empty = any(0 in a.shape for a in x.values())
-    return Options(
+    return AttentionOptions(
         1 / math.sqrt(max(1, x["query"].shape[-1])) if scale is None else float(scale),
         *_window(window, is_causal),
         dropout_rate=float(rate),

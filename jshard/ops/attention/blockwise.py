@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.ops.attention.operands import Arrays, Options, Place, accumulator_dtype
-from jshard.ops.attention.tiles import Columns, Rows, Step, sweep
+from jshard.ops.attention.operands import AttentionOptions, Place, accumulator_dtype
+from jshard.ops.attention.tiles import Columns, Rows, TileStep, sweep
+from jshard.ops.derivatives import Arrays
 
 # Takes the operands, the running sums, the place and the options. Returns the new sums.
-BlockKernel = Callable[[Arrays, Arrays, Place, Options], Arrays]
+BlockKernel = Callable[[Arrays, Arrays, Place, AttentionOptions], Arrays]
 
 
 class _Products:
@@ -71,16 +72,18 @@ def reciprocal(total: jax.Array) -> jax.Array:
     return jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
 
 
-def _block_kernel(begin: Callable[[Rows, _Products], Step]) -> BlockKernel:
+def _block_kernel(begin: Callable[[Rows, _Products], TileStep]) -> BlockKernel:
     """Makes a pass over a block from what it does with one tile of queries."""
 
-    def on(platform: str, options: Options, x: Arrays, sums: Arrays, place: Place) -> Arrays:
-        def begin_rows(rows: Rows) -> Step:
+    def on(
+        platform: str, options: AttentionOptions, x: Arrays, sums: Arrays, place: Place
+    ) -> Arrays:
+        def begin_rows(rows: Rows) -> TileStep:
             return begin(rows, _Products(rows, platform))
 
         return sweep(begin_rows, x, sums, place, options, platform)
 
-    def kernel(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+    def kernel(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
         cpu, other = (functools.partial(on, name, options) for name in ("cpu", "accelerator"))
         return lax.platform_dependent(x, sums, place, cpu=cpu, default=other)
 
@@ -89,7 +92,7 @@ def _block_kernel(begin: Callable[[Rows, _Products], Step]) -> BlockKernel:
 
 
 @_block_kernel
-def forward(rows: Rows, dot: _Products) -> Step:
+def forward(rows: Rows, dot: _Products) -> TileStep:
     """One step of the online softmax: updates "peak", "total" and the undivided "out"."""
     with_query = dot.against(rows["query"])
 
@@ -106,7 +109,7 @@ def forward(rows: Rows, dot: _Products) -> Step:
 
 
 @_block_kernel
-def tangent(rows: Rows, dot: _Products) -> Step:
+def tangent(rows: Rows, dot: _Products) -> TileStep:
     """Adds to "d_out", given any of "d_query", "d_key", "d_value" and "d_bias"."""
     given, scale = rows.x.keys(), rows.options.scale
     with_query = dot.against(rows["query"])
@@ -134,7 +137,7 @@ def tangent(rows: Rows, dot: _Products) -> Step:
 
 
 @_block_kernel
-def backward(rows: Rows, dot: _Products) -> Step:
+def backward(rows: Rows, dot: _Products) -> TileStep:
     """Adds to any of "d_query", "d_key", "d_value" and "d_bias", given "d_out" and "mean"."""
     query, peak, scale = rows["query"], rows["peak"], rows.options.scale
     # Dividing the cotangent by the total spares dividing every weight.

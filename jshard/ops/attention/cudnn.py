@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from jshard.ops.attention import blockwise
-from jshard.ops.attention.operands import Arrays, Options, Place, empty_softmax
+from jshard.ops.attention.operands import AttentionOptions, Place, empty_softmax
+from jshard.ops.derivatives import Arrays
 
 _INPUTS = ("query", "key", "value")
 
@@ -21,7 +22,7 @@ def _is_always(x: Any, value: int) -> bool:
     return not isinstance(x, jax.Array) and bool(np.all(x == value))
 
 
-def _dense_mask(x: Arrays, place: Place, options: Options, live: Arrays) -> jax.Array:
+def _dense_mask(x: Arrays, place: Place, options: AttentionOptions, live: Arrays) -> jax.Array:
     """Which pairs attend, broadcastable to `[*batch, k, g, t, s]`."""
     queries, keys = jnp.arange(x["query"].shape[-4]), jnp.arange(x["key"].shape[-3])
     mask = live["key"][..., None, None, :] & x.get("mask", True)
@@ -48,7 +49,7 @@ def round_up(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
     return jnp.pad(x, [(0, -n % m) for n, m in zip(x.shape, multiples, strict=True)])
 
 
-def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Arrays]:
+def _attend(x: Arrays, place: Place, options: AttentionOptions) -> tuple[jax.Array, Arrays]:
     """The output, and the log-sum-exp as a "peak" whose "total" is 1, or 0 in a dead row."""
     *batch, queries, _, _, features = shape = x["query"].shape
     keys, value_features = x["key"].shape[-3], x["value"].shape[-1]
@@ -103,28 +104,28 @@ def _attend(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, Array
     return jnp.where(attends[..., None], out, 0), {"peak": peak, "total": total}
 
 
-def _vjp(x: Arrays, place: Place, options: Options) -> Any:
+def _vjp(x: Arrays, place: Place, options: AttentionOptions) -> Any:
     inputs = {name: x[name] for name in _INPUTS}
     return jax.vjp(lambda inputs: _attend(x | inputs, place, options), inputs, has_aux=True)
 
 
-def _with_exact_softmax(x: Arrays, place: Place, options: Options) -> Arrays:
+def _with_exact_softmax(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     """cuDNN's log-sum-exp comes rounded to 16 bits, which is too coarse to differentiate from."""
     sums = blockwise.forward(x, empty_softmax(x), place, options)
     return x | {"peak": sums["peak"], "total": sums["total"]}
 
 
-def forward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+def forward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     # Under `jax.vjp` this is the very call that `backward` makes, so XLA can make it once.
     out, _, softmax = _vjp(x, place, options)
     return {"out": out.astype(sums["out"].dtype), **softmax}
 
 
-def tangent(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+def tangent(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     return blockwise.tangent(_with_exact_softmax(x, place, options), sums, place, options)
 
 
-def backward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+def backward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     if "d_bias" in sums:
         # For most shapes of bias, cuDNN's gradient is silently zero.
         return blockwise.backward(_with_exact_softmax(x, place, options), sums, place, options)

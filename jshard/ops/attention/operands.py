@@ -9,14 +9,18 @@ Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias o
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
 
-Arrays = dict[str, jax.Array]
+from jshard.ops.derivatives import Arrays, Types
+
+Index = int | np.integer | jax.Array  # a position or a count, static or traced
 Dim = int | str  # a batch dim's position, or a letter
 
 DIMS = {
@@ -53,7 +57,7 @@ def dims_of(name: str, ndim: int) -> tuple[Dim, ...]:
     return (*range(ndim - len(DIMS[name])), *DIMS[name])
 
 
-def varying_dims(name: str, shape: Sequence[Any]) -> tuple[Dim | None, ...]:
+def varying_dims(name: str, shape: Sequence[int]) -> tuple[Dim | None, ...]:
     """Like `dims_of`, with None for each dim along which the array broadcasts."""
     dims = dims_of(name, len(shape))
     if name.removeprefix("d_") in ("query", "key", "value", "out", "peak", "total"):
@@ -61,7 +65,7 @@ def varying_dims(name: str, shape: Sequence[Any]) -> tuple[Dim | None, ...]:
     return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
 
 
-def result_types(types: Mapping[str, Any], options: Any) -> dict[str, Any]:
+def result_types(types: Types, options: "AttentionOptions") -> dict[str, ShapedArray]:
     """The abstract values of the forward pass's results, given those of the operands."""
     query = types["query"].update(weak_type=False)
     rows = query.update(
@@ -73,11 +77,11 @@ def result_types(types: Mapping[str, Any], options: Any) -> dict[str, Any]:
     return {"out": rows.update(shape=shape, dtype=query.dtype), "peak": rows, "total": rows}
 
 
-def accumulator_dtype(dtype: Any) -> Any:
+def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def as_int32(n: Any) -> Any:
+def as_int32(n: Index) -> Index:
     """A static number stays static."""
     return n.astype(jnp.int32) if isinstance(n, jax.Array) else np.int32(n)
 
@@ -94,7 +98,7 @@ def empty_softmax(x: Arrays) -> Arrays:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class AttentionOptions:
     """The static arguments. Query `t` sees keys `t - before` to `t + after`; None is no bound."""
 
     scale: float
@@ -109,9 +113,9 @@ class Options:
         """Whether the block kernel cannot add to running sums, and so cannot run on a ring."""
         return self.implementation == "cudnn"
 
-    def in_window(self, ahead: jax.Array) -> Any:
+    def in_window(self, ahead: jax.Array) -> jax.Array | bool:
         """Whether a key that lies `ahead` of its query by so many rows is in its window."""
-        inside: Any = True
+        inside: jax.Array | bool = True
         if self.before is not None:
             inside &= ahead >= -self.before
         if self.after is not None:
@@ -119,10 +123,13 @@ class Options:
         return inside
 
 
+Options = AttentionOptions  # The name under which the rule imports it.
+
+
 class Place(NamedTuple):
     """Where a block of queries and a block of keys lie in their whole sequences."""
 
-    query_offset: Any
-    key_offset: Any
-    query_length: Any
-    key_length: Any
+    query_offset: Index
+    key_offset: Index
+    query_length: Index
+    key_length: Index

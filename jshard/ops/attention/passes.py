@@ -13,80 +13,87 @@ from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.ring import rotate
 from jshard.ops.attention.blockwise import reciprocal
+from jshard.ops.attention.division import Division
 from jshard.ops.attention.operands import (
     DIMS,
-    Arrays,
+    AttentionOptions,
     Dim,
-    Options,
+    Index,
     Place,
     accumulator_dtype,
     as_int32,
     dims_of,
     empty_softmax,
 )
-from jshard.ops.attention.split import Split
-from jshard.ops.attention.tiles import Extent, Tile, repeat
+from jshard.ops.attention.tiles import Lengths, Tile, repeat
+from jshard.ops.derivatives import Arrays
 
 # The module with the block kernels of each implementation. Pallas is slow to import.
 BLOCK_KERNELS = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn"}
 
 
-def _limit(x: Arrays, side: str, offset: Any, size: Any, split: Split) -> Any:
+def _limit(x: Arrays, side: str, offset: Index, size: Index, division: Division) -> Any:
     """The "query_limit" or "key_limit" of a block. It stays a NumPy array if it is static."""
     dims = dims_of(f"{side}_limit", x["query"].ndim - 4 + len(DIMS[f"{side}_limit"]))
-    limit = np.ones([1] * len(dims), np.int32) * size
+    limit: np.ndarray | jax.Array = np.ones([1] * len(dims), np.int32) * size
     if (lengths := x.get(f"{side}_lengths")) is not None:
         lengths = jnp.expand_dims(lengths, range(lengths.ndim, len(dims)))
         limit = jnp.clip(lengths - offset, 0, limit)
     for axis, dim in enumerate(dims):
-        if dim in split.partitions and split.partitions[dim].has_padding:
+        if dim in division.partitions and division.partitions[dim].has_padding:
             others = [i for i in range(len(dims)) if i != axis]
-            limit = jnp.where(jnp.expand_dims(local_mask(split.partitions[dim]), others), limit, 0)
+            limit = jnp.where(
+                jnp.expand_dims(local_mask(division.partitions[dim]), others), limit, 0
+            )
     return limit
 
 
-def _pad_for_cuts(name: str, x: jax.Array, split: Split, capacities: Extent) -> jax.Array:
+def _pad_for_cuts(name: str, x: jax.Array, division: Division, capacities: Lengths) -> jax.Array:
     """Lets a block be cut at any offset of a whole sequence, and a folded block in equal halves."""
 
     def missing(dim: Dim, length: int) -> int:
-        if dim not in capacities or dim not in split.partitions:
+        if dim not in capacities or dim not in division.partitions:
             return 0
-        if dim in split.sharded[name]:
-            return length % 2 if split.folded else 0
+        if dim in division.sharded[name]:
+            return length % 2 if division.folded else 0
         return 0 if length == 1 else capacities[dim]
 
     widths = [(0, missing(*pair)) for pair in zip(dims_of(name, x.ndim), x.shape)]
     return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
 
-Visit = Callable[[Any, Arrays, Arrays], Arrays]
+Visit = Callable[[Index, Arrays, Arrays], Arrays]
 
 
-def _visitor(kind: str, x: Arrays, split: Split, capacities: Extent, options: Options) -> Visit:
+def _visitor(
+    kind: str, x: Arrays, division: Division, capacities: Lengths, options: AttentionOptions
+) -> Visit:
     """The function that adds to the sums the key block that is here after `step` rotations."""
     module = importlib.import_module(f"{__package__}.{BLOCK_KERNELS[options.implementation]}")
-    lengths = [split.length(dim, capacity) for dim, capacity in capacities.items()]
+    lengths = [division.length(dim, capacity) for dim, capacity in capacities.items()]
 
-    def meet(halves: dict[Dim, Any], step: Any, arrays: Arrays, sums: Arrays) -> Arrays:
-        query_offset, query_size = split.rows("t", capacities["t"], 0, halves["t"])
-        key_offset, key_size = split.rows("s", capacities["s"], step, halves["s"])
+    def meet(halves: dict[Dim, Index], step: Index, arrays: Arrays, sums: Arrays) -> Arrays:
+        query_offset, query_size = division.rows("t", capacities["t"], 0, halves["t"])
+        key_offset, key_size = division.rows("s", capacities["s"], step, halves["s"])
         # An array that has a sequence whole is cut at the block's place in it.
         offsets = {"t": query_offset, "s": key_offset}
-        starts = {dim: halves[dim] * capacities[dim] for dim in halves} if split.folded else offsets
+        starts = (
+            {dim: halves[dim] * capacities[dim] for dim in halves} if division.folded else offsets
+        )
         block = Tile({dim: jnp.int32(start) for dim, start in starts.items()}, capacities)
         arrays = {name: block.cut(name, a) for name, a in arrays.items()}
-        arrays["query_limit"] = _limit(x, "query", query_offset, query_size, split)
-        arrays["key_limit"] = _limit(x, "key", key_offset, key_size, split)
+        arrays["query_limit"] = _limit(x, "query", query_offset, query_size, division)
+        arrays["key_limit"] = _limit(x, "key", key_offset, key_size, division)
         ours = {name: block.cut(name, a) for name, a in sums.items()}
         place = Place(*map(as_int32, (query_offset, key_offset, *lengths)))
         ours = getattr(module, kind)(arrays, ours, place, options)
         return {name: block.paste(name, a, ours[name]) for name, a in sums.items()}
 
-    def visit(step: Any, visiting: Arrays, sums: Arrays) -> Arrays:
+    def visit(step: Index, visiting: Arrays, sums: Arrays) -> Arrays:
         def meet_halves(pair: jax.Array, sums: Arrays) -> Arrays:
             return meet({"t": pair >> 1, "s": pair & 1}, step, x | visiting, sums)
 
-        return repeat(4 if split.folded else 1, meet_halves, sums)
+        return repeat(4 if division.folded else 1, meet_halves, sums)
 
     return visit
 
@@ -112,7 +119,7 @@ def _circulate_with_sums(
     """
     hops = lax.axis_size(ring) - 1
 
-    def add(step: Any, keys: Arrays, sums: Arrays, arriving: Arrays) -> tuple[Arrays, Arrays]:
+    def add(step: Index, keys: Arrays, sums: Arrays, arriving: Arrays) -> tuple[Arrays, Arrays]:
         new = visit(step, keys, sums | zeros)
         return {name: new[name] for name in sums}, {n: new[n] + arriving[n] for n in zeros}
 
@@ -126,51 +133,55 @@ def _circulate_with_sums(
     return sums | of_keys
 
 
-def _sum_blocks(kind: str, x: Arrays, sums: Arrays, split: Split, options: Options) -> Arrays:
+def _sum_blocks(
+    kind: str, x: Arrays, sums: Arrays, division: Division, options: AttentionOptions
+) -> Arrays:
     shapes = {name: a.shape for name, a in sums.items()}
-    capacities: Extent = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
-    if split.folded:
+    capacities: Lengths = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
+    if division.folded:
         capacities = {dim: -(-capacity // 2) for dim, capacity in capacities.items()}
     x, sums = (
-        {name: _pad_for_cuts(name, a, split, capacities) for name, a in group.items()}
+        {name: _pad_for_cuts(name, a, division, capacities) for name, a in group.items()}
         for group in (x, sums)
     )
-    x = split.trade_halves(x)
-    visit = _visitor(kind, x, split, capacities, options)
-    if not split.ring or lax.axis_size(split.ring) == 1:
+    x = division.trade_halves(x)
+    visit = _visitor(kind, x, division, capacities, options)
+    if not division.ring or lax.axis_size(division.ring) == 1:
         sums = visit(0, {}, sums)
     else:
-        keys = {name: a for name, a in x.items() if "s" in split.sharded[name]}
-        zeros = {name: sums.pop(name) for name in shapes if "s" in split.sharded[name]}
+        keys = {name: a for name, a in x.items() if "s" in division.sharded[name]}
+        zeros = {name: sums.pop(name) for name in shapes if "s" in division.sharded[name]}
         if zeros:
-            sums = _circulate_with_sums(visit, keys, sums, zeros, split.ring)
+            sums = _circulate_with_sums(visit, keys, sums, zeros, division.ring)
         else:
-            sums = _circulate(visit, keys, sums, split.ring)
-    sums = split.trade_halves(sums)
+            sums = _circulate(visit, keys, sums, division.ring)
+    sums = division.trade_halves(sums)
     return {name: lax.slice(sums[name], [0] * len(shape), shape) for name, shape in shapes.items()}
 
 
-def _forward(x: Arrays, split: Split, options: Options) -> Arrays:
-    sums = _sum_blocks("forward", x, empty_softmax(x), split, options)
+def _forward(x: Arrays, division: Division, options: AttentionOptions) -> Arrays:
+    sums = _sum_blocks("forward", x, empty_softmax(x), division, options)
     out, peak, total = sums["out"], sums["peak"], sums["total"]
-    if axes := split.axes_to_sum("out"):
+    if axes := division.axes_to_sum("out"):
         ours, peak = peak, lax.pmax(peak, axes)
         decay = jnp.exp(ours - peak)
         out, total = all_reduce(out * decay[..., None], axes), all_reduce(total * decay, axes)
     return {"out": out * reciprocal(total)[..., None], "peak": peak, "total": total}
 
 
-def run(x: Arrays, outputs: Sequence[str], split: Split, options: Options) -> Arrays:
+def run(x: Arrays, outputs: Sequence[str], division: Division, options: AttentionOptions) -> Arrays:
     """This device's blocks of `outputs`, in float32 or wider, by the pass that gives them."""
     if "out" in outputs:
-        return _forward(x, split, options)
+        return _forward(x, division, options)
     dtype = accumulator_dtype(x["query"].dtype)
     zeros = {name: jnp.zeros_like(x[name.removeprefix("d_")], dtype) for name in outputs}
     if "d_out" in outputs:
-        sums = _sum_blocks("tangent", x, zeros, split, options)
+        sums = _sum_blocks("tangent", x, zeros, division, options)
     else:
         mean = (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)
         x = {name: a for name, a in x.items() if name != "out"} | {"mean": mean}
-        split = split._replace(sharded={**split.sharded, "mean": split.sharded["total"]})
-        sums = _sum_blocks("backward", x, zeros, split, options)
-    return {name: all_reduce(a, split.axes_to_sum(name)) for name, a in sums.items()}
+        division = division._replace(
+            sharded={**division.sharded, "mean": division.sharded["total"]}
+        )
+        sums = _sum_blocks("backward", x, zeros, division, options)
+    return {name: all_reduce(a, division.axes_to_sum(name)) for name, a in sums.items()}

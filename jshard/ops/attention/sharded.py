@@ -1,19 +1,17 @@
 """Attention on padded arrays: picks the halo or the ring, and runs a pass on each device."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from jshard.exchange import window as exchange
 from jshard.exchange.local import on_shards
-from jshard.layout import Layout, Partition, balanced_sizes
-from jshard.layout.layout import entry_axes, shard_count
+from jshard.layout import Partition
 from jshard.ops.attention import passes
-from jshard.ops.attention.operands import Arrays, Dim, Options, dims_of, varying_dims
-from jshard.ops.attention.split import Split
-
-Layouts = Mapping[str, Layout]
+from jshard.ops.attention.division import Division
+from jshard.ops.attention.operands import AttentionOptions, Dim, dims_of, varying_dims
+from jshard.ops.derivatives import Arrays, Types
+from jshard.ops.typed_splits import Layouts, with_typed_splits
 
 # Smaller blocks gain less from sharing out a causal mask's work than the trade costs.
 _LEAST_TO_FOLD = 512
@@ -23,14 +21,16 @@ def run(
     arrays: Arrays,
     outputs: Sequence[str],
     layouts: Layouts,
-    types: Mapping[str, Any],
-    options: Options,
+    types: Types,
+    options: AttentionOptions,
 ) -> Arrays:
     """The padded `outputs` of the pass that gives them.
 
     `layouts` and the logical `types` cover both the aligned `arrays` and the outputs.
     """
-    layouts = _with_explicit_axes(layouts, types, options)
+    factors = {name: varying_dims(name, t.shape) for name, t in types.items()}
+    whole = ("d", "s") if options.needs_all_keys else ("d",)
+    layouts = with_typed_splits(layouts, types, factors, whole, ring=("t", "s"))
     partitions = _partitions(layouts)
     dims = {name: dims_of(name, t.ndim) for name, t in types.items()}
     split = {name: frozenset(dims[name][d] for d in x.sharded) for name, x in layouts.items()}
@@ -45,7 +45,7 @@ def run(
         held[name] = layouts[name].with_partitions({dim: halo.partition(partitions["s"].axes)})
 
     folded = _folds(partitions.get("t"), partitions.get("s"), types, options)
-    how = Split(partitions, split, halo and halo.intervals, folded)
+    how = Division(partitions, split, halo and halo.intervals, folded)
 
     def on_blocks(blocks: Arrays) -> Arrays:
         # A user's stricter settings are meant for their own code.
@@ -70,30 +70,8 @@ def _partitions(layouts: Layouts) -> dict[Dim, Partition]:
     }
 
 
-def _with_explicit_axes(layouts: Layouts, types: Mapping[str, Any], options: Options) -> Layouts:
-    """Adds the even splits that the types state, such as heads under tensor parallelism.
-
-    Left to XLA, they would be gathered: the loop over tiles slices every dim.
-    """
-    mesh, taken = layouts["query"].mesh, _partitions(layouts)
-    whole = ("d", "s") if options.needs_all_keys else ("d",)
-    added: dict[Dim | None, Partition] = {}
-    for name in ("query", "key"):
-        shape, spec = types[name].shape, types[name].sharding.spec
-        for dim, length, entry in zip(dims_of(name, len(shape)), shape, spec):
-            axes = entry_axes(entry)
-            busy = {a for d, p in taken.items() if {d, dim} != {"t", "s"} for a in p.axes}
-            if axes and dim not in taken and dim not in whole and busy.isdisjoint(axes):
-                sizes = balanced_sizes(length, shard_count(mesh, axes))
-                added[dim] = taken[dim] = Partition(axes, sizes)
-    return {
-        name: layout.adding(dict(enumerate(map(added.get, varying_dims(name, types[name].shape)))))
-        for name, layout in layouts.items()
-    }
-
-
 def _folds(
-    queries: Partition | None, keys: Partition | None, types: Mapping[str, Any], options: Options
+    queries: Partition | None, keys: Partition | None, types: Types, options: AttentionOptions
 ) -> bool:
     """Whether to share out a causal mask's work. That would move half of a dense bias or mask."""
     if not (queries and keys) or options.before is not None or options.after is None:
@@ -104,7 +82,7 @@ def _folds(
 
 
 def _halo(
-    queries: Partition | None, keys: Partition | None, options: Options
+    queries: Partition | None, keys: Partition | None, options: AttentionOptions
 ) -> exchange.Window | None:
     """The keys in reach of each shard's queries, unless the ring would hold far fewer at once."""
     if not (queries and keys) or options.before is None or options.after is None:

@@ -13,11 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jshard.ops.attention import dropout
-from jshard.ops.attention.operands import DIMS, Arrays, Dim, Options, Place, as_int32, dims_of
+from jshard.ops.attention.operands import (
+    DIMS,
+    AttentionOptions,
+    Dim,
+    Index,
+    Place,
+    as_int32,
+    dims_of,
+)
+from jshard.ops.derivatives import Arrays
 
-Extent = dict[Dim, int]
+Lengths = dict[Dim, int]
 
 _OF_KEYS = ("key", "value", "d_key", "d_value")
 
@@ -37,7 +47,7 @@ def _split(length: int, most: int, multiple: int) -> int:
     return min(sizes, key=lambda size: -(-length // size) * (size + multiple // 8))
 
 
-def choose_tile(extent: Extent, options: Options, platform: str) -> Extent:
+def choose_tile(extent: Lengths, options: AttentionOptions, platform: str) -> Lengths:
     """The tile's length along each dim. Short sequences share a tile among heads and batches."""
     rows, scores = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
     multiple = 16 if platform == "cpu" else 128
@@ -55,7 +65,7 @@ def choose_tile(extent: Extent, options: Options, platform: str) -> Extent:
         columns = min(columns, rows + multiple + band)
     if platform != "cpu":
         columns = min(columns, max(rows, rows * rows // extent["t"]))
-    tile: Extent = {"t": _split(extent["t"], rows, multiple)}
+    tile: Lengths = {"t": _split(extent["t"], rows, multiple)}
     tile["s"] = _split(extent["s"], columns, 1 if platform == "cpu" else multiple)
     if all_heads:
         return tile | heads
@@ -78,10 +88,10 @@ class Tile:
     keys, `[*batch, k, d, g, t]` for queries and `[*batch, k, s, g, t]` for scores.
     """
 
-    starts: dict[Dim, Any]
-    sizes: Extent
+    starts: dict[Dim, Index]
+    sizes: Lengths
 
-    def _box(self, name: str, x: jax.Array) -> tuple[list[Any], list[int]]:
+    def _box(self, name: str, x: jax.Array) -> tuple[list[Index], list[int]]:
         """Dims that broadcast, or that are already cut, stay whole."""
         box = [
             (self.starts[dim], self.sizes[dim])
@@ -118,7 +128,9 @@ class Tile:
 class Rows:
     """A tile of queries. `rows[name]` is `[*batch, k, ..., g, t]`, with zeros in dead rows."""
 
-    def __init__(self, x: Arrays, tile: Tile, first: Any, place: Place, options: Options):
+    def __init__(
+        self, x: Arrays, tile: Tile, first: Index, place: Place, options: AttentionOptions
+    ):
         self.x, self.tile, self.place, self.options = x, tile, place, options
         index = tile.starts["t"] + jnp.arange(tile.sizes["t"], dtype=jnp.int32)
         self.position = place.query_offset + index
@@ -130,7 +142,7 @@ class Rows:
     def __getitem__(self, name: str) -> jax.Array:
         return self.where_live(self.read(name), 0)
 
-    def where_live(self, part: jax.Array, other: Any) -> jax.Array:
+    def where_live(self, part: jax.Array, other: ArrayLike) -> jax.Array:
         live = self.live[..., None, :, :] if part.ndim > self.live.ndim else self.live
         return jnp.where(live, part, other)
 
@@ -210,21 +222,21 @@ class Columns:
 
 # Takes a tile of keys and the query tile's running sums. Returns their new values, and what to
 # add to the sums that have a dim of keys.
-Step = Callable[[Columns, Arrays], tuple[Arrays, Arrays]]
+TileStep = Callable[[Columns, Arrays], tuple[Arrays, Arrays]]
 
 
 def sweep(
-    begin: Callable[[Rows], Step],
+    begin: Callable[[Rows], TileStep],
     x: Arrays,
     sums: Arrays,
     place: Place,
-    options: Options,
+    options: AttentionOptions,
     platform: str,
 ) -> Arrays:
     """Updates `sums` by `begin(rows)(columns, ...)` for each tile in which some pair may attend."""
     *batch, queries, heads, groups, _ = x["query"].shape
     keys = x["key"].shape[-3]
-    extent: Extent = {**dict(enumerate(batch)), "k": heads, "g": groups, "t": queries, "s": keys}
+    extent: Lengths = {**dict(enumerate(batch)), "k": heads, "g": groups, "t": queries, "s": keys}
     if 0 in extent.values():
         return sums
     sizes, limit = choose_tile(extent, options, platform), x["key_limit"]
@@ -233,7 +245,7 @@ def sweep(
     start, stop = _query_range(x, place, options)
 
     def visit_heads(number: jax.Array, sums: Arrays) -> Arrays:
-        starts: dict[Dim, Any] = {}
+        starts: dict[Dim, Index] = {}
         for dim, count in reversed(counts.items()):
             starts[dim] = lax.rem(number, jnp.int32(count)) * sizes[dim]
             number = lax.div(number, jnp.int32(count))
@@ -263,7 +275,7 @@ def sweep(
     return repeat(1 if count == 1 else jnp.where(start < stop, count, 0), visit_heads, sums)
 
 
-def _query_range(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, jax.Array]:
+def _query_range(x: Arrays, place: Place, options: AttentionOptions) -> tuple[jax.Array, jax.Array]:
     """The queries of the block that the window and the lengths leave some key to."""
     shift, keys = place.key_offset - place.query_offset, x["key_limit"].max()
     start, stop = jnp.int32(0), jnp.where(keys > 0, x["query_limit"].max(), 0)
@@ -274,14 +286,14 @@ def _query_range(x: Arrays, place: Place, options: Options) -> tuple[jax.Array, 
     return start, stop
 
 
-def repeat(count: Any, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+def repeat(count: Index, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
     """`lax.fori_loop`, with no loop round a single step, so that XLA drops what is unused."""
     if isinstance(count, int) and count == 1:
         return body(jnp.int32(0), carry)
     return lax.fori_loop(np.int32(0), as_int32(count), body, carry)
 
 
-def _sweep_keys(step: Step, rows: Rows, sums: Arrays) -> Arrays:
+def _sweep_keys(step: TileStep, rows: Rows, sums: Arrays) -> Arrays:
     keys, size = rows.x["key"].shape[-3], rows.tile.sizes["s"]
     start, stop = rows.key_range()
     wanted = rows.wanted_keys()

@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jshard.ops.attention import blockwise, dropout
-from jshard.ops.attention.operands import DIMS, Arrays, Dim, Options, Place
+from jshard.ops.attention.operands import DIMS, AttentionOptions, Dim, Place
+from jshard.ops.derivatives import Arrays
 
 _LANES = 128
 _TILE = 512
@@ -62,10 +63,10 @@ class _Grid:
     queries: int
     keys: int
     order: str
-    options: Options
+    options: AttentionOptions
 
     @classmethod
-    def of(cls, x: Arrays, order: str, options: Options) -> "_Grid":
+    def of(cls, x: Arrays, order: str, options: AttentionOptions) -> "_Grid":
         *batch, queries, heads, groups, _ = x["query"].shape
         heads_of: dict[Dim, int] = {**dict(enumerate(batch)), "k": heads, "g": groups}
         return cls(heads_of, queries, x["key"].shape[-3], order, options)
@@ -307,7 +308,7 @@ def _call(
     return {name: _from_kernel(x, name, sums[name].shape) for name, x in after.items()}
 
 
-def forward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+def forward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     """As `blockwise.forward`."""
     grid = _Grid.of(x, "gts", options)
     inputs = _inputs(x, ("query", "key", "value_transposed"), grid)
@@ -317,7 +318,7 @@ def forward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
 tangent = blockwise.tangent
 
 
-def backward(x: Arrays, sums: Arrays, place: Place, options: Options) -> Arrays:
+def backward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     """As `blockwise.backward`, which still serves when the bias needs a gradient."""
     if "d_bias" in sums:
         return blockwise.backward(x, sums, place, options)

@@ -13,10 +13,11 @@ from jax.sharding import PartitionSpec
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.lengths import check_run_time_lengths
+from jshard.ops.primitive import AnyArray
 
 
 @accepts_shard_arrays
-def take(table: Any, indices: Any) -> Any:
+def take(table: AnyArray, indices: AnyArray) -> Any:
     """``table[indices]``, by global index along dim 0, with no device holding the whole table.
 
     ``table`` is ``[rows, *features]``, and the result ``[*indices.shape, *features]``, split like
@@ -33,7 +34,7 @@ def take(table: Any, indices: Any) -> Any:
 
 
 @accepts_shard_arrays
-def scatter_add(operand: Any, indices: Any, updates: Any) -> Any:
+def scatter_add(operand: AnyArray, indices: AnyArray, updates: AnyArray) -> Any:
     """``operand.at[indices].add(updates)``, by global index along dim 0, in the operand's layout.
 
     ``operand`` is ``[rows, *features]`` and ``updates`` is ``[*indices.shape, *features]``, or a
@@ -48,7 +49,7 @@ def scatter_add(operand: Any, indices: Any, updates: Any) -> Any:
 
 
 @accepts_shard_arrays
-def scatter_max(operand: Any, indices: Any, updates: Any) -> Any:
+def scatter_max(operand: AnyArray, indices: AnyArray, updates: AnyArray) -> Any:
     """``operand.at[indices].max(updates)``, with the shapes and layouts of `scatter_add`.
 
     >>> highest = jshard.shard(np.zeros(5), rows)
@@ -59,7 +60,7 @@ def scatter_max(operand: Any, indices: Any, updates: Any) -> Any:
 
 
 @accepts_shard_arrays
-def scatter_min(operand: Any, indices: Any, updates: Any) -> Any:
+def scatter_min(operand: AnyArray, indices: AnyArray, updates: AnyArray) -> Any:
     """``operand.at[indices].min(updates)``, with the shapes and layouts of `scatter_add`.
 
     >>> lowest = jshard.shard(np.full(5, 9.0), rows)
@@ -70,7 +71,7 @@ def scatter_min(operand: Any, indices: Any, updates: Any) -> Any:
 
 
 @accepts_shard_arrays
-def scatter_update(operand: Any, indices: Any, updates: Any) -> Any:
+def scatter_update(operand: AnyArray, indices: AnyArray, updates: AnyArray) -> Any:
     """``operand.at[indices].set(updates)``, with the shapes and layouts of `scatter_add`.
 
     Of repeated indices the last in global order wins, on every layout, and alone gets the
@@ -83,7 +84,7 @@ def scatter_update(operand: Any, indices: Any, updates: Any) -> Any:
     return _scatter("scatter_update", "set", operand, indices, updates)
 
 
-def _checked(name: str, operand: Any, indices: Any) -> tuple[jax.Array, jax.Array]:
+def _checked(name: str, operand: AnyArray, indices: AnyArray) -> tuple[jax.Array, jax.Array]:
     operand, indices = jnp.asarray(operand), jnp.asarray(indices)
     if not operand.ndim:
         raise ValueError(f"{name} indexes dim 0, but got a scalar. Give an array with rows.")
@@ -95,7 +96,9 @@ def _checked(name: str, operand: Any, indices: Any) -> tuple[jax.Array, jax.Arra
     return operand, indices
 
 
-def _scatter(name: str, method: str, operand: Any, indices: Any, updates: Any) -> jax.Array:
+def _scatter(
+    name: str, method: str, operand: AnyArray, indices: AnyArray, updates: AnyArray
+) -> jax.Array:
     (operand, indices), updates = _checked(name, operand, indices), jnp.asarray(updates)
     expected = (*indices.shape, *operand.shape[1:])
     need = (

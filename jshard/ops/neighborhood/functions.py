@@ -6,32 +6,34 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.attention.arguments import key_head_copies
 from jshard.ops.lengths import check_run_time_lengths
-from jshard.ops.neighborhood.local import Inputs, Spec
-from jshard.ops.neighborhood.sharded import KERNEL
+from jshard.ops.neighborhood.local import Inputs, NeighborhoodOptions
+from jshard.ops.neighborhood.sharded import PASSES
 from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
+from jshard.ops.primitive import AnyArray
 
 Implementation = Literal["xla", "pallas", "cudnn"] | None
 
 
 @accepts_shard_arrays
 def na1d(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
     kernel_size: PerDim,
     stride: PerDim = 1,
     dilation: PerDim = 1,
     is_causal: PerDimFlag = False,
-    scale: Any = None,
-    additional_keys: Any = None,
-    additional_values: Any = None,
+    scale: ArrayLike | None = None,
+    additional_keys: AnyArray | None = None,
+    additional_values: AnyArray | None = None,
     *,
     periodic: PerDimFlag = False,
-    key_mask: Any = None,
+    key_mask: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention over `[batch, length, heads, dim]`. `na2d` explains the arguments.
@@ -47,19 +49,19 @@ def na1d(
 
 @accepts_shard_arrays
 def na2d(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
     kernel_size: PerDim,
     stride: PerDim = 1,
     dilation: PerDim = 1,
     is_causal: PerDimFlag = False,
-    scale: Any = None,
-    additional_keys: Any = None,
-    additional_values: Any = None,
+    scale: ArrayLike | None = None,
+    additional_keys: AnyArray | None = None,
+    additional_values: AnyArray | None = None,
     *,
     periodic: PerDimFlag = False,
-    key_mask: Any = None,
+    key_mask: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention on a grid: each query attends to a window of keys around it.
@@ -98,19 +100,19 @@ def na2d(
 
 @accepts_shard_arrays
 def na3d(
-    query: Any,
-    key: Any,
-    value: Any,
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
     kernel_size: PerDim,
     stride: PerDim = 1,
     dilation: PerDim = 1,
     is_causal: PerDimFlag = False,
-    scale: Any = None,
-    additional_keys: Any = None,
-    additional_values: Any = None,
+    scale: ArrayLike | None = None,
+    additional_keys: AnyArray | None = None,
+    additional_values: AnyArray | None = None,
     *,
     periodic: PerDimFlag = False,
-    key_mask: Any = None,
+    key_mask: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention over `[batch, x, y, z, heads, dim]`. `na2d` explains the arguments.
@@ -125,8 +127,13 @@ def na3d(
 
 
 def _checked_call(
-    rank: int, inputs: Inputs, window: Any, scale: Any, key_mask: Any, implementation: Any
-) -> Any:
+    rank: int,
+    inputs: Inputs,
+    window: Any,
+    scale: Any,
+    key_mask: AnyArray | None,
+    implementation: Implementation,
+) -> jax.Array:
     op = f"na{rank}d"
     _check_shapes(op, rank, inputs)
     windows = make_windows(op, inputs.query.shape[1:-2], *window)
@@ -148,11 +155,18 @@ def _checked_call(
             "differently, multiply the query."
         )
     static = isinstance(scale, numbers.Real)
-    spec = Spec(windows, float(scale) if static else 1.0, implementation or "xla")
+    spec = NeighborhoodOptions(windows, float(scale) if static else 1.0, implementation or "xla")
     return _attend(inputs, key_mask, None if static else scale, spec=spec, dtype=dtype)
 
 
-def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any) -> Any:
+def _attend(
+    inputs: Inputs,
+    key_mask: jax.Array | None,
+    scale: Any,
+    *,
+    spec: NeighborhoodOptions,
+    dtype: np.dtype,
+) -> jax.Array:
     query, key, value, *additional = jax.tree.map(lambda x: jnp.asarray(x, dtype), inputs)
     shape = (*query.shape[:-1], value.shape[-1])
     if 0 in shape:
@@ -173,10 +187,10 @@ def _attend(inputs: Inputs, key_mask: Any, scale: Any, *, spec: Spec, dtype: Any
     operands = Inputs(query, key, value, *additional)._asdict()
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
-    return KERNEL(operands, spec=spec).reshape(shape)
+    return PASSES(operands, spec=spec)["out"].reshape(shape)
 
 
-def check_implementation(op: str, implementation: Any) -> None:
+def check_implementation(op: str, implementation: str | None) -> None:
     if implementation not in (None, "xla", "pallas", "cudnn"):
         raise ValueError(
             f"{op}: unknown implementation {implementation!r}. Use 'xla', 'pallas' or 'cudnn'."
@@ -217,14 +231,14 @@ def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:
             )
 
 
-def _common_dtype(op: str, inputs: Inputs) -> Any:
+def _common_dtype(op: str, inputs: Inputs) -> np.dtype:
     dtype = jnp.result_type(*(x.dtype for x in inputs if x is not None))
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{op}: the operands are {dtype}. Cast them to a floating-point dtype.")
     return dtype
 
 
-def _check_key_mask(op: str, key_mask: Any, shape: tuple[int, ...]) -> None:
+def _check_key_mask(op: str, key_mask: jax.Array, shape: tuple[int, ...]) -> None:
     if key_mask.dtype != bool:
         raise TypeError(
             f"{op}: key_mask is {key_mask.dtype}. Give booleans, True for the keys that count."

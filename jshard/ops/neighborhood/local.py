@@ -13,17 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jshard.ops.attention.operands import Index
 from jshard.ops.neighborhood import tile_xla
 from jshard.ops.neighborhood.tiling import (
+    BlockRange,
     Chunk,
-    Extent,
-    Index,
     Tiling,
     Tuning,
     add_boxes,
     read_boxes,
 )
-from jshard.ops.neighborhood.window import Window
+from jshard.ops.neighborhood.window import Neighborhood
 
 _CPU = Tuning(lanes=16, key_cost=16, chunk_elements=1_200_000)
 _GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26)
@@ -31,10 +31,10 @@ _TPU = Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24)
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class NeighborhoodOptions:
     """The static arguments of a call."""
 
-    windows: tuple[Window, ...]
+    windows: tuple[Neighborhood, ...]
     scale: float
     implementation: str
 
@@ -49,19 +49,23 @@ class Inputs(NamedTuple):
     additional_values: Any = None
 
 
-class Placement(NamedTuple):
+class GridPlace(NamedTuple):
     """Where a device's blocks lie in the whole arrays. None stands for a dim that is whole."""
 
     platform: str
     batch_sizes: Sequence[Index | None]
-    extents: Sequence[Extent | None]
+    extents: Sequence[BlockRange | None]
 
 
 class _Sweep:
     """Reads a call's operands a chunk at a time, and adds up the results."""
 
     def __init__(
-        self, spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None
+        self,
+        spec: NeighborhoodOptions,
+        placement: GridPlace,
+        inputs: Inputs,
+        key_mask: jax.Array | None,
     ) -> None:
         self.batch_rank = rank = len(placement.batch_sizes)
         self.wide = jnp.promote_types(inputs.query.dtype, jnp.float32)
@@ -75,7 +79,7 @@ class _Sweep:
             if extent is None:
                 start, stop = window.reach(0, window.length)
                 self.wraps[rank + dim] = (-start, stop - window.length)
-                extent = Extent(window, 0, window.length, start)
+                extent = BlockRange(window, 0, window.length, start)
             extents.append(extent)
 
         self.tiling = Tiling(
@@ -182,7 +186,7 @@ def _tuning(implementation: str, platform: str) -> Tuning:
     return _CPU if platform == "cpu" else _GPU
 
 
-def _tile_kernel(spec: Spec) -> Any:
+def _tile_kernel(spec: NeighborhoodOptions) -> Any:
     # Imported late, since Pallas is slow to load.
     return importlib.import_module(f"jshard.ops.neighborhood.tile_{spec.implementation}")
 
@@ -199,7 +203,7 @@ def _fill_queries(
 
 
 def forward(
-    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None
+    spec: NeighborhoodOptions, placement: GridPlace, inputs: Inputs, key_mask: jax.Array | None
 ) -> jax.Array:
     """The output `[*batch, *spatial, heads, value_dim]`, with zeros in the spatial padding."""
     sweep = _Sweep(spec, placement, inputs, key_mask)
@@ -213,7 +217,11 @@ def forward(
 
 
 def tangent(
-    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None, d_inputs: Inputs
+    spec: NeighborhoodOptions,
+    placement: GridPlace,
+    inputs: Inputs,
+    key_mask: jax.Array | None,
+    d_inputs: Inputs,
 ) -> jax.Array:
     """The derivative of `forward` along `d_inputs`. The fused kernels have none, so it is XLA's."""
     sweep = _Sweep(spec, placement, inputs, key_mask)
@@ -228,7 +236,11 @@ def tangent(
 
 
 def backward(
-    spec: Spec, placement: Placement, inputs: Inputs, key_mask: jax.Array | None, d_out: jax.Array
+    spec: NeighborhoodOptions,
+    placement: GridPlace,
+    inputs: Inputs,
+    key_mask: jax.Array | None,
+    d_out: jax.Array,
 ) -> Inputs:
     """The cotangents of `forward`'s `inputs`, halo included. They may be wider than the inputs."""
     sweep = _Sweep(spec, placement, inputs, key_mask)

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jshard.ops.derivatives import Arrays
 from jshard.ops.neighborhood import local
-from jshard.ops.neighborhood.local import Inputs, Placement, Spec
-from jshard.ops.primitive import Arrays
+from jshard.ops.neighborhood.local import GridPlace, Inputs, NeighborhoodOptions
 
 WHOLE = ("dim", "value dim", "additional keys")
 
 
-def factors(name: str, query_ndim: int, spec: Spec) -> list[str]:
+def factors(name: str, query_ndim: int, spec: NeighborhoodOptions) -> list[str]:
     """The factor of each dim of a named operand, result or derivative."""
     spatial = [f"spatial {i}" for i in range(len(spec.windows))]
     batch = [f"batch {i}" for i in range(query_ndim - len(spatial) - 3)]
@@ -44,12 +44,12 @@ def _inputs(arrays: Arrays) -> Inputs:
     return inputs._replace(query=_merge_heads(inputs.query))
 
 
-def forward(arrays: Arrays, spec: Spec, placement: Placement) -> Arrays:
+def forward(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
     out = local.forward(spec, placement, _inputs(arrays), arrays.get("key_mask"))
     return {"out": _split_heads(out, arrays["query"])}
 
 
-def tangent(arrays: Arrays, spec: Spec, placement: Placement) -> Arrays:
+def tangent(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
     moved = {
         name: arrays[f"d_{name}"] if f"d_{name}" in arrays else jnp.zeros_like(arrays[name])
         for name in Inputs._fields
@@ -59,7 +59,7 @@ def tangent(arrays: Arrays, spec: Spec, placement: Placement) -> Arrays:
     return {"d_out": _split_heads(out, arrays["query"])}
 
 
-def backward(arrays: Arrays, spec: Spec, placement: Placement) -> Arrays:
+def backward(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
     d_out = _merge_heads(arrays["d_out"])
     grads = local.backward(spec, placement, _inputs(arrays), arrays.get("key_mask"), d_out)
     grads = grads._replace(query=_split_heads(grads.query, arrays["query"]))

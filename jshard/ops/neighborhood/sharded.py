@@ -1,26 +1,25 @@
 """Neighborhood attention on padded arrays: fetch the halo, then run the local kernel."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from jshard.exchange import window as exchange
 from jshard.exchange.local import fill_block, local_offset, local_size, on_shards, pick
 from jshard.exchange.reduce import all_reduce
-from jshard.layout import Layout, Merged, Partition, balanced_sizes
-from jshard.layout.layout import entry_axes, shard_count
+from jshard.layout import Layout, Merged, Partition
+from jshard.ops.attention.operands import Index
+from jshard.ops.derivatives import Arrays, Passes, Types
 from jshard.ops.neighborhood import passes
-from jshard.ops.neighborhood.local import Placement, Spec
-from jshard.ops.neighborhood.tiling import Extent
-from jshard.ops.neighborhood.window import Window
-from jshard.ops.primitive import Arrays, Kernel
+from jshard.ops.neighborhood.local import GridPlace, NeighborhoodOptions
+from jshard.ops.neighborhood.tiling import BlockRange
+from jshard.ops.neighborhood.window import Neighborhood
+from jshard.ops.typed_splits import Layouts, with_typed_splits
 
 _WITH_HALO = ("key", "value", "d_key", "d_value", "key_mask")
 
 
-def _halo(window: Window, partition: Partition) -> exchange.Window:
+def _halo(window: Neighborhood, partition: Partition) -> exchange.Window:
     intervals = tuple(window.reach(*interval) for interval in partition.intervals)
     return exchange.Window(intervals, max(hi - lo for lo, hi in intervals), window.periodic)
 
@@ -28,9 +27,9 @@ def _halo(window: Window, partition: Partition) -> exchange.Window:
 def run(
     arrays: Arrays,
     outputs: Sequence[str],
-    layouts: Mapping[str, Layout],
-    types: Mapping[str, Any],
-    spec: Spec,
+    layouts: Layouts,
+    types: Types,
+    spec: NeighborhoodOptions,
 ) -> Arrays:
     """The `outputs` of the forward, tangent or backward pass, from aligned padded arrays.
 
@@ -38,7 +37,8 @@ def run(
     """
     step = {"out": passes.forward, "d_out": passes.tangent}.get(outputs[0], passes.backward)
     arrays = {name: x for name, x in arrays.items() if name != "out"}
-    layouts = _with_typed_axes(layouts, types, spec)
+    factors = {name: passes.factors(name, types["query"].ndim, spec) for name in layouts}
+    layouts = with_typed_splits(layouts, types, factors, passes.WHOLE)
     out_layouts = {name: layouts[name] for name in outputs}
     layouts = {name: layouts[name] for name in arrays}
     query, dtype = layouts["query"], arrays["query"].dtype
@@ -55,12 +55,14 @@ def run(
         for name, layout in out_layouts.items()
     }
 
-    def extent(dim: int) -> Extent:
+    def extent(dim: int) -> BlockRange:
         held, starts = query.sharded[dim], [lo for lo, _ in halos[dim].intervals]
-        return Extent(spatial[dim], local_offset(held), local_size(held), pick(starts, held.axes))
+        return BlockRange(
+            spatial[dim], local_offset(held), local_size(held), pick(starts, held.axes)
+        )
 
     def on_blocks(blocks: Arrays) -> Arrays:
-        placement = Placement(
+        placement = GridPlace(
             _platform(query),
             [_true_entries(p) for p in query.partitions[:batch_rank]],
             [extent(dim) if dim in halos else None for dim in spatial],
@@ -83,23 +85,7 @@ def run(
     return results
 
 
-def _with_typed_axes(
-    layouts: Mapping[str, Layout], types: Mapping[str, Any], spec: Spec
-) -> Mapping[str, Layout]:
-    """Adds the even splits that Explicit types state. XLA would gather them to read the tiles."""
-    names = functools.partial(passes.factors, query_ndim=types["query"].ndim, spec=spec)
-    query, by_factor = layouts["query"], names("query")
-    for name in ("query", "key"):
-        for factor, length, entry in zip(names(name), types[name].shape, types[name].sharding.spec):
-            if entry and factor not in passes.WHOLE:
-                axes = entry_axes(entry)
-                even = Partition(axes, balanced_sizes(length, shard_count(query.mesh, axes)))
-                query = query.adding({by_factor.index(factor): even})
-    split = dict(zip(by_factor, query.partitions))
-    return {name: Layout(query.mesh, [*map(split.get, names(name))]) for name in layouts}
-
-
-def _true_entries(batch: Partition | None) -> Any:
+def _true_entries(batch: Partition | None) -> Index | None:
     """None has every entry computed, which a merged dim needs: its padding is not at the end."""
     return None if batch is None or isinstance(batch, Merged) else local_size(batch)
 
@@ -117,10 +103,10 @@ def _platform(layout: Layout) -> str:
     return device.platform if device else jax.default_backend()
 
 
-def _results(types: Arrays, *, spec: Spec) -> Arrays:
+def _results(types: Types, *, spec: NeighborhoodOptions) -> Types:
     query = types["query"]
     shape = (*query.shape[:-1], types["value"].shape[-1])
     return {"out": query.update(shape=shape, weak_type=False)}
 
 
-KERNEL = Kernel("neighborhood", results=_results, run=run)
+PASSES = Passes("neighborhood", results=_results, run=run)

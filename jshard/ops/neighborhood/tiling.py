@@ -14,15 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.ops.neighborhood.window import Window
+from jshard.ops.attention.operands import Index
+from jshard.ops.neighborhood.window import Neighborhood
 
-Index = int | jax.Array
 
-
-class Extent(NamedTuple):
+class BlockRange(NamedTuple):
     """Where a device's blocks lie along one spatial dim. Each field may be traced."""
 
-    window: Window
+    window: Neighborhood
     query_offset: Index
     query_size: Index
     key_offset: Index
@@ -53,7 +52,7 @@ class Cut(NamedTuple):
 _MOST_QUERIES = 256
 
 
-def _cuts(window: Window, query_rows: int, key_rows: int, at_origin: bool) -> list[Cut]:
+def _cuts(window: Neighborhood, query_rows: int, key_rows: int, at_origin: bool) -> list[Cut]:
     """The tilings of one dim that are worth comparing."""
     stride, dilation = window.stride, window.dilation
     queries, keys = -(-query_rows // dilation), -(-key_rows // dilation)
@@ -69,7 +68,10 @@ def _cuts(window: Window, query_rows: int, key_rows: int, at_origin: bool) -> li
 
 @functools.lru_cache(maxsize=256)
 def _cheapest(
-    dims: tuple[tuple[Window, int, int, bool], ...], group: int, extra_keys: int, tuning: Tuning
+    dims: tuple[tuple[Neighborhood, int, int, bool], ...],
+    group: int,
+    extra_keys: int,
+    tuning: Tuning,
 ) -> tuple[Cut, ...]:
     def cost(cuts: Sequence[Cut]) -> tuple[bool, int, int]:
         queries = math.prod(cut.queries for cut in cuts)
@@ -97,7 +99,7 @@ class Tiling:
 
     def __init__(
         self,
-        extents: Sequence[Extent],
+        extents: Sequence[BlockRange],
         batch_sizes: Sequence[Index],
         query_shape: Sequence[int],
         key_shape: Sequence[int],
@@ -192,7 +194,7 @@ def _outer(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _place(
-    extent: Extent, cut: Cut, tile: jax.Array
+    extent: BlockRange, cut: Cut, tile: jax.Array
 ) -> tuple[list[jax.Array], list[jax.Array], jax.Array, jax.Array]:
     """Along one dim: each tile's query and key start, live queries and `[keys, queries]` mask."""
     dilation = extent.window.dilation

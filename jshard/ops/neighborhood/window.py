@@ -13,7 +13,7 @@ PerDimFlag = bool | Sequence[bool]
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class Neighborhood:
     """NATTEN's window along one dim of global length `length`.
 
     Row `i` belongs to group `i % dilation` and sees only that group. Rows that share a stride
@@ -73,8 +73,8 @@ def make_windows(
     dilation: PerDim,
     is_causal: PerDimFlag,
     periodic: PerDimFlag,
-) -> tuple[Window, ...]:
-    """Check the user's window arguments against the global lengths, and give one `Window` a dim."""
+) -> tuple[Neighborhood, ...]:
+    """One `Neighborhood` a dim, from window arguments checked against the global lengths."""
     rank = len(lengths)
     columns = (
         _per_dim(op, "kernel_size", kernel_size, rank, int),
@@ -83,7 +83,7 @@ def make_windows(
         _per_dim(op, "is_causal", is_causal, rank, bool),
         _per_dim(op, "periodic", periodic, rank, bool),
     )
-    windows = tuple(Window(*row) for row in zip(lengths, *columns, strict=True))
+    windows = tuple(Neighborhood(*row) for row in zip(lengths, *columns, strict=True))
     for dim, window in enumerate(windows):
         _check(f"{op}: along spatial dim {dim},", window)
     return windows
@@ -107,7 +107,7 @@ def _per_dim(op: str, name: str, value: Any, rank: int, kind: type) -> tuple[Any
     return tuple(kind(entry) for entry in values)
 
 
-def _check(where: str, window: Window) -> None:
+def _check(where: str, window: Neighborhood) -> None:
     kernel, stride, dilation = window.kernel, window.stride, window.dilation
     if kernel < 2:
         raise ValueError(f"{where} kernel_size is {kernel}. It must be at least 2.")

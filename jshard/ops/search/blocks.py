@@ -29,7 +29,7 @@ def search(
     points: jax.Array,
     queries: jax.Array,
     k: int,
-    offset: Any = 0,
+    offset: int | jax.Array = 0,
     ring: Sequence[str] = (),
     merged: Sequence[str] = (),
 ) -> Neighbors:
@@ -46,7 +46,7 @@ def search(
     points, queries = points.reshape(batch, length, dims), queries.reshape(batch, -1, dims)
     none = _none((*queries.shape[:2], k), queries.dtype)
 
-    def absorb(best: Neighbors, block: Any) -> Neighbors:
+    def absorb(best: Neighbors, block: tuple[jax.Array, jax.Array]) -> Neighbors:
         return _absorb(best, queries, *block)
 
     best = circulate(absorb, none, (points, jnp.asarray(offset, np.int32)), ring)
@@ -56,7 +56,7 @@ def search(
     return Neighbors(*(x.reshape(shape) for x in best))
 
 
-def _none(shape: Sequence[int], dtype: Any) -> Neighbors:
+def _none(shape: Sequence[int], dtype: np.dtype) -> Neighbors:
     return Neighbors(jnp.full(shape, np.inf, dtype), jnp.full(shape, -1, np.int32))
 
 
@@ -66,7 +66,7 @@ def _merge(best: Neighbors, found: Neighbors) -> Neighbors:
     return Neighbors(*(x[..., : best.indices.shape[-1]] for x in ordered))
 
 
-def _absorb(best: Neighbors, queries: jax.Array, points: jax.Array, offset: Any) -> Neighbors:
+def _absorb(best: Neighbors, queries: jax.Array, points: jax.Array, offset: jax.Array) -> Neighbors:
     """``best`` merged with the nearest of one block of points."""
     (batch, count, k), length = best.indices.shape, points.shape[1]
     width = _even_tile(length, _MOST_POINTS_A_TILE)

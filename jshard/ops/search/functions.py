@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.primitive import AnyArray
 from jshard.ops.search.primitive import nearest
 
 
 @accepts_shard_arrays
-def knn(points: Any, queries: Any, k: int) -> tuple[Any, Any]:
+def knn(points: AnyArray, queries: AnyArray, k: int) -> tuple[Any, Any]:
     """The ``k`` points nearest to each query, by brute force, as ``(indices, distances)``.
 
     Args:
@@ -36,7 +37,9 @@ def knn(points: Any, queries: Any, k: int) -> tuple[Any, Any]:
     return _search(*_clouds(points, queries), None, _count("k", k))
 
 
-def radius_search(points: Any, queries: Any, radius: Any, max_neighbors: int) -> tuple[Any, Any]:
+def radius_search(
+    points: AnyArray, queries: AnyArray, radius: AnyArray, max_neighbors: int
+) -> tuple[Any, Any]:
     """`knn` with ``k=max_neighbors``, keeping only the points at most ``radius`` away.
 
     ``radius`` is a number, or an array with one for each query; it may be traced. Unused entries
@@ -56,12 +59,16 @@ def radius_search(points: Any, queries: Any, radius: Any, max_neighbors: int) ->
 
 
 @accepts_shard_arrays
-def _radius_search(points: Any, queries: Any, radius: jax.Array, k: int) -> tuple[Any, Any]:
+def _radius_search(
+    points: AnyArray, queries: AnyArray, radius: AnyArray, k: int
+) -> tuple[Any, Any]:
     return _search(*_clouds(points, queries), radius, k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _search(points: jax.Array, queries: jax.Array, radius: Any, k: int) -> tuple[Any, Any]:
+def _search(
+    points: jax.Array, queries: jax.Array, radius: jax.Array | None, k: int
+) -> tuple[Any, Any]:
     dtype = jnp.result_type(points, queries)
     dtype = dtype if jnp.issubdtype(dtype, np.floating) else jnp.result_type(float)
     wide = dtype if dtype.itemsize >= 4 else np.float32
@@ -81,7 +88,7 @@ def _search(points: jax.Array, queries: jax.Array, radius: Any, k: int) -> tuple
     return indices, distances.astype(dtype)
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: int) -> int:
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if not is_integer or value < 1:
         raise ValueError(
@@ -91,7 +98,7 @@ def _count(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _clouds(points: Any, queries: Any) -> tuple[jax.Array, jax.Array]:
+def _clouds(points: AnyArray, queries: AnyArray) -> tuple[jax.Array, jax.Array]:
     """Both clouds, checked, with their batch dims broadcast."""
     points, queries = jnp.asarray(points), jnp.asarray(queries)
     shapes = f"Got points of shape {points.shape} and queries of shape {queries.shape}."

@@ -5,7 +5,7 @@ round which the key blocks travel. Over the others the keys stay put and the res
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,11 @@ from jax import lax
 from jshard.exchange.local import all_offsets, all_sizes, shard_index
 from jshard.exchange.ring import permute
 from jshard.layout import Partition
-from jshard.ops.attention.operands import Arrays, Dim, dims_of
+from jshard.ops.attention.operands import Dim, Index, dims_of
+from jshard.ops.derivatives import Arrays
 
 
-class Split(NamedTuple):
+class Division(NamedTuple):
     """How the work is split.
 
     Attributes:
@@ -46,12 +47,12 @@ class Split(NamedTuple):
         own = self.axes(*self.sharded[name])
         return tuple(a for a in dict.fromkeys(self.axes(*self.partitions)) if a not in own)
 
-    def length(self, dim: Dim, capacity: int) -> Any:
+    def length(self, dim: Dim, capacity: int) -> Index:
         """The logical length of a sequence."""
         partition = self.partitions.get(dim)
         return all_sizes(partition).sum(dtype=np.int32) if partition else capacity
 
-    def rows(self, dim: Dim, capacity: int, step: Any, half: Any) -> tuple[Any, Any]:
+    def rows(self, dim: Dim, capacity: int, step: Index, half: Index) -> tuple[Index, Index]:
         """The offset and the size of the block, or `half`, that is here after `step` rotations."""
         partition = self.partitions.get(dim)
         if partition is None:
