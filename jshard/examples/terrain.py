@@ -78,10 +78,14 @@ one_device_step = nnx.jit(update)
 
 
 def take_survey(heights: np.ndarray, share: float) -> tuple[Survey, float, float]:
-    """A survey of a random ``share`` of the cells, and the mean and spread of its heights."""
-    count = int(np.clip(share * heights.size, 1, heights.size - 1))
-    cells = np.random.default_rng(0).choice(heights.size, count, replace=False).astype(np.int32)
-    mean, spread = heights.flat[cells].mean(), heights.flat[cells].std() or heights.std()
+    """A survey of a random ``share`` of the known cells, and its heights' mean and spread."""
+    # A normal is made from the cells around, so a point needs those to have heights too.
+    usable = np.flatnonzero(np.isfinite(heights + sum(np.gradient(heights))))
+    if len(usable) < 2:
+        raise SystemExit("Too few cells have heights on all sides. Give a grid with fewer holes.")
+    count = int(np.clip(share * len(usable), 1, len(usable) - 1))
+    cells = np.random.default_rng(0).choice(usable, count, replace=False).astype(np.int32)
+    mean, spread = heights.flat[cells].mean(), heights.flat[cells].std() or np.nanstd(heights)
     readings = np.asarray(jax.jit(readings_of)((heights - mean) / spread))[cells]
     return Survey(cells, readings, np.zeros((*heights.shape, CHANNELS), np.float32)), mean, spread
 
@@ -170,7 +174,8 @@ def run(
 
     rebuilt = np.asarray(predict(model, survey)) * spread + mean
     error, baseline = (
-        np.sqrt(np.mean(np.delete(guess - heights, whole.cells) ** 2)) for guess in (rebuilt, mean)
+        np.sqrt(np.nanmean(np.delete(guess - heights, whole.cells) ** 2))
+        for guess in (rebuilt, mean)
     )
     print(f"RMS error on the unsurveyed cells: {error:.4g}; predicting the mean: {baseline:.4g}")
     draw(heights, rebuilt, whole.cells, survey.blank.sizes(0), output)
@@ -185,7 +190,7 @@ def main(argv: list[str]) -> None:
     if os.path.isdir(given.output) or not os.access(os.path.dirname(given.output) or ".", os.W_OK):
         raise SystemExit(f"Cannot write {given.output!r}. Give --output a file in a folder.")
     try:
-        heights = load_heights(given.data)
+        heights = load_heights(given.data, given.no_data)
     except ValueError as error:
         raise SystemExit(error) from error
     logging.set_verbosity(logging.WARNING)
@@ -199,6 +204,7 @@ if __name__ == "__main__":
     flags.DEFINE_string(
         "data", "topobathy", "'topobathy' (91x120), 'elevation' (344x403), or a 2-D .npy file."
     )
+    flags.DEFINE_multi_float("no_data", [], "A value that marks cells without a height, or nan.")
     flags.DEFINE_integer("steps", None, "Training steps: 200, or fewer on a large grid.", 1)
     flags.DEFINE_float("surveyed", SURVEYED, "The share of cells that are surveyed.", 0.001, 0.9)
     flags.DEFINE_string("output", "terrain.png", "Where to save the picture.")

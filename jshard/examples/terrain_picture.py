@@ -15,7 +15,7 @@ _INK = "#c2185b"
 
 def _palette(heights: np.ndarray) -> cm.ScalarMappable:
     """Blues below 0, if there is both sea and land, and earth colors above."""
-    low, high = heights.min(), heights.max()
+    low, high = np.nanmin(heights), np.nanmax(heights)
     sea, land = (colors.LinearSegmentedColormap.from_list("", c) for c in (_SEA, _LAND))
     if not low < 0 < high:
         return cm.ScalarMappable(colors.Normalize(low, high), land)
@@ -50,10 +50,11 @@ def draw(
     survey.set(facecolor="#f4f1ea", xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
 
     sun = colors.LightSource(azdeg=315, altdeg=50)
-    exaggeration = 0.6 / np.hypot(*np.gradient(heights)).mean()
-    for ax, field in zip(maps, (rebuilt, heights)):
+    exaggeration = 0.6 / np.nanmean(np.hypot(*np.gradient(heights)))
+    holes = np.isnan(heights)
+    for ax, field in zip(maps, (rebuilt, np.where(holes, rebuilt, heights))):
         lit = sun.shade_rgb(palette.to_rgba(field)[..., :3], field, 0.8, "soft", exaggeration)
-        ax.imshow(lit, interpolation="bicubic", aspect="auto")
+        ax.imshow(np.where(holes[..., None], 1, lit), interpolation="bicubic", aspect="auto")
     titles = f"{len(cells):,} survey points", "Rebuilt by the model", "True terrain"
     for ax, title in zip(axes, titles):
         ax.set(title=title, xticks=[], yticks=[], box_aspect=shape)

@@ -49,6 +49,39 @@ class TerrainTest(parameterized.TestCase):
         self.assertEqual(load_heights("topobathy").shape, (91, 120))
         self.assertEqual(load_heights("elevation").shape, (344, 403))
 
+    @parameterized.product(
+        mark=[-9999, -32768, -3.4e38, np.finfo(np.float32).min, 9.96921e36, 65535, -999, np.nan],
+        share=[0.001, 0.7],
+    )
+    def test_no_data_marks_are_named_and_then_left_out(self, mark, share):
+        for sample, scale in ("elevation", 1), ("topobathy", 5):
+            heights = (load_heights(sample)[:90, :90] * scale).astype(np.float32)
+            holes = np.arange(heights.size).reshape(heights.shape) < share * heights.size
+            np.save(path := str(self.folder / "own.npy"), np.where(holes, mark, heights))
+            with self.assertRaisesRegex(ValueError, f"in {holes.sum()} of its cells") as caught:
+                load_heights(path)
+            named = float(re.search(r"--no_data=(\S+)\.$", str(caught.exception))[1])
+            np.testing.assert_allclose(named, mark, 1e-6)
+            expected = np.where(holes, np.nan, heights)
+            np.testing.assert_array_equal(load_heights(path, [named]), expected)
+
+    def test_true_heights_are_no_marks(self):
+        trench = np.add.outer(np.arange(-10050, -9950), np.arange(20))
+        island = np.maximum(load_heights("topobathy"), 0)
+        for heights in trench, island, load_heights("elevation"), np.eye(9):
+            np.save(path := str(self.folder / "own.npy"), heights)
+            np.testing.assert_array_equal(load_heights(path), heights)
+
+    def test_a_survey_keeps_away_from_holes(self):
+        heights = load_heights("elevation")[:29, :24]
+        heights[3:9, 5:20] = np.nan
+        survey, mean, spread = terrain.take_survey(heights, 0.9)
+        self.assertTrue(np.isfinite(survey.readings).all())
+        np.testing.assert_allclose(
+            survey.readings[:, 1] * spread + mean, heights.flat[survey.cells], 1e-5
+        )
+        terrain.draw(heights, np.nan_to_num(heights), survey.cells, (29,), self.folder / "a.png")
+
     def test_a_file_of_integers(self):
         heights = np.arange(80, dtype=np.int16).reshape(8, 10)
         np.save(self.folder / "own.npy", heights)
