@@ -2,90 +2,181 @@
 
 from __future__ import annotations
 
-import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import blocks, dispatch, seal
+from jshard.array import blocks, dispatch, seal, sources
+from jshard.array.processes import from_every_process, together
 from jshard.array.relayout import reshard, sealed
 from jshard.array.shard_array import ShardArray
 from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
 from jshard.layout.layout import shard_count
-from jshard.layout.request import ShardingLike, Sizes, mesh_and_axes, request, sizes_by_dim
+from jshard.layout.request import (
+    DimSizes,
+    ShardingLike,
+    Sizes,
+    mesh_and_axes,
+    request,
+    sizes_by_dim,
+)
 
 _MOST_DIMS = 64
 
 
-def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
+def shard(
+    x: Any,
+    sharding: ShardingLike,
+    sizes: Sizes | Mapping[Any, DimSizes] = None,
+    *,
+    dims: str | Sequence[Hashable] | None = None,
+) -> Any:
     """Splits ``x`` over a mesh, at any boundaries.
 
     Args:
-      x: anything with ``shape``, ``dtype`` and slicing, such as a memmap; each process reads only
-        its own parts. A ``jax.ShapeDtypeStruct`` gives an abstract array for ``.lower``.
+      x: anything with ``shape``, ``dtype`` and slicing, such as a memmap, a Zarr array, a
+        TensorStore, an HDF5 or netCDF variable or an xarray ``DataArray``. Each process reads only
+        its own rows, and each chunk once. An xarray ``Dataset`` gives a dict of its data variables.
+        A ``jax.ShapeDtypeStruct`` gives an abstract array for ``.lower``.
       sharding: a ``NamedSharding``, a ``PartitionSpec`` under ``jax.set_mesh``, or a `Layout`.
       sizes: each shard's row count, or a `Dynamic`; ``{dim: sizes}`` for several sharded dims. By
         default sizes differ by at most one, the larger first.
+      dims: if ``x`` has named dims, the name of the dim that each entry of the spec splits. They
+        are then the keys of ``sizes`` too. The result has its dims in the order of ``x``.
 
     Inside `jshard.jit` it states the layout of ``x``.
 
     >>> jshard.shard(np.ones((17, 3)), rows).sizes(0)
     (5, 4, 4, 4)
     """
-    if not hasattr(x, "shape"):
-        x = np.asarray(x)
+    if dims is not None or sources.is_a(x, "xarray", "Dataset"):
+        return _shard_by_name(x, sharding, sizes, (dims,) if isinstance(dims, str) else dims)
+    return shard_in(x, sharding, sizes, blocks.memory_kind(sharding))
+
+
+def shard_in(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
+    """`shard` into the memory of that kind, of which a `Layout` says nothing."""
+    if isinstance(x, np.ma.MaskedArray) or not hasattr(x, "shape"):
+        with together(_spans_processes(sharding)):
+            x = sources.unmasked(x)
     if isinstance(x, ShardArray | jax.core.Tracer) or dispatch.inside_program.value:
-        return reshard(x, sharding, sizes)
-    shape, dtype = tuple(x.shape), jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return _resharded(x, sharding, sizes, kind)
+    source = sources.open_source(x)
+    shape, dtype = source.shape, _device_dtype(source.dtype)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return _abstract(shape, dtype, request(shape, sharding, sizes).layout)
+        return _abstract(shape, dtype, request(shape, sharding, sizes).layout, kind)
     _check_processes_agree(shape, dtype, sharding, sizes)
     wanted = request(shape, sharding, sizes)
-    layout = wanted.layout
-    on_devices = isinstance(x, jax.Array) and not x.is_fully_replicated
-    if layout.partial or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return reshard(x, sharding, sizes)
-    if on_devices and isinstance(x.sharding, NamedSharding):
-        return reshard(x, sharding, sizes)
-    source = np.asarray(x) if isinstance(x, jax.Array) else x
-    static = wanted.static_layout
-    read: dict[str, Any] = {}
-
-    def piece(_: Any, place: dict[str, int]) -> Any:
-        rows = blocks.global_rows(static, place)
-        if str(rows) not in read:
-            read[str(rows)] = source[rows]
-        return read[str(rows)]
-
-    return sealed(blocks.build_padded(shape, dtype, static, piece), wanted)
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return _resharded(x, sharding, sizes, kind)
+    if isinstance(x, jax.Array):
+        split = not x.is_fully_replicated and isinstance(x.sharding, NamedSharding)
+        if split or wanted.layout.partial:
+            return _resharded(x, sharding, sizes, kind)
+        source = sources.open_source(np.asarray(x))
+    with together(_spans_processes(sharding)):
+        padded = blocks.read_padded(source, dtype, wanted.static_layout.with_partial(None), kind)
+    x = sealed(padded, wanted.with_partial(None))
+    return _resharded(x, sharding, sizes, kind) if wanted.layout.partial else x
 
 
-def _from_every_process(value: Any) -> list[Any]:
-    """Each process's ``value``, which is JSON data."""
-    text = json.dumps(value).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    # Each new length costs a compilation.
-    padded = np.frombuffer(text.ljust(max(1 << longest.bit_length(), 256)), np.uint8)
-    return [json.loads(text.tobytes()) for text in multihost_utils.process_allgather(padded)]
+def _spans_processes(sharding: ShardingLike) -> bool:
+    if dispatch.inside_program.value:
+        return False
+    mesh = mesh_and_axes(sharding, _MOST_DIMS)[0]
+    return isinstance(mesh, Mesh) and mesh.is_multi_process
+
+
+def _device_dtype(dtype: Any) -> Any:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return dtype
+    dtype = np.dtype(dtype)
+    if dtype.kind in "mM" or not (jnp.issubdtype(dtype, np.number) or dtype.kind == "b"):
+        raise TypeError(f"An array of {dtype} does not hold numbers. Convert it, or leave it out.")
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+def in_memory(x: Any, kind: str | None) -> Any:
+    """A ``ShardArray`` in the memory of that kind, which by default is the devices' own."""
+    if not isinstance(x, ShardArray) or not x._is_concrete or blocks.memory_kind(x) == kind:
+        return x
+    padded = jax.device_put(x.padded, x.padded.sharding.with_memory_kind(kind or "device"))
+    return ShardArray(padded, x.layout, x._seal, x._route)
+
+
+def _resharded(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
+    if blocks.memory_kind(x) and isinstance(x, jax.Array):
+        x = jax.device_put(x, x.sharding.with_memory_kind("device"))
+    return in_memory(reshard(in_memory(x, None), sharding, sizes), kind)
+
+
+def _shard_by_name(
+    x: Any, sharding: ShardingLike, sizes: Any, dims: Sequence[Hashable] | None
+) -> Any:
+    """`shard`, where the entries of the spec are for the dims called ``dims``."""
+    many = sources.is_a(x, "xarray", "Dataset")
+    present = tuple(x.sizes) if many else sources.open_source(x).names
+    if not any(present):
+        raise ValueError(
+            f"Got dims={dims!r}, but this {type(x).__name__} has no names for its dims. Leave "
+            "`dims` out, and give the spec an entry for each dim in order."
+        )
+    if dims is None:
+        raise ValueError(f"Say which of the Dataset's dims {present} to split, with `dims`.")
+    for name in dims:
+        if present.count(name) != 1 or list(dims).count(name) > 1:
+            raise ValueError(
+                f"Cannot split the dim {name!r} of dims={tuple(dims)}: the {type(x).__name__} has "
+                f"the dims {present}. Name some of those, each once."
+            )
+    mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
+    given = sharding if isinstance(sharding, PartitionSpec) else sharding.spec
+    if any(axes[len(dims) :]) or len(given) < len(dims):
+        raise ValueError(f"dims={tuple(dims)} does not fit {given}. Give one name for each entry.")
+    if isinstance(sizes, Mapping):
+        if unknown := [name for name in sizes if name not in dims]:
+            raise ValueError(f"sizes has the key {unknown[0]!r}. Use the names {tuple(dims)}.")
+        sizes = {list(dims).index(name): value for name, value in sizes.items()}
+    by_entry = sizes_by_dim(sizes, axes)
+
+    def one(x: Any) -> ShardArray:
+        names = sources.open_source(x).names
+        entries = [list(dims).index(name) if name in dims else None for name in names]
+        if isinstance(sharding, Layout):
+            partitions = [None if i is None else sharding.partitions[i] for i in entries]
+            placed: ShardingLike = Layout(mesh, partitions, sharding.partial)
+        else:
+            spec = PartitionSpec(*(None if i is None else axes[i] or None for i in entries))
+            placed = NamedSharding(mesh, spec, memory_kind=blocks.memory_kind(sharding))
+        return shard(x, placed, {d: by_entry[i] for d, i in enumerate(entries) if i in by_entry})
+
+    if not many:
+        return one(x)
+    arrays = {}
+    for name, variable in x.data_vars.items():
+        try:
+            arrays[name] = one(variable)
+        except Exception as error:
+            error.add_note(f"That is the variable {name!r}. To leave it out, use `drop_vars`.")
+            raise
+    return arrays
 
 
 def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes: Sizes) -> None:
     """Processes with different layouts would run different programs, and hang or be wrong."""
-    mesh = mesh_and_axes(sharding, _MOST_DIMS)[0]
-    if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
+    if not _spans_processes(sharding):
         return
     try:
         ours = f"{dtype}{list(shape)} in {request(shape, sharding, sizes).static_layout.partitions}"
     except ValueError as error:
         ours = f"the error '{error}'"
-    first, *others = _from_every_process(ours)
+    first, *others = from_every_process(ours)
     for process, theirs in enumerate(others, 1):
         if theirs != first:
             raise ShardAlignmentError(
@@ -94,7 +185,7 @@ def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes
             )
 
 
-def _abstract(shape: Sequence[int], dtype: Any, layout: Layout) -> ShardArray:
+def _abstract(shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None) -> ShardArray:
     def struct(shape: Sequence[int], dtype: Any, sharding: NamedSharding) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
@@ -103,12 +194,12 @@ def _abstract(shape: Sequence[int], dtype: Any, layout: Layout) -> ShardArray:
     leaves = jax.tree.map(
         lambda a: struct(a.shape, a.dtype, everywhere), seal.make_seal(layout, zeros)
     )
-    padded = struct(layout.padded_shape(shape), dtype, layout.stored_sharding)
+    padded = struct(layout.padded_shape(shape), dtype, blocks.stored_sharding(layout, kind))
     return ShardArray(padded, layout, leaves)
 
 
 def from_shards(
-    pieces: Sequence[Any],
+    pieces: Iterable[Any],
     sharding: ShardingLike,
     partial: Mapping[str, str] | None = None,
     *,
@@ -124,12 +215,14 @@ def from_shards(
     >>> jshard.from_shards([np.ones((n, 2)) for n in (3, 3, 3, 1)], rows).shape
     (10, 2)
     """
+    pieces = list(pieces)
     if any(isinstance(p, jax.core.Tracer) for p in pieces):
         raise TypeError(
             "from_shards takes concrete pieces, but got a tracer. Call it outside jit and grad, "
             "or join the pieces with jnp.concatenate and call jshard.shard."
         )
-    arrays = [np.asarray(p) for p in pieces]
+    with together(_spans_processes(sharding)):
+        arrays = [_whole(p) for p in pieces]
     mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
     if isinstance(sharding, Layout) and partial is None:
         partial = sharding.partial
@@ -161,7 +254,17 @@ def from_shards(
             )
     _check_replicas(mesh, every, layout)
     by_device = dict(zip(blocks.local_places(mesh), arrays))
-    return sealed(blocks.build_padded(shape, dtype, layout, lambda d, _: by_device[d]), wanted)
+    kind = blocks.memory_kind(sharding)
+    padded = blocks.build_padded(shape, dtype, layout, lambda d, _: by_device[d], kind)
+    return sealed(padded, wanted)
+
+
+def _whole(piece: Any) -> np.ndarray:
+    if hasattr(piece, "shape") and not isinstance(piece, jax.Array | ShardArray):
+        source = sources.open_source(piece)
+        piece = source.read((slice(None),) * len(source.shape))
+    values = sources.unmasked(piece)
+    return values.astype(_device_dtype(values.dtype), copy=False)
 
 
 class _Piece(NamedTuple):
@@ -179,7 +282,7 @@ def _describe_all(mesh: Any, arrays: Sequence[np.ndarray], copied: bool) -> list
 
     described = {jax.process_index(): [describe(x) for x in arrays]}
     if mesh.is_multi_process:
-        described = dict(enumerate(_from_every_process(described[jax.process_index()])))
+        described = dict(enumerate(from_every_process(described[jax.process_index()])))
     owners = [device.process_index for device in mesh.devices.flat]
     for process, pieces in described.items():
         if len(pieces) != owners.count(process):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jshard.array.sources import unmasked
 from jshard.graph.curve import curve_order
 from jshard.layout import balanced_sizes
 
@@ -138,7 +139,7 @@ def _count(name: str, value: Any, least: int) -> int:
 
 
 def _ids(name: str, given: ArrayLike, num_nodes: int) -> np.ndarray:
-    ids = np.asarray(given)
+    ids = unmasked(given)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(
             f"{name} has shape {ids.shape} and dtype {ids.dtype}. Give a vector with one integer "
@@ -154,7 +155,7 @@ def _ids(name: str, given: ArrayLike, num_nodes: int) -> np.ndarray:
 
 
 def _coordinates(given: ArrayLike, num_nodes: int) -> np.ndarray:
-    positions = np.asarray(given, np.float64)
+    positions = unmasked(given).astype(np.float64, copy=False)
     if positions.ndim not in (1, 2) or len(positions) != num_nodes or 0 in positions.shape[1:]:
         raise ValueError(
             f"positions has shape {positions.shape}, but there are {num_nodes} nodes. Give one "

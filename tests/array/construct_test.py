@@ -1,10 +1,14 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tensorstore as ts
 from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
 import jshard
+from jshard.array import chunks
 from tests.support import LOPSIDED, assert_close, mesh, normal, on
 
 
@@ -77,6 +81,99 @@ class ShardTest(parameterized.TestCase):
             jshard.shard(np.ones(17), P("rows"))
         with self.assertRaisesRegex(ValueError, "jax.set_mesh"):
             jshard.shard(np.ones(17), P("x"))
+
+
+class Chunked:
+    """An array that counts how often each of its chunks is read."""
+
+    def __init__(self, data, chunks):
+        self.data, self.shape, self.dtype, self.chunks = data, data.shape, data.dtype, chunks
+        self.reads, self.largest = np.zeros(-(-np.array(data.shape) // chunks), int), 0
+
+    def __getitem__(self, box):
+        touched = (slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, self.chunks))
+        self.reads[tuple(touched)] += 1
+        self.largest = max(self.largest, self.data[box].size)
+        return self.data[box]
+
+
+@parameterized.parameters(False, True)
+class MoreThanValuesTest(parameterized.TestCase):
+    def test_masked_cells_raise(self, auto):
+        x, rows = np.ma.masked_equal([1.0, 2, 3, -9999, 4], -9999), on(2, "x", auto=auto)
+        for build in (
+            lambda: jshard.shard(x, rows),
+            lambda: jshard.shard([x, x], rows),
+            lambda: jshard.shard(Chunked(x, (5,)), rows),
+            lambda: jshard.from_shards([x[:0], x], rows),
+            lambda: jshard.jit(lambda: jshard.shard(x, rows))(),
+            lambda: jshard.graph.partition([0], [1], 5, 2, positions=x),
+            lambda: jshard.graph.partition(x.astype(int), [0] * 5, 5, 2),
+        ):
+            with self.assertRaisesRegex(ValueError, "1 of 5 cells masked|2 of 10.*filled"):
+                build()
+        self.assertEqual(jshard.shard(x[:3], rows).tolist(), [1, 2, 3])
+
+    def test_host_memory(self, auto):
+        data, rows = normal(16, 3), on(4, "x", auto=auto)
+        host, sizes = rows.with_memory_kind("pinned_host"), (5, 0, 9, 2)
+        first = jshard.shard(data, host, sizes)
+        for x in (
+            first,
+            jshard.shard(data, host, jshard.Dynamic("n", 9)),
+            jshard.shard(jnp.asarray(data), host),
+            jshard.shard(jax.device_put(data, rows), host, sizes),
+            jshard.shard(jax.device_put(data, host), host, sizes),
+            jshard.shard(first, host),
+            jshard.from_shards(first.local_shards(), host),
+        ):
+            self.assertEqual(x.padded.sharding.memory_kind, "pinned_host")
+            np.testing.assert_array_equal(np.asarray(x), data)
+        abstract = jshard.shard(jax.ShapeDtypeStruct((16, 3), np.float32), host)
+        self.assertEqual(abstract.padded.sharding, host)
+        back = jshard.shard(first, rows)
+        self.assertEqual(back.padded.sharding.memory_kind, "device")
+        assert_close(back.sum(0), data.sum(0))
+
+    def test_pieces_from_a_generator(self, auto):
+        x = jshard.from_shards((np.full(n, n) for n in (2, 0, 1)), on(3, "x", auto=auto))
+        self.assertEqual((x.sizes(0), x.tolist()), ((2, 0, 1), [2, 2, 1]))
+
+    def test_a_tensorstore(self, auto):
+        data, rows = normal(17, 6), on(4, "x", auto=auto)
+        grid = ts.ChunkLayout(chunk_shape=(4, 4))
+        spec = {"driver": "zarr3", "kvstore": "memory://"}
+        domain = ts.IndexDomain(shape=data.shape, labels=["lat", "lon"])
+        store = ts.open(spec, create=True, domain=domain, dtype=ts.float32, chunk_layout=grid)
+        store = store.result()
+        store[...] = data
+        for view in np.s_[...], np.s_[3:16, 1:], np.s_[::-2], np.s_[:, 2], np.s_[[5, 1, 1]]:
+            assert_close(jshard.shard(store[view], rows), data[view], 0)
+        x = jshard.shard(store, rows, {"lon": (1, 0, 2, 3)}, dims="lon")
+        self.assertEqual(x.sizes(1), (1, 0, 2, 3))
+        assert_close(jshard.from_shards([store[:9], store[9:]], on(2, "x", auto=auto)), data, 0)
+        with self.assertRaisesRegex(ValueError, r"'latitude'.*\('lat', 'lon'\)"):
+            jshard.shard(store, rows, dims="latitude")
+        with self.assertRaisesRegex(ValueError, "no names"):
+            jshard.shard(data, rows, dims="lat")
+
+    def test_each_chunk_is_read_once_and_a_few_at_a_time(self, auto):
+        self.enter_context(mock.patch.object(chunks, "_TILE_BYTES", 0))
+        data, random = normal(3, 23, 11), np.random.default_rng(0)
+        for _ in range(30):
+            source = Chunked(data, tuple(random.integers(1, [4, 25, 12]).tolist()))
+            sizes = {1: random.multinomial(23, [0.1, 0, 0.6, 0.3]), 2: (4, 7)}
+            x = jshard.shard(source, on((2, 4), None, "y", "x", auto=auto), sizes)
+            np.testing.assert_array_equal(np.asarray(x), data)
+            np.testing.assert_array_equal(source.reads, 1)
+            self.assertLessEqual(source.largest, 4 * np.prod(source.chunks))
+
+    def test_dtypes_of_files(self, auto):
+        rows = on(2, "x", auto=auto)
+        self.assertEqual(jshard.shard(np.arange(3, dtype=">f4"), rows).tolist(), [0, 1, 2])
+        for x in np.array(["a"]), np.arange(2).astype("datetime64[s]"):
+            with self.assertRaisesRegex(TypeError, "does not hold numbers"):
+                jshard.shard(x, rows)
 
 
 class FromShardsTest(parameterized.TestCase):
