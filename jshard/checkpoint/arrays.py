@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jshard.array import ShardArray, blocks
+from jshard.array.construct import in_memory
 from jshard.array.relayout import reshard
 from jshard.layout import Partition
 from jshard.layout.request import request
@@ -76,7 +79,7 @@ def _on_whole_chunks(x: ShardArray, chunk: Sequence[int]) -> ShardArray:
             rows = -(-p.length // (p.shards * chunk[dim])) * chunk[dim]
             sizes = [min(max(p.length - rows * i, 0), rows) for i in range(p.shards)]
             moved[dim] = Partition(p.axes, sizes)
-    return reshard(x, layout.with_partitions(moved)) if moved else x
+    return reshard(in_memory(x, None), layout.with_partitions(moved)) if moved else x
 
 
 def _first_copies(x: ShardArray) -> list[tuple[Any, np.ndarray]]:
@@ -112,7 +115,21 @@ async def _write(x: Pieces, folder: Path) -> None:
     await asyncio.gather(*(store[rows].write(piece.view(dtype)) for rows, piece in x.parts))
 
 
-def write(folder: Path, arrays: dict[str, Any]) -> None:
+async def write_bare(folder: Path, arrays: dict[str, Pieces]) -> None:
+    """Writes this process's rows of each array, and waits for no other process."""
+    await asyncio.gather(*(_write(x, folder / name) for name, x in arrays.items()))
+
+
+def holds_arrays(folder: Path) -> bool:
+    """Whether a folder has an array that is named and compressed as those written here are."""
+    for file in folder.glob("[0-9]*/zarr.json"):
+        with contextlib.suppress(ValueError, LookupError, TypeError, OSError):
+            if json.loads(file.read_bytes())["codecs"][-1] == _CODECS[-1]:
+                return not (folder / "zarr.json").exists()
+    return False
+
+
+def write(folder: Path, arrays: dict[str, Pieces]) -> None:
     """Makes an Orbax checkpoint of arrays that are not empty. Every process calls it."""
     # Orbax warns at each save unless it has a handler for jax.Array, and OCDBT files to merge.
     registry = ocp.type_handlers.create_type_handler_registry(
@@ -123,7 +140,7 @@ def write(folder: Path, arrays: dict[str, Any]) -> None:
     )
     handler.finalize = lambda directory: None
     with ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(folder, {name: Pieces(x) for name, x in arrays.items()})
+        checkpointer.save(folder, arrays)
 
 
 class Stored:
@@ -131,18 +148,28 @@ class Stored:
 
     def __init__(self, folder: Path, shape: Sequence[int], dtype: str) -> None:
         self._folder, self.shape, self.dtype = folder, tuple(shape), jnp.dtype(dtype)
+        self.chunks: tuple[int | None, ...] | None = None
+        if math.prod(shape):
+            spec = {
+                "driver": "zarr3",
+                "kvstore": files_in(folder),
+                "fill_missing_data_reads": False,
+            }
+            with self._reading():
+                opening = ts.open(spec, read=True, shape=shape, dtype=_stored_dtype(self.dtype))
+                self._store = opening.result()
+            self.chunks = self._store.chunk_layout.read_chunk.shape
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         if not math.prod(self.shape):
             return np.empty(self.shape, self.dtype)[rows]
-        spec = {
-            "driver": "zarr3",
-            "kvstore": files_in(self._folder),
-            "fill_missing_data_reads": False,
-        }
+        with self._reading():
+            return self._store[rows].read().result().view(self.dtype)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            store = ts.open(spec, read=True, shape=self.shape).result()
-            return store[rows].read().result().view(self.dtype)
+            yield
         except ValueError as error:
             raise ValueError(
                 f"The checkpoint is damaged: {self._folder} cannot be read. Restore an older one."

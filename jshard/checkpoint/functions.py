@@ -1,4 +1,4 @@
-"""`save` and `restore`, and the manifest whose replacement makes a save take effect."""
+"""`save` and `restore`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import collections
 import contextlib
 import json
 import os
-import re
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jshard.array.dispatch import is_sharded
-from jshard.checkpoint import arrays, leaves, structure
-from jshard.checkpoint.arrays import Path, ts
+from jshard.array.processes import from_every_process, together, without_mesh
+from jshard.checkpoint import arrays, leaves, manifest, structure
+from jshard.checkpoint.arrays import Path
+from jshard.checkpoint.replacing import Replacement
 
-VERSION = 1
-_MANIFEST = "jshard.json"
-# The folder of one save, with Orbax's suffix while it is unfinished.
-_FOLDER = re.compile(r"arrays-(\d+)(\.orbax-checkpoint-tmp.*)?")
+# Orbax numbers the saves of a process with one counter, which two threads would confuse.
+_saving = threading.Lock()
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -38,30 +37,40 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     >>> tree["step"], tree["x"].sizes(0)
     (3, (5, 4, 4, 4))
     """
-    root, records, stored = _root(path), [], {}
-    for number, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_sharded)):
-        with _naming("save", structure.key_names(keys)):
-            record, array = leaves.take_apart(leaf)
-        records.append({"path": structure.key_names(keys), **record})
-        if array is not None and array.size:
-            stored[str(number)] = array
-    folder = root / f"arrays-{_agreed_generation(root, records)}"
-    if stored:
-        arrays.write(folder, stored)
-    if jax.process_index() == 0:
-        manifest = {
-            "version": VERSION,
-            "tree": structure.describe(tree),
-            "leaves": records,
-            "folder": folder.name,
-            "files": _file_sizes(folder) if stored else {},
-        }
-        ts.KvStore.open(arrays.files_in(root)).result()[_MANIFEST] = json.dumps(manifest)
-        for old in root.iterdir():
-            if _FOLDER.fullmatch(old.name) and old != folder:
-                old.rmtree()
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("jshard.checkpoint.save")
+    root, first = _root(path), jax.process_index() == 0
+    contents, stored = take_apart(tree)
+    with _saving:
+        with together():
+            replacement = Replacement(root) if first else None
+        folder = from_every_process(replacement and replacement.folder)[0]
+        if stored:
+            arrays.write(root / folder, stored)
+        with together():
+            if replacement:
+                replacement.commit(manifest.encode(root, folder, contents))
+
+
+def take_apart(tree: Any) -> tuple[manifest.Manifest, dict[str, arrays.Pieces]]:
+    """What the manifest says of ``tree``, and this process's rows of each array to store."""
+    records, stored = [], {}
+    with without_mesh():
+        with together():
+            for number, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree, is_sharded)):
+                with _naming("save", structure.key_names(keys)):
+                    record, array = leaves.take_apart(leaf)
+                records.append({"path": structure.key_names(keys), **record})
+                if array is not None and array.size:
+                    stored[str(number)] = array
+        digests = from_every_process(
+            zlib.crc32(json.dumps([r | {"value": None} for r in records]).encode())
+        )
+        if others := np.flatnonzero(np.not_equal(digests, digests[0])).tolist():
+            raise ValueError(
+                f"The trees of processes {others} differ from that of process 0, in keys, shapes, "
+                "dtypes or layouts. Give every process the same tree to save."
+            )
+        pieces = {name: arrays.Pieces(x) for name, x in stored.items()}
+    return {"tree": structure.describe(tree), "leaves": records}, pieces
 
 
 def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -71,6 +80,8 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     is an array, real or abstract, a `Layout` or a ``NamedSharding``. Values and dtypes are always
     the saved ones. Without ``like``, the saved layouts are used.
 
+    It raises ``FileNotFoundError`` if nothing has been saved there, and ``ValueError`` for damage.
+
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as path:
     ...     jshard.checkpoint.save(path, jshard.shard(np.ones(17), rows))
@@ -79,20 +90,45 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     ((5, 0, 9, 3), 17.0)
     """
     root = _root(path)
-    manifest = _read_manifest(root)
-    records = manifest["leaves"]
+    while True:
+        text = manifest.read(root)
+        if len(set(from_every_process(zlib.crc32(text or b"")))) > 1:
+            if _changed(root, text):
+                continue
+            raise ValueError(
+                f"The processes find different checkpoints in {root}. Give all of them one path, "
+                "on a file system that they share."
+            )
+        try:
+            with together():
+                found = manifest.checked(root, text)
+            with manifest.blamed(root, found):
+                return _put_together(root, found, like)
+        except (OSError, ValueError):
+            # A save may have replaced this checkpoint, and deleted its arrays, meanwhile.
+            if not _changed(root, text):
+                raise
+
+
+def _changed(root: Path, text: bytes | None) -> bool:
+    return any(from_every_process(manifest.read(root) != text))
+
+
+def _put_together(root: Path, found: manifest.Manifest, like: Any) -> Any:
+    records = found["leaves"]
 
     def read(number: int, target: Any) -> Any:
         record = records[number]
         if record["kind"] == "python":
             return structure.from_json(record["value"])
-        folder = root / manifest["folder"] / str(number)
-        stored = arrays.Stored(folder, record["stored_shape"], record["dtype"])
-        with _naming("restore", record["path"]):
+        folder = root / found["folder"] / str(number)
+        with _naming("restore", record["path"]), together():
+            with together():
+                stored = arrays.Stored(folder, record["stored_shape"], record["dtype"])
             return leaves.put_together(record, stored, target)
 
     if like is None:
-        return structure.rebuild(manifest["tree"], (read(n, None) for n in range(len(records))))
+        return structure.rebuild(found["tree"], (read(n, None) for n in range(len(records))))
     given, treedef = jax.tree.flatten_with_path(like, is_sharded)
     numbers = _match(
         [tuple(r["path"]) for r in records], [structure.key_names(k) for k, _ in given]
@@ -131,48 +167,3 @@ def _naming(verb: str, keys: Any) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"Cannot {verb} {_label(keys)}. {error}") from error
-
-
-def _agreed_generation(root: Path, records: list[leaves.Record]) -> int:
-    """The number of this save's folder, once all processes are known to save the same tree."""
-    root.mkdir(parents=True, exist_ok=True)
-    folders = filter(None, (_FOLDER.fullmatch(entry.name) for entry in root.iterdir()))
-    generation = max((int(folder[1]) for folder in folders), default=0) + 1
-    if jax.process_count() == 1:
-        return generation
-    digest = zlib.crc32(json.dumps([r | {"value": None} for r in records]).encode())
-    votes = multihost_utils.process_allgather(np.array([generation, digest], np.uint32))
-    if others := np.flatnonzero(votes[:, 1] != votes[0, 1]).tolist():
-        raise ValueError(
-            f"The trees of processes {others} differ from that of process 0, in keys, shapes, "
-            "dtypes or layouts. Give every process the same tree to save."
-        )
-    return int(votes[:, 0].max())
-
-
-def _file_sizes(folder: Path) -> dict[str, int]:
-    files = (parent / name for parent, _, names in folder.walk() for name in names)
-    return {str(file.relative_to(folder)): file.stat().length for file in sorted(files)}
-
-
-def _read_manifest(root: Path) -> dict[str, Any]:
-    """The manifest, once every file is known to be whole; so all processes reach one verdict."""
-    if not (root / _MANIFEST).exists():
-        raise FileNotFoundError(f"No checkpoint has been saved in {root}: it has no {_MANIFEST}.")
-    damaged = f"The checkpoint in {root} is damaged"
-    try:
-        manifest = json.loads((root / _MANIFEST).read_bytes())
-        version = manifest["version"]
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{damaged}: {_MANIFEST} cannot be read. Restore another.") from error
-    if version != VERSION:
-        raise ValueError(
-            f"The checkpoint in {root} has format version {version!r}, and this jshard reads "
-            f"version {VERSION}. Upgrade jshard."
-        )
-    found = _file_sizes(root / manifest["folder"]) if manifest["files"] else {}
-    for name, size in manifest["files"].items():
-        if found.get(name) != size:
-            state = f"has {found[name]} bytes of {size}" if name in found else "is missing"
-            raise ValueError(f"{damaged}: {manifest['folder']}/{name} {state}. Restore another.")
-    return manifest

@@ -10,8 +10,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jshard.array import ShardArray, blocks
-from jshard.array.construct import shard
+from jshard.array.construct import in_memory, shard_in
+from jshard.array.processes import without_mesh
 from jshard.array.relayout import reshard
+from jshard.array.sources import unmasked
 from jshard.checkpoint import placement, structure
 from jshard.checkpoint.arrays import Stored
 from jshard.exchange.route import is_readable
@@ -30,20 +32,22 @@ def take_apart(x: Any) -> tuple[Record, Any]:
     if not isinstance(padded, jax.Array | np.ndarray | np.generic):
         return {"kind": "python", "value": structure.to_json(x)}, None
     record: Record = {"shape": list(x.shape)}
+    if kind := blocks.memory_kind(x):
+        record["memory_kind"] = kind
     if isinstance(x, ShardArray):
         sizes = [list(x.sizes(dim)) for dim in range(x.ndim)]
         record |= {"kind": "sharded", "layout": placement.describe_layout(x.layout), "sizes": sizes}
         if is_readable(x):
             record["route"] = _describe_route(x)
         if x.layout.partial:
-            x = reshard(x, x._static_layout.with_partial(None))
+            x = reshard(in_memory(x, None), x._static_layout.with_partial(None))
     elif isinstance(x, jax.Array):
         record |= {"kind": "jax", "sharding": placement.describe_sharding(x)}
         # Such a scalar is made again from a Python number, so that it promotes as before.
         record["weak"] = not x.ndim and jax.typeof(x).weak_type
     elif jnp.issubdtype(x.dtype, np.number) or x.dtype == bool:
         record["kind"] = "numpy scalar" if isinstance(x, np.generic) else "numpy"
-        x = np.asarray(x, x.dtype.newbyteorder("=") if not x.dtype.isnative else None)
+        x = np.asarray(unmasked(x), x.dtype.newbyteorder("=") if not x.dtype.isnative else None)
     else:
         raise TypeError(f"An array of {x.dtype} does not hold numbers.")
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -54,16 +58,24 @@ def take_apart(x: Any) -> tuple[Record, Any]:
 
 def _with_rank(fn: Any, x: Any, change: int) -> Any:
     """``fn``, which adds or takes away the last dim, the words of PRNG keys."""
-    if not isinstance(x, ShardArray):
-        return fn(x)
-    partitions = (*x.layout.partitions, None)[: x.ndim + change]
-    return ShardArray(fn(x.padded), Layout(x.layout.mesh, partitions), x._seal)
+    with without_mesh():
+        if not isinstance(x, ShardArray):
+            return fn(x)
+        partitions = (*x.layout.partitions, None)[: x.ndim + change]
+        return ShardArray(fn(x.padded), Layout(x.layout.mesh, partitions), x._seal)
 
 
 def put_together(record: Record, stored: Stored, like: Any) -> Any:
     """The array of a record, placed like ``like``, or as it was if that is ``None``."""
     _check_shape(record, like)
     where = _target(record, like)
+    placed = isinstance(like, ShardArray | Layout | Sharding | PartitionSpec | jax.Array)
+    placed = placed or getattr(like, "sharding", None) is not None
+    kind = blocks.memory_kind(like) if placed else record.get("memory_kind")
+    if kind and where is None:
+        where = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    if kind and isinstance(where, Sharding):
+        where = where.with_memory_kind(kind)
     if isinstance(where, NamedSharding):
         # Only a ShardArray can hold shards that differ in size.
         layout = request(record["shape"], where).layout
@@ -74,7 +86,8 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     x: Any
     if isinstance(where, Layout):
         with jax.set_mesh(blocks.concrete_mesh(where)):
-            x = _routed(_sharded(record, stored, where, like), record.get("route"), like)
+            x = _sharded(record, stored, where, like, kind)
+            x = in_memory(_routed(x, record.get("route"), like), kind)
     elif where is np:
         return stored[...][()] if record["kind"] == "numpy scalar" else stored[...]
     elif record.get("weak"):
@@ -129,13 +142,17 @@ def _target(record: Record, like: Any) -> Any:
     return placement.sharding_from(record["sharding"]) if split or like is None else None
 
 
-def _sharded(record: Record, stored: Any, layout: Layout, like: Any) -> ShardArray:
+def _sharded(
+    record: Record, stored: Any, layout: Layout, like: Any, kind: str | None = None
+) -> ShardArray:
     sizes = {
         dim: Dynamic(p.name, p.capacity, _run_time_sizes(record, layout, dim, like))
         for dim, p in layout.sharded.items()
         if p.name
     }
-    x = shard(stored, layout.with_partial(None), sizes)
+    # A route or a pending reduction is made on the devices. Nothing else passes through them.
+    plain = not (layout.partial or "route" in record or is_readable(like))
+    x = shard_in(stored, layout.with_partial(None), sizes, kind if plain else None)
     if layout.partial:
         x = reshard(x, layout, sizes)
     # Keeps the marks of derived partitions, so that the result has the tree structure of `like`.

@@ -41,7 +41,7 @@ def contents(x):
 
 
 def version_1_tree():
-    """What `version_1/` holds. That folder must stay readable, so never write it again."""
+    """What `version_1*/` hold. Those folders must stay readable, so never write them again."""
     values = np.arange(10, dtype=np.float32).reshape(5, 2)
     rows = jshard.shard(values, on(2, "x"), (1, 4))
     return {
@@ -209,7 +209,8 @@ class RoundTripTest(CheckpointTestCase):
         )
 
     def test_version_1_stays_readable(self):
-        self.assert_same(restore(HERE / "version_1"), version_1_tree())
+        for fixture in "version_1", "version_1_with_checksum":
+            self.assert_same(restore(HERE / fixture), version_1_tree())
 
 
 KILLED_SAVE = """
@@ -261,7 +262,7 @@ class DamageTest(CheckpointTestCase):
             with self.assertRaisesRegex(ValueError, f"damaged.*{file.name}"):
                 restore(self.path)
             file.unlink()
-            with self.assertRaisesRegex((ValueError, FileNotFoundError), file.name):
+            with self.assertRaisesRegex(ValueError, f"damaged.*{file.name}"):
                 restore(self.path)
             file.write_bytes(data)
 

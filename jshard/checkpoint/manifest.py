@@ -1,0 +1,142 @@
+"""The manifest: the one file that says what a checkpoint holds, and how to tell damage."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from jshard.checkpoint import arrays
+from jshard.checkpoint.arrays import Path, ts
+
+VERSION = 1
+NAME = "jshard.json"
+# Exists from the start of a save until its end. It has the folders that the save may leave behind,
+# each with its files, or with null if it never was a checkpoint.
+JOURNAL = "jshard-saving.json"
+FOLDER = re.compile(r"arrays-(\d+)")
+_CHECKSUM = b', "checksum": '
+_KEYS = {"version", "tree", "leaves", "folder", "files"}
+
+Manifest = dict[str, Any]
+
+
+class UnknownVersionError(ValueError):
+    """A later jshard may have written the checkpoint."""
+
+
+def files(root: Path) -> ts.KvStore:
+    """The files in ``root``, each of which is read and replaced in one step."""
+    return ts.KvStore.open(arrays.files_in(root)).result()
+
+
+def read(root: Path, name: str = NAME) -> bytes | None:
+    """The bytes of the manifest, or ``None`` if there is none."""
+    found = files(root).read(name).result()
+    return found.value if found.state == "value" else None
+
+
+def encode(root: Path, folder: str, contents: Manifest) -> bytes:
+    """The manifest of ``contents``, whose arrays have been written to ``folder``."""
+    sizes = _file_sizes(root / folder)
+    return with_checksum({"version": VERSION, **contents, "folder": folder, "files": sizes})
+
+
+def with_checksum(data: dict[str, Any]) -> bytes:
+    """``data`` as JSON, with the CRC-32 of that text as one more key."""
+    return _summed(json.dumps(data).encode())
+
+
+def _summed(text: bytes) -> bytes:
+    return b"%s%s%d}" % (text[:-1], _CHECKSUM, zlib.crc32(text))
+
+
+def _is_intact(text: bytes) -> bool:
+    return _summed(text.rpartition(_CHECKSUM)[0] + b"}") == text
+
+
+def decode(root: Path, text: bytes) -> Manifest:
+    """The manifest in ``text``. The first release wrote none with a checksum."""
+    try:
+        found = json.loads(text)
+        version = found["version"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise damaged(root, f"{NAME} cannot be read") from error
+    intact = "checksum" not in found or _is_intact(text.strip())
+    if version != VERSION:
+        raise UnknownVersionError(
+            f"The checkpoint in {root} is damaged, or has format version {version!r}, while this "
+            f"jshard reads version {VERSION}. Upgrade jshard, or use another path."
+        )
+    if not intact:
+        raise damaged(root, f"{NAME} fails its checksum")
+    if found.keys() - {"checksum"} != _KEYS or not is_listing(found["folder"], found["files"]):
+        raise damaged(root, f"{NAME} is not a manifest")
+    return found
+
+
+def is_listing(folder: Any, names: Any) -> bool:
+    """Whether these are the name of a folder of arrays, and paths that stay inside it."""
+    if not (isinstance(folder, str) and FOLDER.fullmatch(folder) and isinstance(names, dict)):
+        return False
+    return all(part not in ("", "..") for name in names for part in re.split(r"[/\\]", name))
+
+
+def journal(text: bytes | None) -> dict[str, Any]:
+    """The folders in a journal. One that is damaged names none, so nothing is deleted for it."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        if text and _is_intact(text):
+            folders = json.loads(text)["folders"]
+            return {k: v for k, v in folders.items() if is_listing(k, v or {})}
+    return {}
+
+
+def orphans(root: Path) -> list[str]:
+    """The folders of finished saves, where there is no manifest to go with them."""
+    folders = [entry for entry in root.iterdir() if FOLDER.fullmatch(entry.name)]
+    # A save enters its folder in the journal first, so the journal is read last.
+    begun = journal(read(root, JOURNAL))
+    unfinished = {} if any(begun.values()) else begun
+    return sorted(f.name for f in folders if f.name not in unfinished and arrays.holds_arrays(f))
+
+
+def checked(root: Path, text: bytes | None) -> Manifest:
+    """The manifest in ``text``, once every file that it lists is known to be whole."""
+    if text is None:
+        if root.is_dir() and (folders := orphans(root)):
+            raise damaged(root, f"{NAME} is missing, though {folders[-1]} holds saved arrays")
+        raise FileNotFoundError(f"No checkpoint has been saved in {root}: it has no {NAME}.")
+    found = decode(root, text)
+    for name, size in found["files"].items():
+        file = root / found["folder"] / name
+        try:
+            length = file.stat().length
+        except (FileNotFoundError, NotADirectoryError):
+            raise damaged(root, f"{found['folder']}/{name} is missing") from None
+        if length != size:
+            raise damaged(root, f"{found['folder']}/{name} has {length} bytes of {size}")
+    return found
+
+
+@contextlib.contextmanager
+def blamed(root: Path, found: Manifest) -> Iterator[None]:
+    """Reports a field that is not where it must be, in a manifest with no checksum, as damage."""
+    try:
+        yield
+    except (LookupError, AttributeError, StopIteration) as error:
+        if "checksum" in found:
+            raise
+        raise damaged(root, f"{NAME} is not a manifest ({error!r})") from error
+
+
+def damaged(root: Path, how: str) -> ValueError:
+    return ValueError(f"The checkpoint in {root} is damaged: {how}. Restore another.")
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    walk = folder.walk() if folder.exists() else ()
+    found = (parent / name for parent, _, names in walk for name in names)
+    return {str(file.relative_to(folder)): file.stat().length for file in sorted(found)}
