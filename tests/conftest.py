@@ -1,4 +1,6 @@
-"""Gives the tests 8 simulated CPU devices."""
+"""Gives the tests 8 simulated CPU devices, and names the skipped ones in the summary."""
+
+import collections
 
 import jax
 
@@ -6,3 +8,10 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling dominates these tests. This skips LLVM's passes, and leaves XLA's own as they are.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why tests were skipped, so that missing reference data does not pass for a green run."""
+    reasons = collections.Counter(r.longrepr[2] for r in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} not run. {reason}", yellow=True)

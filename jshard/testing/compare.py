@@ -72,14 +72,43 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) -> dict[str, Any]:
+def _largest(x: np.ndarray) -> float:
+    sizes = np.abs(x.astype(np.complex128))
+    return sizes[np.isfinite(sizes)].max(initial=0)
+
+
+def nudged(tree: Any) -> Any:
+    """The pytree with each inexact element of its NumPy arrays moved by a few units of rounding."""
+    rng = np.random.default_rng(0)
+
+    def nudge(x: Any) -> Any:
+        if not is_inexact(x):
+            return x
+        steps = rng.integers(-4, 5, x.shape) * float(jnp.finfo(x.dtype).eps)
+        return (_widened(x) * (1 + steps)).astype(x.dtype)
+
+    return jax.tree.map(nudge, tree)
+
+
+def _tolerances(
+    expected: np.ndarray, rtol: float | None, atol: float | None, least: float = 0
+) -> dict[str, Any]:
     """By default ``atol`` follows the largest element: a small one may be a difference of large."""
     if not is_inexact(expected):
         return {"rtol": 0, "atol": 0}
     rtol = _TOLERANCES[jnp.finfo(expected.dtype).dtype.itemsize] if rtol is None else rtol
-    sizes = np.abs(expected.astype(np.complex128))
-    largest = sizes[np.isfinite(sizes)].max(initial=1)
-    return {"rtol": rtol, "atol": rtol * largest if atol is None else atol}
+    return {"rtol": rtol, "atol": rtol * max(_largest(expected), least) if atol is None else atol}
+
+
+def _is_rounding_error(actual: np.ndarray, expected: np.ndarray, again: np.ndarray) -> bool:
+    """Whether ``expected`` is a zero that rounding has missed, and ``actual`` is no further off.
+
+    The gradient of a bias that a norm removes is one. It changes entirely with `nudged` inputs.
+    """
+    noise = _largest(_widened(again) - _widened(expected))
+    if noise < _largest(expected) / 2:
+        return False
+    return is_close(actual, expected, 0, min(32 * noise, _tolerances(expected, None, None)["rtol"]))
 
 
 def is_close(
@@ -95,18 +124,35 @@ def is_close(
 
 
 def assert_close(
-    actual: Any, expected: Any, rtol: float | None = None, atol: float | None = None, what: str = ""
+    actual: Any,
+    expected: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    what: str = "",
+    *,
+    again: Callable[[], Any] | None = None,
+    least: float = 0,
 ) -> None:
-    """Asserts that two pytrees have one structure, and that `is_close` holds for every leaf."""
+    """Asserts that two pytrees have one structure, and that `is_close` holds for every leaf.
+
+    Args:
+      again: computes ``expected`` from `nudged` inputs. A leaf that this shows to be nothing but
+        rounding error has no scale of its own, and is held to the size of that error.
+      least: the least magnitude to which the default ``atol`` is scaled.
+    """
     actual, expected = on_host(actual), on_host(expected)
     chex.assert_trees_all_equal_structs(actual, expected)
-    for (path, ours), theirs in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected))
+    for i, ((path, ours), theirs) in enumerate(pairs):
         a, e = _numbers(ours), _numbers(theirs)
-        if is_close(a, e, rtol, atol):
+        tolerances = _tolerances(e, rtol, atol, least)
+        if is_close(a, e, **tolerances):
+            continue
+        other = jax.tree.leaves(again())[i] if again and atol is None and is_inexact(e) else None
+        if other is not None and _is_rounding_error(a, e, np.asarray(other)):
             continue
         name = what + jax.tree_util.keystr(path)
         if (a.shape, a.dtype) == (e.shape, e.dtype):
-            tolerances = _tolerances(e, rtol, atol)
             np.testing.assert_allclose(_widened(a), _widened(e), err_msg=name, **tolerances)
         raise AssertionError(f"{name} is {a.dtype}{a.shape} {a}, not {e.dtype}{e.shape} {e}.")
 

@@ -3,7 +3,7 @@
 python -m jshard.validation --op 'reduce_*,cumsum'
 python -m jshard.validation --all
 
-The exit status is 1 if a rule is incorrect, or if --check_docs finds the page stale.
+The exit status is 1 for a finding with no accepted reason, or a page that --check_docs finds stale.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         print(json.dumps(report.as_json(), indent=2) if _JSON.value else report.repro())
     else:
         print(report)
-    return int(bool(report.incorrect))
+    return int(any(not finding.reason for finding in report.findings))
 
 
 def _entries(values: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 import jshard
 from jshard import testing
+from jshard.testing import compare
 from tests.support import LOPSIDED, normal, on, traffic
 
 PADDING = (np.arange(9) >= np.array(LOPSIDED)[:, None]).ravel()
@@ -107,6 +108,25 @@ class MatchesTest(testing.ShardedTestCase):
         testing.assert_matches_unsharded(fn, x, jit=False, check_grads=False)
         with self.assertRaisesRegex(AssertionError, r"gradient for args\[0\]"):
             testing.assert_matches_unsharded(fn, x, jit=False)
+
+    @parameterized.product(sample=[(200_003, "float32"), (1001, "bfloat16")], auto=[False, True])
+    def test_a_lost_gradient_fails_however_small(self, sample, auto):
+        def mean(x):
+            lost = isinstance(x, jshard.ShardArray)
+            return (jax.lax.stop_gradient(x) if lost else x).mean()
+
+        x = jshard.shard(np.ones(sample[0], jnp.dtype(sample[1])), on(4, "x", auto=auto))
+        testing.assert_matches_unsharded(jnp.mean, x)
+        with self.assertRaisesRegex(AssertionError, "sharded gradient"):
+            testing.assert_matches_unsharded(mean, x, jit=False)
+
+    def test_rounding_error_has_no_scale_of_its_own(self):
+        bias = lambda x: jax.grad(lambda b: jnp.sin(x + b - (x + b).mean(0)).sum())(x[0])
+        x, again = normal(17, 3), lambda: bias(compare.nudged(normal(17, 3)))
+        compare.assert_close(bias(x[::-1]), bias(x), again=again)
+        self.assertRaises(AssertionError, compare.assert_close, bias(x[::-1]), bias(x))
+        with self.assertRaises(AssertionError):
+            compare.assert_close(bias(x) + 1e-3, bias(x), again=again)
 
 
 class AlignedTest(testing.ShardedTestCase):

@@ -144,6 +144,12 @@ class PlantedRulesTest(parameterized.TestCase):
         self.assert_caught(report, "Gradient 1")
         self.assertFalse([f for f in report.incorrect if "Result" in f.message])
 
+    def test_a_small_result_that_is_lost(self):
+        p = primitive(lambda x: x * 1e-7)
+        jshard.register_rule(p, "i -> i", samples=[((8,),)])
+        rule(p.name)(lambda op, x: op.expand(lambda x: x * 0, x))
+        self.assert_caught(sweep(p.name, is_split), "Result 0")
+
     def test_replicated_updates_written_into_each_contribution(self):
         rule("scatter")(on_each_contribution)
         alone = lambda case: is_pending(case) and not any(x.partial for x in case.layouts[1:])
@@ -245,11 +251,11 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(list(report["ops"]), ["cbrt", "sin"])
         self.assertRegex(err, r"\[./2\] sin\(rows\)")
 
-    def test_missing_passes_and_can_be_hidden(self):
+    def test_missing_fails_and_can_be_hidden(self):
         with restoring_rules():
             rule("floor")(lambda op, x: apply(op, [x], broadcast_factors(op, [x])))
             status, out, _ = self.run_main("--op=floor", "--mesh=2")
-            self.assertEqual((status, out.count("missing: floor")), (0, 2))
+            self.assertEqual((status, out.count("missing: floor")), (1, 2))
             self.assertNotIn(
                 "missing:", self.run_main("--op=floor", "--mesh=2", "--incorrect_only")[1]
             )
