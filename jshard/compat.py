@@ -1,6 +1,11 @@
-"""Every difference between the JAX versions that jshard supports."""
+"""Every difference between the JAX versions that jshard supports, and all that it assumes of JAX
+beyond the public API. ``tests/compat_test.py`` fails when one of those assumptions does.
+"""
 
-from collections.abc import Mapping, Sequence
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +42,13 @@ def hoist_tracers(closed: Any) -> tuple[Any, list[Any]]:
     return core.ClosedJaxpr(opened, list(fixed.values())), list(traced.values())
 
 
+def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn]) -> Any:
+    """A jaxpr, closed or not, with other equations."""
+    inner = open_jaxpr(jaxpr)[0]
+    changed = inner.replace(eqns=eqns)
+    return changed if inner is jaxpr else core.ClosedJaxpr(changed, jaxpr.consts)
+
+
 def is_tracing() -> bool:
     """Whether the caller runs under any of JAX's transformations."""
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
@@ -69,3 +81,47 @@ def bind_call(primitive: core.Primitive, closed: Any, *args: Any) -> Any:
 
 # The name in `jax.experimental.hijax` of the base class of high-level primitives.
 HIGH_LEVEL_BASE = "VJPHiPrimitive" if jax.__version_info__ < (0, 11) else "HiPrim"
+
+
+@functools.cache
+def primitives() -> dict[str, core.Primitive]:
+    """The primitives of this JAX, by name. It has no table of them, and exports only some."""
+    found = (p for p in gc.get_objects() if issubclass(type(p), core.Primitive))
+    return {p.name: p for p in found if p.name not in NEVER_STAGED}
+
+
+_SYMBOL = type(jax.export.symbolic_shape("n")[0])
+
+
+def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> None:
+    """Passes the results of ``methods`` of JAX's symbolic lengths through a function.
+
+    It is called as ``overrule(method, caller's frame, result, *operands)``, and so too for the
+    methods behind ``jax.core.max_dim`` and ``min_dim``. JAX has no hook for this, and refuses a
+    subclass as an array operand.
+    """
+
+    def intercept(method: str, depth: int) -> None:
+        original = getattr(_SYMBOL, method, lambda self: True)
+
+        def intercepted(*operands: Any) -> Any:
+            return overrule(method, sys._getframe(depth), original(*operands), *operands)
+
+        setattr(_SYMBOL, method, intercepted)
+
+    for method in methods:
+        intercept(method, 1)
+    for method in ("max", "rmax", "min", "rmin"):
+        intercept(method, 2)
+
+
+def needs_a_number(error: Exception) -> bool:
+    """Whether ``error`` says that a symbolic length was used where only a number will do."""
+    words = (_SYMBOL.__name__, "dim_as_value", "symbolic")
+    inconclusive = isinstance(error, core.InconclusiveDimensionOperation)
+    return inconclusive or any(word.lower() in str(error).lower() for word in words)
+
+
+def refuses_a_custom_array(error: Exception) -> bool:
+    """Whether JAX raised ``error`` for an operand's ``__jax_array__``, and did not call it."""
+    return "__jax_array__" in str(error)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import itertools
+import functools
+import linecache
 import pathlib
+import sysconfig
 import traceback
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
 
 _PACKAGE = pathlib.Path(__file__).parent
-_PACKAGES = pathlib.Path(jax.__file__).parents[1]
-_LIBRARIES = [_PACKAGE, *(_PACKAGES / n for n in ("jax", "flax", "optax", "chex"))]
+_JAX = pathlib.Path(jax.__file__).parent
+_STANDARD_LIBRARY = pathlib.Path(sysconfig.get_path("stdlib"))
 _PUBLIC_NAMES = {
     "jshard_state": "jshard.reshard or unshard",
     "jshard_follow": "jshard.reshard or unshard",
@@ -22,12 +24,59 @@ _PUBLIC_NAMES = {
 }
 
 
-def is_library(file_name: str) -> bool:
-    """Whether a file belongs to JAX, flax or jshard, and so is not where a user would look."""
+@functools.cache
+def is_framework(file_name: str) -> bool:
+    """Whether a file is part of JAX or of jshard. jshard's examples are programs like any other."""
     path = pathlib.Path(file_name)
-    if path.is_relative_to(_PACKAGE / "examples"):
-        return False
-    return file_name == contextlib.__file__ or any(map(path.is_relative_to, _LIBRARIES))
+    ours = path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "examples")
+    return ours or path.is_relative_to(_JAX)
+
+
+@functools.cache
+def is_library(file_name: str) -> bool:
+    """Whether a file is installed, or part of Python, and so is not where a user would look."""
+    path = pathlib.Path(file_name)
+    if path.is_relative_to(_PACKAGE):
+        return is_framework(file_name)
+    if file_name.startswith("<frozen ") or path.is_relative_to(_STANDARD_LIBRARY):
+        return True
+    return path.is_relative_to(_JAX) or any(map(_holds_installed_packages, path.parents))
+
+
+@functools.cache
+def _holds_installed_packages(folder: pathlib.Path) -> bool:
+    if folder.name in ("site-packages", "dist-packages"):
+        return True
+    return folder.is_absolute() and any(folder.glob("*.dist-info"))
+
+
+class Line(NamedTuple):
+    """A line of source code. It prints as ``file:number``."""
+
+    file_name: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file_name}:{self.number}"
+
+
+def _own_line(lines: Iterable[Line]) -> Line | None:
+    """The first of the user's own. A program that is itself installed has none."""
+    lines = [line for line in lines if not is_framework(line.file_name)]
+    own = (line for line in lines if not is_library(line.file_name))
+    return next(own, lines[0] if lines else None)
+
+
+def _running_lines() -> list[Line]:
+    return [Line(frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(None)]
+
+
+def running_statement(error: BaseException | None = None) -> str:
+    """The user's statement that is running, or that led to ``error``, with its place."""
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    line = _own_line([Line(f.f_code.co_filename, n) for f, n in frames][::-1] + _running_lines())
+    code = linecache.getline(*line).strip() if line else ""
+    return (f"`{code}`" if code else "The code") + (f" at {line}" if line else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +87,7 @@ class Site:
     traceback: Any = None
     calls: tuple[str, ...] = ()
     name_stack: Any = None
-    # The traceback of the enclosing call, for when the operation's own has no user's line.
+    # The enclosing call's site or traceback, for when the operation's own has no user's line.
     around: Any = None
 
     @staticmethod
@@ -57,10 +106,7 @@ class Site:
 
     def __str__(self) -> str:
         # JAX's tracebacks stop at a jit, so for an operator the user's line is on Python's stack.
-        places = [(f.file_name, f.line_num) for f in self.frames]
-        live = ((f.f_code.co_filename, n) for f, n in traceback.walk_stack(None))
-        place = next((p for p in itertools.chain(places, live) if not is_library(p[0])), None)
+        line = _own_line([Line(f.file_name, f.line_num) for f in self.frames] + _running_lines())
         inside = f" (in {self.calls[-1].lstrip('_')})" if self.calls else ""
-        line = f" at {place[0]}:{place[1]}" if place else ""
         name = _PUBLIC_NAMES.get(self.op, self.op.replace("jshard_", "jshard.ops."))
-        return f"`{name}`{inside}{line}"
+        return f"`{name}`{inside}" + (f" at {line}" if line else "")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import blocks, dispatch, markers, seal
+from jshard.array import blocks, dispatch, markers, seal, sources
 from jshard.array.shard_array import ShardArray, reject
 from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
@@ -25,7 +25,7 @@ from jshard.layout.request import (
 )
 
 
-def sealed(padded: Any, wanted: Request) -> ShardArray:
+def sealed(padded: jax.Array, wanted: Request) -> ShardArray:
     """The ``ShardArray`` around a padded array that already has the layout asked for."""
     layout = wanted.layout
     sizes: dict[str, tuple[int, ...]] = {}
@@ -57,12 +57,23 @@ def reshard(x: Any, sharding: ShardingLike | None = None, sizes: Sizes = None) -
     """
     if dispatch.inside_program.value:
         return markers.state(_logical(x), sharding, sizes)
-    x = _as_shard_array(x)
+    kind = blocks.memory_kind(sharding if isinstance(sharding, NamedSharding) else x)
+    x = in_memory(_as_shard_array(x), None)
     if isinstance(x, ShardArray):
-        return _moved(x, restated(x.layout, x.shape, sharding, sizes, x._static_layout))
-    if sharding is None:
+        wanted = restated(x.layout, x.shape, sharding, sizes, x._static_layout)
+    elif sharding is None:
         raise TypeError(f"reshard got a plain {type(x).__name__} and no sharding. Pass one.")
-    return _moved(x, request(x.shape, sharding, sizes))
+    else:
+        wanted = request(x.shape, sharding, sizes)
+    return in_memory(_moved(x, wanted), kind)
+
+
+def in_memory(x: Any, kind: str | None) -> Any:
+    """A ``ShardArray`` in the memory of that kind, which by default is the devices' own."""
+    if not isinstance(x, ShardArray) or not x._is_concrete or blocks.memory_kind(x) == kind:
+        return x
+    padded = jax.device_put(x.padded, blocks.stored_sharding(x.layout, kind))
+    return ShardArray(padded, x.layout, x._seal, x._route)
 
 
 def align(x: Any, like: Any) -> Any:
@@ -117,14 +128,14 @@ def _logical(x: Any) -> Any:
 def _as_shard_array(x: Any) -> Any:
     """A ``jax.Array`` that is split over a mesh, seen as the ``ShardArray`` that it equals."""
     if not isinstance(x, jax.Array):
-        return x if isinstance(x, ShardArray) else np.asarray(x)
+        return x if isinstance(x, ShardArray) else sources.unmasked(x)
     sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
     if not isinstance(sharding, NamedSharding) or x.is_fully_replicated or not x.size:
         return x
     return ShardArray(x, request(x.shape, sharding).layout)
 
 
-def _stated(x: Any, layout: Layout) -> jax.Array:
+def _stated(x: jax.Array, layout: Layout) -> jax.Array:
     return markers.state(x, layout, None)
 
 

@@ -6,12 +6,17 @@ leaves them readable, and any other is found out.
 
 Contributions to a pending sum survive only linear functions, and those to a pending maximum only
 comparisons with their like. A probe leaf shows what kind of function was applied.
+
+Neither is data. A map that reduces each leaf drops them (`ShardArray.tree_unflatten`). For code
+that adds up ``jax.tree.leaves`` itself, both end in an alarm: finite numbers whose sum or norm is
+infinite, so that the result cannot pass for a right one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,27 +24,38 @@ import numpy as np
 
 from jshard.layout import Layout, Partition
 
+# A NumPy array, or a JAX array that may be traced.
+Array: TypeAlias = Any
+
 _PROBE = np.array([1, 0, -2, 2.0**-14, 2.0**15, -(2.0**15)], np.float32)
-# A gradient's bits are tiny, so that a norm over its leaves does not notice them.
+_ALARM = np.full(2, 2.0**127, np.float32)
+# A gradient's bits are tiny and have no alarm, so that a norm over its leaves is right.
 _GRADIENT_UNIT = 2.0**-40
 
 LOST_SIZES = (
-    "The run-time sizes of {!r} were lost: a function given to jax.tree.map outside jshard.jit "
-    "made them constant, or mixed samples of different sizes. Do that step inside jshard.jit, or "
-    "pass is_leaf so that it gets whole ShardArrays."
+    "{} found that the run-time sizes of {!r} were lost: a function given to jax.tree.map outside "
+    "jshard.jit made them constant, or mixed samples of different sizes. Do that step inside "
+    "jshard.jit, or pass is_leaf so that it gets whole ShardArrays. For optax, use "
+    "jshard.nn.wrap_optimizer."
 )
 LOST_PENDING = (
-    "A function given to jax.tree.map outside jshard.jit was applied to each contribution of the "
-    "pending reduction {}, which is not the same as applying it to their result. Do that step "
-    "inside jshard.jit, or resolve the reduction first with jshard.unshard or jshard.reshard."
+    "{} found that a function given to jax.tree.map outside jshard.jit was applied to each "
+    "contribution of the pending reduction {}, which is not the same as applying it to their "
+    "result. Do that step inside jshard.jit, or resolve the reduction first with jshard.unshard or "
+    "jshard.reshard. For optax, use jshard.nn.wrap_optimizer."
+)
+REDUCED_PENDING = (
+    "{} reduces each contribution of the pending reduction {}, which is not the same as reducing "
+    "their result. Do that step inside jshard.jit, wrap an optax transformation in "
+    "jshard.nn.wrap_optimizer, or resolve the reduction first with jshard.unshard."
 )
 
 
 class Seal(NamedTuple):
     """The bits of each ``Dynamic`` name's sizes, and the probe of a pending reduction."""
 
-    sizes: dict[str, Any]
-    probe: Any
+    sizes: dict[str, Array]
+    probe: Array
 
 
 def dynamic_partitions(layout: Layout) -> dict[str, Partition]:
@@ -47,34 +63,35 @@ def dynamic_partitions(layout: Layout) -> dict[str, Partition]:
     return {p.name: p for p in layout.sharded.values() if p.name}
 
 
-def make_seal(layout: Layout, sizes: Mapping[str, Any]) -> Seal | None:
+def make_seal(layout: Layout, sizes: Mapping[str, Array]) -> Seal | None:
     """The seal of an array with ``layout``, given the sizes of each name, traced or not."""
     codes = {}
     for name, partition in dynamic_partitions(layout).items():
         xp = _namespace(sizes[name])
         bits = (xp.asarray(sizes[name])[:, None] >> _places(partition)[None]) & 1
-        codes[name] = xp.concatenate([np.array([0, 1], np.int32), bits.ravel()]).astype(np.float32)
+        codes[name] = xp.concatenate(
+            [np.arange(2, dtype=np.float32), bits.ravel().astype(np.float32), _ALARM]
+        )
     if not codes and not layout.partial:
         return None
-    Seal.in_use = True  # type: ignore[attr-defined]
-    return Seal(codes, _PROBE if layout.partial else None)
-
-
-def any_made() -> bool:
-    """Whether this process has made a seal. Until it has, no call needs to look for one."""
-    return hasattr(Seal, "in_use")
+    return Seal(codes, np.concatenate([_PROBE, _ALARM]) if layout.partial else None)
 
 
 def gradient_seal(seal: Seal | None) -> Seal | None:
     """The seal for the gradient of an array that has ``seal``."""
-    return seal and seal._replace(sizes={n: c * _GRADIENT_UNIT for n, c in seal.sizes.items()})
+
+    def tiny(code: Array) -> Array:
+        is_alarm = np.arange(code.shape[-1]) >= code.shape[-1] - len(_ALARM)
+        return jnp.where(is_alarm, 0, code) * _GRADIENT_UNIT
+
+    return seal and seal._replace(sizes={name: tiny(c) for name, c in seal.sizes.items()})
 
 
-def read_sizes(code: Any, partition: Partition) -> tuple[Any, Any]:
+def read_sizes(code: Array, partition: Partition) -> tuple[Array, Array]:
     """The sizes that ``code`` holds, and whether it is still readable."""
     xp, places = _namespace(code), _places(partition)
     # Stacking samples stacks their codes, and only one set of sizes can describe the stack.
-    codes = xp.asarray(code).astype(np.float32).reshape(-1, 2 + partition.shards * len(places))
+    codes = _rows(code, 2 + partition.shards * len(places))
     zero, one, values = codes[:, :1], codes[:, 1:2], codes[:, 2:]
     bits = abs(values - one) < abs(values - zero)
     near = abs(values - xp.where(bits, one, zero)) < abs(one - zero) / 1024
@@ -82,18 +99,23 @@ def read_sizes(code: Any, partition: Partition) -> tuple[Any, Any]:
     return sizes, near.all() & (bits == bits[:1]).all() & (sizes <= partition.capacity).all()
 
 
-def probe_intact(probe: Any, layout: Layout) -> Any:
+def probe_intact(probe: Array, layout: Layout) -> Array:
     """Whether the contributions have been through nothing that changes their meaning."""
-    xp = _namespace(probe)
-    probes = xp.asarray(probe).astype(np.float32).reshape(-1, len(_PROBE))
+    probes = _rows(probe, len(_PROBE))
     linear = set(layout.partial.values()) <= {"sum", "mean"}
     expected = _PROBE[None] * (probes[:, :1] if linear else 1)
     return (abs(probes - expected) <= abs(expected) / 64).all()
+
+
+def _rows(leaf: Array, width: int) -> Array:
+    """One row for each sample that ``leaf`` holds, without the alarm."""
+    rows = _namespace(leaf).asarray(leaf).reshape(-1, width + len(_ALARM))
+    return rows[:, :width].astype(np.float32)
 
 
 def _places(partition: Partition) -> np.ndarray:
     return np.arange(partition.capacity.bit_length(), dtype=np.int32)
 
 
-def _namespace(x: Any) -> Any:
+def _namespace(x: object) -> ModuleType:
     return jnp if isinstance(x, jax.core.Tracer) else np

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import math
@@ -12,11 +13,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jshard.array import blocks, dispatch, markers, seal
+from jshard.array import blocks, dispatch, markers, pickling, seal
 from jshard.array.methods import ArrayMethods
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
+from jshard.source import running_statement
 
 
 class _Tail(Layout):
@@ -25,7 +27,7 @@ class _Tail(Layout):
     A tracer may know its mesh only in abstract form, and must still match the array it becomes.
     """
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, _Tail)
             and (self.partitions, self.partial) == (other.partitions, other.partial)
@@ -72,7 +74,22 @@ class ShardArray(ArrayMethods):
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: Any) -> ShardArray:
-        return cls(children[0], layout, *children[1:])
+        padded, leaves, route = children
+        if (leaves or route) and getattr(padded, "shape", None) == ():
+            # A map has reduced every leaf, most likely on its way to a sum over the tree.
+            if layout.partial and padded.dtype != bool:
+                raise ValueError(seal.REDUCED_PENDING.format(running_statement(), layout.partial))
+            leaves = route = None
+        return cls(padded, layout, leaves, route)
+
+    def __copy__(self) -> ShardArray:
+        return jax.tree.map(copy.copy, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardArray:
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(ShardArray, self._padded, self.layout, self._seal, self._route)
 
     @property
     def padded(self) -> jax.Array:
@@ -87,10 +104,11 @@ class ShardArray(ArrayMethods):
         layout = Layout(tail.mesh, (None,) * lead + tail.partitions, tail.partial)
         if lead < 0 or layout.padded_shape(shape) != shape or self._split_elsewhere(layout):
             raise ValueError(
-                f"This ShardArray's padded array has shape {shape}, which does not fit its "
-                f"partitions {tail.partitions}. Outside jshard.jit, jax.vmap and lax.scan can map "
-                "only a leading unsharded dim, and jax.tree.map only pointwise functions. Move "
-                "that step inside jshard.jit."
+                f"{running_statement()} got a ShardArray whose padded array has shape {shape}, "
+                f"which does not fit its partitions {tail.partitions}. Outside jshard.jit, "
+                "jax.vmap and lax.scan can map only a leading unsharded dim, and jax.tree.map only "
+                "pointwise functions. Move that step inside jshard.jit. For optax, use "
+                "jshard.nn.wrap_optimizer."
             )
         return layout
 
@@ -121,17 +139,18 @@ class ShardArray(ArrayMethods):
             code = self._seal and self._seal.sizes[name]
             if not _has_values(code):
                 raise RunTimeSizeError(
-                    f"The length of the partition {name!r} is run-time data, which is unknown "
-                    "while tracing. Use it inside jshard.jit, where `x.shape[dim]` works in array "
-                    "arithmetic, or read it before the traced function is called."
+                    f"{running_statement()} needs the length of the partition {name!r}, which is "
+                    "run-time data and unknown while tracing. Use it inside jshard.jit, where "
+                    "`x.shape[dim]` works in array arithmetic, or read it before the traced "
+                    "function is called."
                 )
             sizes, readable = seal.read_sizes(code, partition)
             if not readable:
-                raise ValueError(seal.LOST_SIZES.format(name))
+                raise ValueError(seal.LOST_SIZES.format(running_statement(), name))
             found[name] = tuple(sizes.tolist())
         probe = self._seal and self._seal.probe
         if _has_values(probe) and not seal.probe_intact(probe, self.layout):
-            raise ValueError(seal.LOST_PENDING.format(self.layout.partial))
+            raise ValueError(seal.LOST_PENDING.format(running_statement(), self.layout.partial))
         return found
 
     @property
@@ -174,8 +193,8 @@ class ShardArray(ArrayMethods):
 
     @property
     def sharding(self) -> NamedSharding:
-        """The mesh, and the mesh axes of each dim."""
-        return self.layout.with_partial(None).stored_sharding
+        """The mesh, the mesh axes of each dim, and the kind of memory."""
+        return blocks.stored_sharding(self.layout.with_partial(None), blocks.memory_kind(self))
 
     def sizes(self, dim: int) -> tuple[int, ...]:
         """The true row count of each shard along ``dim``; one count if it is not sharded."""
@@ -193,10 +212,10 @@ class ShardArray(ArrayMethods):
 
     def block_until_ready(self) -> ShardArray:
         """Waits for the data, and returns the array."""
-        self._padded.block_until_ready()
+        jax.block_until_ready(self._padded)
         return self
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if not self._is_concrete:
             return np.asarray(self._padded)  # JAX's own error explains what is wrong.
         layout = self._static_layout
@@ -271,7 +290,7 @@ class ShardArray(ArrayMethods):
         return f"ShardArray({', '.join([f'{self.dtype}[{shape}]', *parts])})"
 
 
-def _has_values(x: Any) -> bool:
+def _has_values(x: object) -> bool:
     return isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
@@ -279,12 +298,12 @@ def reject(x: ShardArray) -> NoReturn:
     """Raises the error for a ``ShardArray`` that has reached code which knows nothing of it."""
     if dispatch.inside_program.value:
         raise TypeError(
-            f"A function under jshard.jit closes over {x}. Pass it as an argument; in an nnx "
-            "module, keep it in an nnx.Variable."
+            f"A function under jshard.jit closes over {x}: {running_statement()}. Pass it as an "
+            "argument; in an nnx module, keep it in an nnx.Variable."
         )
     raise TypeError(
         f"{x} was passed to a JAX or flax function outside jshard.jit, which would have to "
-        "gather it. Wrap the code in jshard.jit (jshard.nn.jit for nnx modules), or call "
-        "jshard.unshard for the whole array. With a jax.Array, put the ShardArray on the left "
-        "of the operator."
+        f"gather it: {running_statement()}. Wrap the code in jshard.jit (jshard.nn.jit for nnx "
+        "modules), or call jshard.unshard for the whole array. With a jax.Array, put the "
+        "ShardArray on the left of the operator."
     )

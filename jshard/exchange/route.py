@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,20 @@ from jshard.exchange.ring import permute
 from jshard.layout import Partition
 
 STALE = (
-    "The route of {} no longer fits its indices: a function given to jax.tree.map under jax.jit "
-    "changed them both. Compute on the indices inside jshard.jit, or pass is_leaf so that the "
-    "function gets whole ShardArrays."
+    "{} found that the route of {} no longer fits its indices: a function given to jax.tree.map "
+    "under jax.jit changed them both. Compute on the indices inside jshard.jit, or pass is_leaf so "
+    "that the function gets whole ShardArrays."
 )
 
 
-class Round(NamedTuple):
+class GhostRound(NamedTuple):
     """One ``ppermute`` of ``rows`` ghost rows, between (owner, user) ``pairs`` of shards."""
 
     pairs: tuple[tuple[int, int], ...]
     rows: int
+
+
+Round = GhostRound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Plan:
 
     into: Partition
     axes: tuple[str, ...]
-    rounds: tuple[Round, ...] | None
+    rounds: tuple[GhostRound, ...] | None
     ghost_capacity: int | None = None
 
     @property
@@ -47,7 +50,7 @@ class Plan:
         """How many ghost rows follow a shard's own, round after round."""
         return sum(r.rows for r in self.rounds or ())
 
-    def _spans(self) -> Iterator[tuple[Round, int, int]]:
+    def _spans(self) -> Iterator[tuple[GhostRound, int, int]]:
         starts = itertools.accumulate((r.rows for r in self.rounds or ()), initial=0)
         return ((r, start, start + r.rows) for r, start in zip(self.rounds or (), starts))
 
@@ -89,14 +92,9 @@ class Route:
 
     slots: Any
     table: Any
-    owners: Any
-    checksum: Any
+    owners: ShardArray | None
+    checksum: jax.Array
     plan: Plan = dataclasses.field(metadata={"static": True})
-    # Until a process has made a route, no call needs to look for one.
-    any_made: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        Route.any_made = True
 
 
 @jax.jit
@@ -122,7 +120,7 @@ def is_readable(x: Any) -> bool:
     return [(leaf.dtype, leaf.ndim) for leaf in leaves] == types
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: ShardArray) -> bool:
     """Whether ``x`` has a route that only the running program can check."""
     return is_readable(x) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x.padded, x._route))

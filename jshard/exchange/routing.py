@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import warnings
-from typing import Any
 
 import numpy as np
 from jax.experimental import multihost_utils
@@ -71,7 +70,7 @@ def route(
         ghost_capacity,
         merge,
     )
-    plan = Plan(target, layout.axes, tables.rounds, ghost_capacity)
+    plan = Plan(target, layout.axes, tuple(r for r in tables.rounds if r.rows), ghost_capacity)
     table = tables.table
     if ghost_capacity is None and any(p.is_dynamic for p in (target, *layout.sharded.values())):
         warnings.warn(
@@ -107,16 +106,16 @@ def _one_row(empty: Partition) -> Partition:
     return Partition(empty.axes, (1, *empty.sizes[1:]), empty.capacity)
 
 
-def _checked_capacity(capacity: Any) -> int:
-    if isinstance(capacity, bool) or not hasattr(capacity, "__index__") or capacity < 1:
+def _checked_capacity(capacity: int) -> int:
+    if isinstance(capacity, bool) or not hasattr(capacity, "__index__") or capacity < 0:
         raise ValueError(
-            f"ghost_capacity must be a positive integer, got {capacity!r}. Give the most rows "
-            "that a shard names of any one other shard."
+            f"ghost_capacity must be an integer from 0 up, got {capacity!r}. Give the most "
+            "rows that a shard names of any one other shard."
         )
     return operator.index(capacity)
 
 
-def _target(indices: Any, into: Any, dim: int) -> Partition:
+def _target(indices: ShardArray, into: ShardArray, dim: int) -> Partition:
     """The partition that a route will serve, once the arguments have been checked."""
     if dispatch.inside_program.value:
         raise TypeError(

@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import keyword
+import operator
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
+
+# An int, or one of JAX's symbolic expressions, whose class is private.
+Length: TypeAlias = Any
+_Number = TypeVar("_Number")
+Arithmetic: TypeAlias = Mapping[str, Callable[..., Any]]
+
+# How `fold` computes with Python's ints. The keys are all that JAX's expressions are made of.
+INTEGERS: Arithmetic = {
+    "constant": int,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
 _names: dict[str, str] = {}
 
 
 @functools.cache
-def _scope() -> jax.export.SymbolicScope:
+def scope() -> jax.export.SymbolicScope:
+    """The scope of all of jshard's symbols, and of no one else's."""
     return jax.export.SymbolicScope()
 
 
 @functools.cache
-def symbol(name: str) -> Any:
+def symbol(name: str) -> Length:
     """The symbolic length of the ``Dynamic`` called ``name``."""
     text = re.sub(r"\W|^(?=\d|_|(?:min|max|mod|floordiv)$)", "n_", name, flags=re.ASCII)
-    while text in _names:
+    while text in _names or keyword.iskeyword(text):
         text += "_"
     _names[text] = name
-    return jax.export.symbolic_shape(text, scope=_scope())[0]
+    return jax.export.symbolic_shape(text, scope=scope())[0]
 
 
-def is_symbolic(length: Any) -> bool:
+def is_symbolic(length: Length) -> bool:
     """Whether a length depends on run-time sizes."""
     return jax.export.is_symbolic_dim(length)
 
 
-def name_of(length: Any) -> str | None:
+def name_of(length: Length) -> str | None:
     """The ``Dynamic`` name whose length this is, if it is exactly one."""
     return _names.get(str(length)) if is_symbolic(length) else None
 
@@ -42,18 +65,43 @@ def names_in(text: str) -> list[str]:
     return [_names[word] for word in dict.fromkeys(re.findall(r"\w+", text)) if word in _names]
 
 
-def evaluate(length: Any, total: Callable[[str], jax.Array]) -> jax.Array:
-    """The value of a symbolic expression, where ``total(name)`` is the length of each name."""
-    functions = {
-        "floordiv": jax.numpy.floor_divide,
-        "mod": jax.numpy.mod,
-        "max": jax.numpy.maximum,
-        "min": jax.numpy.minimum,
-    }
-    # JAX's only public view of an expression is its text, whose every word `symbol` has chosen.
-    text = re.sub(
-        r"\w+",
-        lambda m: f"total({_names[m[0]]!r})" if m[0] in _names else m[0],
-        str(length).replace("^", "**"),
-    )
-    return eval(text, {"__builtins__": {}, "total": total, **functions})
+@functools.lru_cache(maxsize=1024)
+def _parsed(text: str) -> ast.expr:
+    # JAX's only public view of an expression is its text, which `symbolic_shape` reads back.
+    return ast.parse(text.replace("^", "**"), mode="eval").body
+
+
+def fold(length: Length, total: Callable[[str], _Number], arithmetic: Arithmetic) -> _Number:
+    """An expression, or its text, computed in ``arithmetic`` from the ``total`` of each name."""
+
+    def value(node: ast.expr) -> _Number:
+        match node:
+            case ast.Name(word):
+                return total(_names[word])
+            case ast.Constant(number):
+                return arithmetic["constant"](number)
+            case ast.UnaryOp(ast.USub(), x):
+                return arithmetic["sub"](arithmetic["constant"](0), value(x))
+            case ast.BinOp(x, ast.Pow(), ast.Constant(int(power))):
+                return functools.reduce(arithmetic["mul"], [value(x)] * power)
+            case ast.BinOp(x, op, y):
+                return arithmetic[_OPERATORS[type(op)]](value(x), value(y))
+            case ast.Call(ast.Name(function), operands):
+                return arithmetic[function](*map(value, operands))
+        raise ValueError(f"Cannot read the symbolic length {length}.")
+
+    return value(_parsed(str(length)))
+
+
+def evaluate(length: Length, total: Callable[[str], jax.Array]) -> jax.Array:
+    """The value of a symbolic expression, where ``total(name)`` is the length of each name.
+
+    It computes in the dtype of the totals, so `bound` must fit that.
+    """
+    return fold(length, total, {**INTEGERS, "max": jnp.maximum, "min": jnp.minimum})
+
+
+def bound(length: Length, most: Mapping[str, int]) -> int:
+    """A magnitude that no step of computing ``length`` exceeds, with ``most`` rows of each name."""
+    sizes = dict.fromkeys(("floordiv", "mod", "max", "min"), max) | {"sub": operator.add}
+    return fold(length, most.__getitem__, {**INTEGERS, **sizes})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,14 +13,14 @@ from flax import nnx
 from jshard import transform
 
 
-def _is_object(x: Any) -> bool:
+def _is_object(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 class StatefulJitted:
     """A function under `jit`. ``pure`` takes and returns its nnx objects as pytrees."""
 
-    def __init__(self, fn: Callable[..., Any], options: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
 
         @functools.wraps(fn, updated=())
@@ -30,14 +30,15 @@ class StatefulJitted:
             objects = list(filter(_is_object, jax.tree.leaves((args, kwargs), _is_object)))
             return nnx.to_tree((objects, out), ctxtag=self)
 
-        self.pure = transform.jit(pure, **options)
+        out_shardings = (None, options.get("out_shardings"))
+        self.pure = transform.jit(pure, **{**options, "out_shardings": out_shardings})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with nnx.update_context(self):
             args, kwargs = nnx.to_tree((args, kwargs), ctxtag=self)
             return nnx.from_tree(self.pure(*args, **kwargs), ctxtag=self, is_inner=False)[1]
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -49,6 +50,17 @@ class StatefulJitted:
         with nnx.update_context(self):
             args, kwargs = nnx.to_tree((args, kwargs), ctxtag=self)
             return self.pure.trace(*args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The abstract results. The arguments are left as they are."""
+        with nnx.update_context(self):
+            args, kwargs = nnx.to_tree(nnx.clone((args, kwargs)), ctxtag=self)
+            out = self.pure.eval_shape(*args, **kwargs)
+            return nnx.from_tree(out, ctxtag=self, is_inner=False)[1]
+
+    def clear_cache(self) -> None:
+        """Forgets this function's traces and compiled programs."""
+        self.pure.clear_cache()
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:

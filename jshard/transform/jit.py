@@ -2,44 +2,106 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
+import inspect
 import numbers
+import operator
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
-from jshard.array import ShardArray, dispatch, seal
+from jshard.array import ShardArray, dispatch, markers
 from jshard.array.alignment import check_run_time_sizes
 from jshard.array.shard_array import reject
 from jshard.exchange import route
+from jshard.layout.questions import Ledger, Question
+from jshard.layout.request import ShardingLike
 from jshard.plan.policies import Policies, explaining
 from jshard.source import Site
-from jshard.transform import eager
+from jshard.transform import eager, static
 from jshard.transform.trace import labelled_leaves, run_traced
+
+_T = TypeVar("_T")
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+# The questions that the sample in hand answers unusually. It is part of the key of JAX's caches.
+_unusual = jax.make_user_context(frozenset())
+# The sample's run-time lengths, which are not.
+_lengths: contextvars.ContextVar[Mapping[str, int]] = contextvars.ContextVar("jshard_lengths")
+
+
+class _Again(Exception):
+    """Ends a trace which has found that the call needs more preparation than it had."""
 
 
 class Jitted:
-    """A function under `jit`."""
+    """A function under `jit`.
 
-    def __init__(self, fn: Callable[..., Any], options: Policies, jit_options: Any) -> None:
+    A call goes straight to ``jax.jit``. Arguments that need more are noticed when they are first
+    traced, and only from then on does this function look for their like.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: Policies,
+        jit_options: Kwargs,
+        out_shardings: Any = None,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
+        self._fn, self._options, self._out_shardings = fn, options, out_shardings
+        self._static = _static_arguments(fn, jit_options)
+        self._meets_seals = self._meets_static_leaves = False
+        self._questions: frozenset[Question] = frozenset()
 
         def compiled(guarded: bool) -> Any:
             @functools.wraps(fn, updated=())
             def program(*args: Any, **kwargs: Any) -> Any:
-                if dispatch.inside_program.value:
-                    return _inline(fn, args, kwargs)
-                return run_traced(fn, options, guarded, args, kwargs)
+                return self._program(guarded, args, kwargs)
 
             # An unused argument may be the only one that says which devices to run on.
             return jax.jit(program, **{"keep_unused": True, **jit_options})
 
         self._checked, self._guarded = compiled(False), compiled(True)
+
+    def _program(self, guarded: bool, args: Args, kwargs: Kwargs) -> Any:
+        sharded = _sharded(_leaves((args, kwargs)))
+        if dispatch.inside_program.value:
+            # The policies of the `jit` around this one apply.
+            for x in sharded:
+                reject(x)
+            return static.hidden(self._placed(self._fn(*args, **kwargs)))
+        if not self._meets_seals and any(x._seal or x._route for x in sharded):
+            self._meets_seals = True
+            raise _Again
+        ledger = Ledger(_unusual.value)
+        try:
+            return run_traced(self._fn, self._options, guarded, args, kwargs, ledger, self._placed)
+        finally:
+            # Also after an error, which may lie on a branch that this sample does not take.
+            asked = ledger.hand_over()
+            self._questions |= asked
+            if any(q.is_unusual(_lengths.get({})) for q in asked - _unusual.value):
+                raise _Again
+
+    def _placed(self, out: Any) -> Any:
+        """The result, split as ``out_shardings`` asks."""
+
+        def place(sharding: ShardingLike | None, part: Any) -> Any:
+            def leaf(x: Any) -> Any:
+                is_array = hasattr(x, "dtype") or isinstance(x, numbers.Number)
+                return markers.state(x, sharding, None) if is_array else x
+
+            return part if sharding is None else jax.tree.map(leaf, part)
+
+        return jax.tree.map(place, self._out_shardings, out, is_leaf=lambda x: x is None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -48,34 +110,68 @@ class Jitted:
                 return self(*args, **kwargs)
         if compat.is_tracing():
             # Reading a layout checks it, and only here can it still be seen which dim vmap maps.
-            for x in filter(dispatch.is_sharded, _leaves((args, kwargs))):
+            for x in _sharded(_leaves((args, kwargs))):
                 _ = x.layout
-        if eager.lacks_mesh():
-            return eager.call(self._call, args, kwargs)
-        return self._call(args, kwargs)
+            if eager.lacks_mesh():
+                return eager.call(functools.partial(self._prepared, self._call), args, kwargs)
+        return self._prepared(self._call, args, kwargs)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
-        if not (seal.any_made() or route.Route.any_made):
+    def _prepared(self, action: Callable[[Args, Kwargs], _T], args: Args, kwargs: Kwargs) -> _T:
+        """``action(args, kwargs)``, started again for as long as it learns what they need."""
+        while True:
+            hides = self._meets_static_leaves
+            try:
+                return action(*self._hidden(args, kwargs)) if hides else action(args, kwargs)
+            except _Again:
+                pass
+            except TypeError:
+                new = self._hidden(args, kwargs)
+                if hides or all(
+                    map(operator.is_, (*args, *kwargs.values()), (*new[0], *new[1].values()))
+                ):
+                    raise
+                self._meets_static_leaves = True
+
+    def _hidden(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        def hide(x: Any, *keys: int | str) -> Any:
+            return static.hidden(x) if self._static.isdisjoint(keys) else x
+
+        positional = tuple(hide(x, i, i - len(args)) for i, x in enumerate(args))
+        return positional, {name: hide(x, name) for name, x in kwargs.items()}
+
+    def _call(self, args: Args, kwargs: Kwargs) -> Any:
+        if not self._meets_seals:
             return self._checked(*args, **kwargs)
-        leaves, treedef = jax.tree.flatten((args, kwargs), dispatch.is_sharded)
-        if routed := [x for x in leaves if route.is_readable(x)]:
-            leaves = list(map(route.without_stale_route, leaves))
-            args, kwargs = jax.tree.unflatten(treedef, leaves)
-        sealed = [x for x in leaves if isinstance(x, ShardArray) and x._seal]
-        sealed += [found for x in leaves for _, found in route.owners("", x)]
+        leaves = _leaves((args, kwargs))
+        sharded = _sharded(leaves)
+        routed = list(filter(route.is_readable, sharded))
+        if any(route.without_stale_route(x) is not x for x in routed):
+            return self._call(*_each(route.without_stale_route, (args, kwargs)))
+        sealed = [x for x in sharded if x._seal]
+        sealed += [found for x in routed for _, found in route.owners("", x)]
         if not all(x._seal_is_concrete for x in sealed) or any(map(route.is_traced, routed)):
             return self._guarded(*args, **kwargs)
-        if sealed:
-            site = Site.here(getattr(self._fn, "__name__", "jshard.jit"))
-            check_run_time_sizes(sealed, site, lambda: self._labelled(args, kwargs))
-            args, kwargs = jax.tree.unflatten(treedef, _committed(leaves, sealed[0].layout.mesh))
-        return self._checked(*args, **kwargs)
+        if not sealed:
+            return self._checked(*args, **kwargs)
+        site = Site(getattr(self._fn, "__name__", "jshard.jit"))
+        check_run_time_sizes(sealed, site, lambda: self._labelled(args, kwargs))
+        if not _all_committed(leaves):
+            args, kwargs = _each(
+                functools.partial(_committed, sealed[0].layout.mesh), (args, kwargs)
+            )
+        lengths = {name: sum(sizes) for x in sealed for name, sizes in x._run_time_sizes.items()}
+        token = _lengths.set(lengths)
+        try:
+            with _unusual(frozenset(q for q in self._questions if q.is_unusual(lengths))):
+                return self._checked(*args, **kwargs)
+        finally:
+            _lengths.reset(token)
 
-    def _labelled(self, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    def _labelled(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
         labelled = labelled_leaves(self._fn, args, kwargs)
         return labelled + [found for item in labelled for found in route.owners(*item)]
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -84,40 +180,58 @@ class Jitted:
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Like ``jax.jit(...).trace``. Its jaxpr is the program on padded arrays."""
-        args, kwargs = jax.tree.map(
-            route.without_stale_route, (args, kwargs), is_leaf=dispatch.is_sharded
-        )
-        leaves = _leaves((args, kwargs))
-        sealed = any(getattr(x, "_seal", None) or route.owners("", x) for x in leaves)
+        args, kwargs = _each(route.without_stale_route, (args, kwargs))
+        sealed = any(x._seal or route.owners("", x) for x in _sharded(_leaves((args, kwargs))))
         # `explain` describes the program of a call, whose caller has checked the seals.
-        return (self._guarded if sealed and not explaining.value else self._checked).trace(
-            *args, **kwargs
-        )
+        jitted = self._guarded if sealed and not explaining.value else self._checked
+        return self._prepared(lambda args, kwargs: jitted.trace(*args, **kwargs), args, kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        """The abstract outputs."""
-        return self._checked.eval_shape(*args, **kwargs)
+        """Like ``jax.jit(...).eval_shape``: the abstract results, with their layouts."""
+        return self.trace(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        """Forgets this function's traces and compiled programs."""
+        self._checked.clear_cache()
+        self._guarded.clear_cache()
 
 
-def _inline(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Inside another `jit`, whose policies then apply."""
-    for x in filter(dispatch.is_sharded, _leaves((args, kwargs))):
-        reject(x)
-    return fn(*args, **kwargs)
+def _static_arguments(fn: Callable[..., Any], jit_options: Kwargs) -> set[int | str]:
+    """The positions and names that are static. As in JAX, either option alone implies the other."""
+    given = [jit_options.get(option) for option in ("static_argnums", "static_argnames")]
+    found = {k for keys in given if keys is not None for k in _as_tuple(keys)}
+    if found and None in given:
+        with contextlib.suppress(TypeError, ValueError):
+            for i, p in enumerate(inspect.signature(fn).parameters.values()):
+                if p.kind is p.POSITIONAL_OR_KEYWORD and found & {i, p.name}:
+                    found |= {i, p.name}
+    return found
+
+
+def _as_tuple(keys: Any) -> tuple[int | str, ...]:
+    return (keys,) if isinstance(keys, str) or hasattr(keys, "__index__") else tuple(keys)
 
 
 def _leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, dispatch.is_sharded)
 
 
-def _committed(leaves: list[Any], mesh: Any) -> list[Any]:
-    """Puts fresh arrays on the mesh, or JAX would compile again when they come back from a step."""
+def _sharded(leaves: Sequence[Any]) -> list[ShardArray]:
+    return list(filter(dispatch.is_sharded, leaves))
 
-    def is_fresh(x: Any) -> bool:
-        return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
 
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return [jax.device_put(x, everywhere) if is_fresh(x) else x for x in leaves]
+def _each(fn: Callable[[Any], Any], tree: _T) -> _T:
+    return jax.tree.map(fn, tree, is_leaf=dispatch.is_sharded)
+
+
+def _all_committed(leaves: Sequence[Any]) -> bool:
+    return all(isinstance(x, jax.core.Tracer) or getattr(x, "committed", True) for x in leaves)
+
+
+def _committed(mesh: Mesh | AbstractMesh, x: Any) -> Any:
+    """A fresh array on the mesh, or JAX would compile again when it comes back from a step."""
+    fresh = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec())) if fresh else x
 
 
 def jit(
@@ -127,12 +241,16 @@ def jit(
     on_gather: str = "warn",
     keep_partial: bool = False,
     max_whole_bytes: int | None = None,
+    out_shardings: Any = None,
     **jit_options: Any,
 ) -> Any:
     """Like ``jax.jit``, for a function that is given `ShardArray`s.
 
     ``fn`` is ordinary JAX and flax code, and sees ordinary arrays of logical shape. An output is a
     ``ShardArray`` if it has a partition or a pending reduction, and otherwise a ``jax.Array``.
+    Leaves that are neither arrays nor numbers are static, in arguments and results, and so are the
+    Python numbers in an equinox module that needs them to be. The compiled function has ``lower``,
+    ``trace``, ``eval_shape`` and ``clear_cache``.
 
     Args:
       on_misaligned: where declared boundaries differ, "raise" `ShardAlignmentError`, or "reshard"
@@ -142,6 +260,8 @@ def jit(
       keep_partial: leave reductions over sharded dims pending, for as long as that is valid.
       max_whole_bytes: raise `GatherError` if every device would hold a larger value whole, unless
         it is an argument or has the shape of a plain one. By default there is no limit.
+      out_shardings: what `reshard` takes as its ``sharding``, or a pytree of those that is a prefix
+        of the result. ``None`` leaves a result as it comes.
       **jit_options: ``jax.jit``'s static and donate arguments, and its compiler options.
 
     >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
@@ -155,11 +275,19 @@ def jit(
     ):
         if value not in allowed:
             raise ValueError(f"{name}={value!r} is not a policy. Use one of {allowed}.")
-    for name in {"in_shardings", "out_shardings"}.intersection(jit_options):
+    if "in_shardings" in jit_options:
         raise TypeError(
-            f"jshard.jit takes no {name}. Inputs bring their layouts; to state that of an output, "
-            "call jshard.reshard or jax.lax.with_sharding_constraint inside the function."
+            "jshard.jit takes no in_shardings. Inputs bring their layouts; to change one, call "
+            "jshard.reshard, before the call or inside the function."
         )
+    for sharding in jax.tree.leaves(out_shardings):
+        if not isinstance(sharding, ShardingLike) or "host" in str(
+            getattr(sharding, "memory_kind", "")
+        ):
+            raise TypeError(
+                f"out_shardings holds {sharding!r}. Give a NamedSharding in device memory, a "
+                "PartitionSpec, a Layout or None."
+            )
     if max_whole_bytes is not None and not (
         isinstance(max_whole_bytes, numbers.Real) and max_whole_bytes >= 0
     ):
@@ -169,7 +297,7 @@ def jit(
         )
     options = Policies(on_misaligned, on_gather, keep_partial, max_whole_bytes)
     if fn is None:
-        return functools.partial(Jitted, options=options, jit_options=jit_options)
+        return lambda fn: Jitted(fn, options, jit_options, out_shardings)
     if not callable(fn):
         raise TypeError(f"jshard.jit needs a function, got {fn!r}.")
-    return Jitted(fn, options, jit_options)
+    return Jitted(fn, options, jit_options, out_shardings)

@@ -1,13 +1,11 @@
-"""Traces a user's function at logical shapes."""
+"""Traces a user's function at logical shapes, and hands the program to the planner."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
-import pathlib
-import re
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,18 +16,38 @@ from jshard import compat
 from jshard.array import ShardArray, dispatch, markers
 from jshard.array.alignment import check_meshes
 from jshard.array.shard_array import reject
-from jshard.errors import RunTimeSizeError, ShardAlignmentError
-from jshard.layout import symbols
+from jshard.exchange import route
+from jshard.layout import questions
+from jshard.layout.questions import Ledger
 from jshard.plan.policies import Policies
-from jshard.source import Site, is_library
-from jshard.transform import derivative, eager
+from jshard.source import Site
+from jshard.transform import derivative, eager, failures, guard, rewrite, static
 from jshard.transform.program import Program, logical_type
 
-_KERNELS = pathlib.Path(__file__).parents[1] / "ops"
-_SHAPE_ERRORS = (ValueError, NotImplementedError)
+_NO_MESH = AbstractMesh((), ())
 
 
-def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+@dataclasses.dataclass(frozen=True)
+class _Traced(Program):
+    """A user's program, or a derivative of one, with the answers that its Python code was given.
+
+    It is rewritten only as it runs, so that derivatives are taken of what the user wrote.
+    """
+
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = rewrite.without_refs(self.jaxpr)
+        named = [*inputs, *(found for x in inputs for _, found in route.owners("", x))]
+        if most := guard.most_rows(named):
+            jaxpr = rewrite.with_exact_lengths(jaxpr, most, self.ledger)
+            guard.check_answers(self.ledger.unchecked(self.guarded), named, self.mesh)
+        return Program.run(dataclasses.replace(self, jaxpr=jaxpr), inputs)
+
+
+def labelled_leaves(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[str, Any]]:
     """Each leaf of the arguments, with its parameter's name and its path from there."""
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
@@ -48,75 +66,121 @@ def labelled_leaves(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tupl
 
 
 def run_traced(
-    fn: Callable[..., Any], options: Policies, guarded: bool, args: Any, kwargs: Any
+    fn: Callable[..., Any],
+    options: Policies,
+    guarded: bool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    ledger: Ledger | None = None,
+    finish: Callable[[Any], Any] = lambda out: out,
 ) -> Any:
-    """``fn(*args, **kwargs)`` through the transform. Leaves that are not traced are static."""
-    site = Site.here(getattr(fn, "__name__", "jshard.jit"))
+    """``finish(fn(*args, **kwargs))`` through the transform.
+
+    Leaves that are not traced are static; those of the result come back `static.hidden`. ``ledger``
+    gets what ``fn`` asks about run-time lengths.
+    """
+    site, ledger = Site.here(getattr(fn, "__name__", "jshard.jit")), ledger or Ledger()
     labels, leaves = zip(*labelled) if (labelled := labelled_leaves(fn, args, kwargs)) else ((), ())
     treedef = jax.tree.structure((args, kwargs), dispatch.is_sharded)
     traced = [i for i, x in enumerate(leaves) if isinstance(x, ShardArray | jax.core.Tracer)]
     layouts = [(labels[i], leaves[i].layout) for i in traced if isinstance(leaves[i], ShardArray)]
     check_meshes(layouts, site)
     mesh = _best_mesh([layout.mesh for _, layout in layouts])
-    leaves = tuple(eager.retyped(x, mesh) for x in leaves)
+    leaves = tuple(eager.retyped(_on_devices(x), mesh) for x in leaves)
+    structures: list[jax.tree_util.PyTreeDef] = []
 
-    def logical(*tracers: Any) -> Any:
+    def logical(*tracers: jax.Array) -> list[jax.Array]:
         given = list((dict(enumerate(leaves)) | dict(zip(traced, tracers))).values())
         args, kwargs = jax.tree.unflatten(treedef, given)
         out = fn(*args, **kwargs)
         for x in filter(dispatch.is_sharded, jax.tree.leaves(out, dispatch.is_sharded)):
             reject(x)
-        _check_unchanged(list(zip(labels, given)), labelled_leaves(fn, args, kwargs), out)
-        return out
+        _check_unchanged(list(zip(labels, given)), labelled_leaves(fn, args, kwargs), out, site)
+        results, structure = jax.tree.flatten(static.hidden(finish(out)))
+        structures.append(structure)
+        return results
 
-    ambient = mesh.abstract_mesh if mesh else jax.sharding.get_abstract_mesh()
-    names = {p.name for _, layout in layouts for p in layout.sharded.values() if p.name}
     inputs = [leaves[i] for i in traced]
-    fixed = {p.length for _, layout in layouts for p in layout.sharded.values() if not p.name}
-    with dispatch.inside_program(True), _explaining_symbolic_errors(names, fixed):
-        jaxpr, out_types = _logical_jaxpr(logical, inputs, ambient)
-    mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr, ambient)))
+    partitions = [p for _, layout in layouts for p in layout.sharded.values()]
+    asking = questions.recording(ledger if any(p.name for p in partitions) else None)
+    with dispatch.inside_program(True), asking, failures.restating(partitions):
+        jaxpr = _logical_jaxpr(logical, inputs, mesh)
+    mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr)))
     if mesh is None:
         outputs = core.jaxpr_as_fun(jaxpr)(*inputs)
     else:
         jaxpr, closed_over = compat.hoist_tracers(jaxpr)
         named = ["a closed-over array"] * len(closed_over) + [labels[i] for i in traced]
-        program = Program(jaxpr, mesh, options, site, named, guarded=guarded)
+        program = _Traced(jaxpr, mesh, options, site, named, guarded=guarded, ledger=ledger)
         outputs = derivative.call(program, closed_over + inputs)
-    return jax.tree.unflatten(jax.tree.structure(out_types), outputs)
+    return static.hidden(jax.tree.unflatten(structures[-1], outputs))
 
 
-def _logical_jaxpr(fn: Callable[..., Any], inputs: Sequence[Any], mesh: AbstractMesh) -> Any:
-    """The jaxpr of ``fn`` and the tree of its output types, traced under ``mesh`` if it can be."""
-    try:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.make_jaxpr(fn, return_shape=True)(*map(logical_type, inputs))
-    except Exception as error:
-        # JAX's `dynamic_update_slice` refuses a closed-over constant, whose type has no mesh,
-        # beside an array whose type has one. Unless a plain input is sharded, no type needs one.
-        plain = [jax.typeof(x).sharding.spec for x in inputs if not isinstance(x, ShardArray)]
-        if type(error).__name__ != "ShardingTypeError" or any(map(any, plain)):
-            raise
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        return jax.make_jaxpr(fn, return_shape=True)(*(logical_type(x, True) for x in inputs))
+def _on_devices(x: Any) -> Any:
+    """``x``, back on its mesh if it is a ``ShardArray`` that ``jax.device_get`` took off it."""
+    if not (isinstance(x, ShardArray) and isinstance(x.layout.mesh, Mesh)):
+        return x
+    if not jax.typeof(x.padded).sharding.mesh.empty:
+        return x
+    padded = jax.device_put(x.padded, x.layout.stored_sharding)
+    return ShardArray(padded, x.layout, x._seal, x._route)
+
+
+def _logical_jaxpr(
+    fn: Callable[..., Any], inputs: Sequence[Any], mesh: Mesh | AbstractMesh | None
+) -> core.ClosedJaxpr:
+    """The jaxpr of ``fn`` at the logical shapes of ``inputs``.
+
+    Much code that runs on one device fails once types name a mesh: it evaluates at compile time, or
+    compares a type with one that it made. Other code needs the mesh, for a bare ``PartitionSpec``.
+    So ``fn`` is traced as its caller would see it, and if that fails, the other way.
+    """
+    ambient = jax.sharding.get_abstract_mesh()
+    plain = [jax.typeof(x).sharding for x in inputs if not isinstance(x, ShardArray)]
+    split = any(any(sharding.spec) for sharding in plain)
+    ways = [(mesh.abstract_mesh if mesh else ambient, False), (_NO_MESH, not split)]
+    if mesh and ambient.empty and not split:
+        ways.reverse()
+    elif ways[0][0].empty and (split or all(sharding.mesh.empty for sharding in plain)):
+        ways.pop()
+    errors = []
+    for context, meshless in ways:
+        try:
+            with _only_mesh(context):
+                types = [logical_type(x, meshless) for x in inputs]
+                return jax.make_jaxpr(fn)(*types)
+        except Exception as error:
+            errors.append(error)
+    raise failures.furthest(errors)
+
+
+@contextlib.contextmanager
+def _only_mesh(mesh: AbstractMesh) -> Iterator[None]:
+    """Sets ``mesh``. An empty one hides ``jax.set_mesh`` too, or constants would be typed by it."""
+    with contextlib.ExitStack() as stack:
+        if mesh.empty and not jax.sharding.get_abstract_mesh().empty:
+            # JAX lets only code outside all traces change the devices, and a named axis forbids it.
+            with jax.core.eval_context(), contextlib.suppress(ValueError):
+                stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        yield
 
 
 def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:
     return max(meshes, key=lambda mesh: isinstance(mesh, Mesh), default=None)
 
 
-def _stated_meshes(jaxpr: Any, ambient: AbstractMesh) -> Iterator[Mesh | AbstractMesh]:
+def _stated_meshes(jaxpr: core.ClosedJaxpr) -> Iterator[Mesh | AbstractMesh]:
     """The meshes of the `shard` calls in a function that was given no ``ShardArray``."""
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+    ambient = jax.sharding.get_abstract_mesh()
+    for eqn in rewrite.equations(jaxpr):
         wish = eqn.params["wish"] if eqn.primitive is markers.state_p else None
         if isinstance(wish, tuple) and not (mesh := getattr(wish[0], "mesh", ambient)).empty:
             yield mesh
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _stated_meshes(inner, ambient)
 
 
 def _check_unchanged(
-    before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]], out: Any
+    before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]], out: Any, site: Site
 ) -> None:
     """Raises if the function stored something in an argument, and did not return its container."""
     unchanged = {(label, id(x)) for label, x in before}
@@ -126,56 +190,7 @@ def _check_unchanged(
     for label, x in after:
         if (label, id(x)) not in unchanged and not label.endswith(returned.get(id(x), ())):
             raise ValueError(
-                f"The function mutated its argument {label}, and under jshard.jit that update "
-                "would be lost. Use jshard.nn.jit, which keeps nnx's in-place updates, or return "
-                "the argument."
+                f"{site} mutated its argument {label}, and under jshard.jit that update would be "
+                "lost. Use jshard.nn.jit, which keeps nnx's in-place updates, or return the "
+                "argument."
             )
-
-
-@contextlib.contextmanager
-def _explaining_symbolic_errors(names: set[str], fixed: set[int]) -> Iterator[None]:
-    """Restates JAX's and Python's errors about symbolic lengths in terms of partitions.
-
-    ``fixed`` are the lengths of the partitions with static sizes.
-    """
-    try:
-        yield
-    except (RunTimeSizeError, ShardAlignmentError):
-        raise
-    except Exception as error:
-        text = str(error)
-        if "__jax_array__" in text:
-            raise TypeError(
-                "A function under jshard.jit closes over a ShardArray. Pass it as an argument."
-            ) from error
-        mentioned = [name for name in symbols.names_in(text) if name in names]
-        needs_number = "_DimExpr" in text or isinstance(error, core.InconclusiveDimensionOperation)
-        origin = pathlib.Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if origin.is_relative_to(_KERNELS) and isinstance(error, ValueError):
-            raise
-        in_jax = is_library(str(origin))
-        numbers = map(int, re.findall(r"\b\d+\b", text))
-        static = fixed.intersection(numbers) and "shape" in text
-        needs_number |= (
-            in_jax and len(mentioned) == 1 and not static and isinstance(error, _SHAPE_ERRORS)
-        )
-        if names and (needs_number or "dim_as_value" in text or "symbolic" in text.lower()):
-            raise RunTimeSizeError(
-                f"The function needs, while tracing, the length of the partition "
-                f"{' or '.join(map(repr, mentioned or sorted(names)))}, which is run-time data. "
-                "Use `x.shape[dim]` in array arithmetic, as in `jnp.sqrt(x.shape[0])`, or shard "
-                f"with static sizes in place of jshard.Dynamic. ({text.splitlines()[0]})"
-            ) from error
-        if len(mentioned) > 1 and isinstance(error, TypeError | ValueError):
-            raise ShardAlignmentError(
-                f"One dim has the run-time sizes of {mentioned[0]!r} in one operand and of "
-                f"{mentioned[1]!r} in another: {text} Give dims that go together the same "
-                "jshard.Dynamic name."
-            ) from error
-        if in_jax and mentioned and isinstance(error, TypeError | ValueError):
-            raise (ShardAlignmentError if static else RunTimeSizeError)(
-                f"{text} Here {symbols.symbol(mentioned[0])} is the run-time length of the "
-                f"partition {mentioned[0]!r}, which matches no fixed length. Shard every array "
-                "that has that dim with the same jshard.Dynamic."
-            ) from error
-        raise

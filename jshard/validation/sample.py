@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gc
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jshard import compat
+from jshard.compat import primitives as primitives
 
 Draw = Callable[[np.random.Generator, tuple[int, ...], Mapping[str, int]], Any]
 
@@ -146,10 +144,3 @@ class Sample:
     def is_static(self, factor: str) -> bool:
         """Whether run-time sizes may be refused on ``factor``."""
         return self.static == "*" or factor in self.static.split() or "@" in factor
-
-
-@functools.cache
-def primitives() -> dict[str, core.Primitive]:
-    """The primitives of this JAX, by name. It has no table of them, and exports only some."""
-    found = (p for p in gc.get_objects() if issubclass(type(p), core.Primitive))
-    return {p.name: p for p in found if p.name not in compat.NEVER_STAGED}

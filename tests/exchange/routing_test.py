@@ -151,11 +151,24 @@ class RunTimeSizesTest(absltest.TestCase):
         with self.assertRaisesRegex(jshard.ShardAlignmentError, r"(?s)'nodes'.*the route of `i`"):
             jshard.jit(lambda x, i: x[i])(x, i)
 
+    def test_indices_that_name_only_their_own_rows_need_no_ghosts(self):
+        for auto in (False, True):
+            rows, own = on(4, "x", auto=auto), np.array([1, 0, 3, 3, 4, 5, 7, 6], np.int32)
+            x = jshard.shard(normal(8, 3), rows, jshard.Dynamic("nodes", 8))
+            i = jshard.shard(own, rows, jshard.Dynamic("edges", 8))
+            i = jshard.route(i, x, ghost_capacity=0)
+            assert_close(
+                jshard.jit(family)(poison(x), poison(i)), jax.jit(family)(normal(8, 3), own)
+            )
+            self.assertEmpty(traffic(lambda x, i: x[i], x, i).keys() - {"all-reduce"})
+        with self.assertRaisesRegex(ValueError, r"ghost_capacity of \d+ or more"):
+            self.sample(32, 32, ghost_capacity=0)
+
     def test_capacity(self):
         with self.assertRaisesRegex(ValueError, r"ghost_capacity of \d+ or more"):
             self.sample(32, 32, ghost_capacity=1)
-        with self.assertRaisesRegex(ValueError, "positive integer, got 0"):
-            self.sample(32, 32, ghost_capacity=0)
+        with self.assertRaisesRegex(ValueError, "integer from 0 up, got -1"):
+            self.sample(32, 32, ghost_capacity=-1)
         with self.assertWarnsRegex(UserWarning, "needs a ghost_capacity"):
             x, i = self.sample(17, 11)
         assert_close(x[i], jnp.asarray(normal(17, 3))[np.asarray(i)])

@@ -1,0 +1,130 @@
+"""What Python code asks about run-time lengths while it is traced.
+
+JAX takes a symbolic length to be positive, and to differ from every other length. So it answers
+``n > 0``, ``bool(x.size)`` and ``n != 17`` with True, which is right for most samples. Each such
+answer is noted in a `Ledger`. A sample for which one is wrong gets a trace of its own, with that
+answer reversed, or is refused.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jshard import compat
+from jshard.layout import symbols
+from jshard.layout.symbols import Length
+from jshard.source import Site, is_framework
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Whether ``expression`` is zero, if ``equality``, or else at least zero.
+
+    ``usual`` is the answer that a trace gets unless it is made for a sample that needs the other.
+    """
+
+    expression: str
+    equality: bool
+    usual: bool
+    site: Site = dataclasses.field(compare=False)
+
+    def holds(self, value: Any) -> Any:
+        """The answer when the expression has ``value``, a number or an array."""
+        return value == 0 if self.equality else value >= 0
+
+    def is_unusual(self, lengths: Mapping[str, int]) -> bool:
+        """Whether a sample with ``lengths`` needs the other answer."""
+        try:
+            value = symbols.fold(self.expression, lengths.__getitem__, symbols.INTEGERS)
+        except (KeyError, ZeroDivisionError):
+            # It was asked of other arguments, or behind a question that this sample answers no.
+            return False
+        return self.holds(value) != self.usual
+
+
+class Ledger:
+    """The answers given in one trace, which reverses those to the ``unusual`` questions."""
+
+    def __init__(self, unusual: frozenset[Question] = frozenset()) -> None:
+        self._unusual = unusual
+        self.answers: dict[Question, bool] = {}
+        self._handed_over: frozenset[Question] | None = None
+
+    def ask(self, length: Length, equality: bool, usual: bool, site: Site) -> bool:
+        """The answer to a `Question` about ``length``."""
+        if not symbols.is_symbolic(length):
+            return usual
+        question = Question(str(length), equality, usual, site)
+        return self.answers.setdefault(question, usual != (question in self._unusual))
+
+    def hand_over(self) -> frozenset[Question]:
+        """The questions so far, for the caller to check. A derivative may ask more, later."""
+        self._handed_over = frozenset(self.answers)
+        return self._handed_over
+
+    def unchecked(self, guarded: bool) -> dict[Question, bool]:
+        """The answers that the program must check itself: all, if its caller has no sizes."""
+        checked = self.answers if self._handed_over is None else self._handed_over
+        return {q: a for q, a in self.answers.items() if guarded or q not in checked}
+
+
+# The ledger of the trace in progress. It is part of the key of JAX's tracing caches, so an inner
+# jitted function that another program has traced asks its questions again.
+recording = jax.make_user_context(None)
+
+# For each comparison of `a` with `b`: its sign, the length that it tests, whether for equality, and
+# whether it gives the opposite of that test.
+_COMPARISONS: dict[str, tuple[str, Callable[[Length, Length], Length], bool, bool]] = {
+    "__eq__": ("==", lambda a, b: a - b, True, False),
+    "__ne__": ("!=", lambda a, b: a - b, True, True),
+    "__ge__": (">=", lambda a, b: a - b, False, False),
+    "__lt__": ("<", lambda a, b: a - b, False, True),
+    "__le__": ("<=", lambda a, b: b - a, False, False),
+    "__gt__": (">", lambda a, b: b - a, False, True),
+}
+
+
+def _is_ours(x: Any) -> bool:
+    if symbols.is_symbolic(x):
+        return x.scope is symbols.scope()
+    return hasattr(type(x), "__index__") and not isinstance(x, jax.Array) and not jax.numpy.ndim(x)
+
+
+def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: Any = 0) -> Any:
+    """What ``a.method(b)`` gives in place of JAX's ``answer``.
+
+    JAX's and jshard's own questions choose between ways to one result, and keep their answers.
+    """
+    ledger = recording.value
+    if ledger is None or a is b or is_framework(caller.f_globals.get("__file__") or ""):
+        return answer
+    if method == "__rpow__" and symbols.is_symbolic(b):
+        return jax.numpy.asarray(b, float) ** a
+    if not (_is_ours(a) and _is_ours(b)):
+        return answer
+    if method == "__bool__":
+        return not ledger.ask(a, True, False, Site.here(f"bool({a})"))
+    if method == "__rpow__":
+        # Python's int would grow where JAX's wraps, and a float is the nearest thing to that.
+        most = math.ceil(math.log(2**31, abs(b))) - 1 if abs(b) > 1 else None
+        fits = most is None or ledger.ask(most - a, False, True, Site.here(f"{b} ** {a}"))
+        return answer if fits else float(b) ** a
+    if method in _COMPARISONS:
+        sign, tested, equality, opposite = _COMPARISONS[method]
+        site = Site.here(f"{a} {sign} {b}")
+        return ledger.ask(tested(a, b), equality, answer != opposite, site) != opposite
+    # `max_dim` or `min_dim`, which JAX may have decided in favour of one operand.
+    if answer is not a and answer is not b:
+        return answer
+    other = b if answer is a else a
+    lead = answer - other if method.endswith("max") else other - answer
+    return answer if ledger.ask(lead, False, True, Site.here(f"{method}({a}, {b})")) else other
+
+
+compat.intercept_symbols([*_COMPARISONS, "__bool__", "__rpow__"], _overrule)

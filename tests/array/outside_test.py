@@ -1,0 +1,121 @@
+"""ShardArrays outside ``jshard.jit``: sums over trees, optax, and copies on the host."""
+
+import copy
+import pickle
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+
+import jshard
+from tests.support import LOPSIDED, assert_close, mesh, normal, on, split, whole
+
+X, W = normal(17, 3), normal(3, 2)
+
+
+def loss(w, x):
+    return jnp.tanh(x @ w).mean()
+
+
+def points(x, auto=False):
+    return jshard.shard(x, on(4, "x", auto=auto), jshard.Dynamic("points", 9, LOPSIDED))
+
+
+def pending(auto=False):
+    return jshard.jit(jax.grad(loss), keep_partial=True)(W, split(X, auto=auto))
+
+
+def routed(auto=False):
+    indices = jshard.shard(np.array([0, 5, 5, 13, 16]), on(4, "x", auto=auto))
+    return jshard.route(indices, into=split(X, auto=auto))
+
+
+def by_hand(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(jnp.sum(a) for a in leaves), jnp.sqrt(sum(jnp.sum(a * a) for a in leaves))
+
+
+@parameterized.parameters(False, True)
+class OutsideTest(parameterized.TestCase):
+    def test_reductions_over_a_tree_see_only_data(self, auto):
+        self.enter_context(jax.set_mesh(mesh(4, auto=auto)))
+        gradient = jshard.jit(jax.grad(loss, 1))(W, points(X, auto))
+        tree, reductions = {"x": gradient, "w": W / 100}, (optax.tree.norm, optax.tree.sum)
+        for reduce in (*reductions, jax.jit(optax.tree.norm)):
+            assert_close(reduce(tree), reduce(whole(tree)))
+        self.assertEqual(optax.tree.sum(routed(auto)), 39)
+        clip = optax.clip_by_global_norm(0.01)
+        assert_close(clip.update(tree, ())[0], clip.update(whole(tree), ())[0])
+
+    def test_what_cannot_be_right_is_loud(self, auto):
+        self.enter_context(jax.set_mesh(mesh(4, auto=auto)))
+        with self.assertRaisesRegex(ValueError, r"norm.*outside_test.py:\d+.*wrap_optimizer"):
+            optax.tree.norm(pending(auto))
+        for x in (pending(auto), points(X, auto)):
+            self.assertEqual(by_hand(x), (np.inf, np.inf))
+            self.assertTrue(all(np.isfinite(a).all() for a in jax.tree.leaves(x)))
+
+    def test_pointwise_maps_keep_the_sizes(self, auto):
+        for fn in (lambda a: a - 273, jnp.cos, lambda a: a > 0.5, lambda a: a.astype(np.float16)):
+            assert_close(jax.tree.map(fn, points(X, auto)), fn(jnp.asarray(X)))
+
+    def test_a_wrapped_optimizer(self, auto):
+        optimizer = optax.chain(
+            optax.clip_by_global_norm(0.01), optax.adafactor(0.1, min_dim_size_to_factor=2)
+        )
+
+        def train(optimizer, params, gradients):
+            state = optimizer.init(params)
+            for _ in range(2):
+                updates, state = optimizer.update(gradients, state, params)
+                params = optax.apply_updates(params, updates)
+            return params
+
+        params = {"x": jshard.shard(X, on(4, "x", auto=auto), LOPSIDED), "w": W}
+        gradients = {"x": split(X**2, auto=auto), "w": pending(auto)}
+        found = train(jshard.nn.wrap_optimizer(optimizer), params, gradients)
+        assert_close(
+            found, jax.jit(train, static_argnums=0)(optimizer, *whole((params, gradients)))
+        )
+        self.assertEqual(found["x"].sizes(0), LOPSIDED)
+        self.assertIsInstance(found["w"], jax.Array)
+
+    def test_a_wrapped_optimizer_with_run_time_sizes(self, auto):
+        x, lamb = points(X, auto), optax.lamb(0.1)
+        wrapped = jshard.nn.wrap_optimizer(lamb)
+        updates = wrapped.update(x * x, wrapped.init(x), x)[0]
+        assert_close(
+            optax.apply_updates(x, updates), X + jax.jit(lamb.update)(X * X, lamb.init(X), X)[0]
+        )
+
+    def test_device_get_pickle_and_copy(self, auto):
+        keys = jshard.shard(jax.random.split(jax.random.key(0), 5), on(4, "x", auto=auto))
+        arrays = [split(X, auto=auto), points(X, auto), pending(auto), routed(auto), keys]
+        use = jshard.jit(lambda x, y, w, i, k: (x[i].mean(), y @ w, k), on_gather="raise")
+        expected = use(*arrays)
+        for duplicate in (copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):
+            copies = list(map(duplicate, arrays))
+            self.assertEqual(jax.tree.structure(copies), jax.tree.structure(arrays))
+            assert_close(use(*copies), expected)
+        assert_close(use(*jax.device_get(arrays)), expected)
+        assert_close(jax.device_get(arrays[0]).block_until_ready().mean(), X.mean())
+
+    def test_reshard_keeps_masks_and_memory_kinds(self, auto):
+        rows, masked = on(4, "x", auto=auto), np.ma.masked_equal([1.0, 2, -9999], -9999)
+        self.assertRaisesRegex(ValueError, "masked", jshard.reshard, masked, rows)
+        self.assertRaises((ValueError, TypeError), lambda: jshard.shard(np.ones(3), rows) + masked)
+        x = jshard.reshard(split(X, auto=auto), rows.with_memory_kind("pinned_host"))
+        x = jshard.reshard(x, sizes=(0, 0, 17, 0))
+        self.assertEqual(x.sharding.memory_kind, "pinned_host")
+        assert_close(x, X)
+
+    def test_a_pickle_needs_its_devices(self, auto):
+        data = pickle.dumps(split(X, auto=auto))
+        with (
+            mock.patch.object(jax, "local_devices", return_value=jax.devices()[:2]),
+            self.assertRaisesRegex(ValueError, r"\[0, 1, 2, 3\].*jshard.checkpoint"),
+        ):
+            pickle.loads(data)

@@ -1,0 +1,67 @@
+"""What `jshard.compat` assumes of JAX beyond its public API."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest
+
+from jshard import compat
+from jshard.layout import questions, symbols
+
+
+class AssumptionsTest(absltest.TestCase):
+    def error_of(self, fn):
+        with self.assertRaises(Exception) as caught:
+            jax.eval_shape(fn, jax.ShapeDtypeStruct((symbols.symbol("points"),), jnp.float32))
+        return caught.exception
+
+    def test_errors_that_need_a_number(self):
+        def at_compile_time(x):
+            with jax.ensure_compile_time_eval():
+                return jnp.asarray(x.size)
+
+        uses = [len, lambda x: math.sqrt(x.size), lambda x: x.size > 3, lambda x: x.size**0.5]
+        for fn in (*uses, at_compile_time):
+            self.assertTrue(compat.needs_a_number(self.error_of(fn)), fn)
+        self.assertFalse(compat.needs_a_number(self.error_of(lambda x: x + jnp.ones(3))))
+
+    def test_a_custom_array_is_refused_unasked(self):
+        class Custom:
+            def __jax_array__(self):
+                raise LookupError
+
+        error = self.error_of(lambda x: jax.jit(jnp.add)(x, Custom()))
+        self.assertTrue(compat.refuses_a_custom_array(error))
+
+    def test_every_primitive_is_found(self):
+        self.assertIs(compat.primitives()["sin"], jax.lax.sin_p)
+        self.assertContainsSubset({"dim_as_value", "geqp3"}, compat.primitives())
+
+    def test_questions_about_our_symbols_are_seen_and_no_others(self):
+        def ask(n):
+            return [
+                bool(n),
+                n == 2,
+                n != 3,
+                n > -4,
+                n >= -5,
+                n < -6,
+                n <= -7,
+                jax.core.max_dim(n, 1),
+            ]
+
+        (theirs,), ours = jax.export.symbolic_shape("n"), symbols.symbol("points")
+        for n, count in [(theirs, 0), (ours, 8)]:
+            ledger = questions.Ledger()
+            with questions.recording(ledger):
+                self.assertEqual(ask(n), [True, False, True, True, True, False, False, n])
+            self.assertLen(ledger.answers, count)
+
+    def test_the_text_of_an_expression_can_be_read(self):
+        def length(n, m):
+            return jax.core.min_dim(n**2 // m, 7 - n) - 2 * (n % m) * jax.core.max_dim(n, m)
+
+        expression = length(symbols.symbol("lambda"), symbols.symbol("2 max"))
+        found = symbols.fold(expression, {"lambda": 11, "2 max": 4}.get, symbols.INTEGERS)
+        self.assertEqual(found, length(11, 4))

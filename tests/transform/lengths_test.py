@@ -1,0 +1,169 @@
+"""Programs that compute with a run-time length, or branch on it, against static sizes."""
+
+import operator
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import lax
+
+import jshard
+from jshard.layout import symbols
+from jshard.transform import wide
+from tests.support import assert_close, compilations, normal, on, poison
+
+MANY = 50_000
+
+
+def ones(length, name="points", capacity=MANY // 4, auto=False):
+    sizes = jshard.Dynamic(name, capacity)
+    return poison(jshard.shard(np.ones(length, np.float32), on(4, "x", auto=auto), sizes))
+
+
+def expression(rng, depth=3):
+    """A random function of two lengths, which divides by nothing that may be zero."""
+    if not depth:
+        constant = rng.choice([1, 2, 7, -3, 32_768, MANY, 2**33])
+        return rng.choice([lambda n, m: n, lambda n, m: m, lambda n, m: n - constant])
+    a, b = expression(rng, depth - 1), expression(rng, rng.randrange(depth))
+    op = rng.choice(
+        [
+            *(operator.mul, operator.mul, operator.add, operator.sub),
+            lambda a, b: (a - b) ** 2,
+            lambda a, b: a // (b * b + 2),
+            lambda a, b: a * b // -7,
+            lambda a, b: a * b % 1_000_003,
+        ]
+    )
+    return lambda n, m: op(a(n, m), b(n, m))
+
+
+class ArithmeticTest(parameterized.TestCase):
+    @parameterized.parameters((0, False), (1, True))
+    def test_random_expressions_match_pythons_ints(self, seed, auto):
+        rng = random.Random(seed)
+        functions = [expression(rng, 2) for _ in range(3)]
+        fn = lambda x, y: [jnp.float32(1.0 * f(x.shape[0], y.shape[0])) for f in functions]
+        step = jshard.jit(fn)
+        for n, m in [(0, 0), (1, 0), (17, 3), (46_341, 46_340), (MANY, MANY), (3, MANY)]:
+            found = step(ones(n, auto=auto), ones(m, "edges", auto=auto))
+            np.testing.assert_allclose(found, [float(f(n, m)) for f in functions], rtol=1e-6)
+
+    def test_wide_extremes_and_signs(self):
+        n, m = symbols.symbol("points"), symbols.symbol("edges")
+        most = dict.fromkeys(("points", "edges"), 2**31 - 1)
+        forms = [
+            lambda n, m: jax.core.max_dim(n * m, m**2 - 5) - jax.core.min_dim(n**2, 3 * m),
+            lambda n, m: (5 - n**2) % (m - 9) + (5 - n**2) // (m - 9),
+        ]
+
+        @jax.jit
+        def found(totals):
+            return [wide.evaluate(f(n, m), totals.get, most, np.float32) for f in forms]
+
+        for a, b in [(2**31 - 1, 2**31 - 2), (2, 2**31 - 1), (70_000, 4), (1, 1)]:
+            expected = [float(f(a, b)) for f in forms]
+            np.testing.assert_allclose(found({"points": a, "edges": b}), expected, rtol=1e-6)
+
+    @parameterized.parameters(False, True)
+    def test_products_past_int32(self, auto):
+        def fn(x, w):
+            n = x.shape[0]
+            looped = lax.fori_loop(0, 2, lambda _, c: c + jnp.where(w > 0, n * n, 0.0), 0.0)
+            return x.sum() ** 2 * (1.0 / (n * (n - 1))), looped, n * (n - 1) // 2, 1 / 2**n
+
+        step = jshard.jit(fn)
+        for n in (5, MANY):
+            expected = n / (n - 1), 2 * n * n, n * (n - 1) // 2, 1 / 2**n
+            np.testing.assert_allclose(step(ones(n, auto=auto), 1.0), expected, rtol=1e-6)
+
+    def test_gradient_of_a_large_mean(self):
+        def fn(x):
+            return jax.grad(jnp.mean)(jnp.broadcast_to(x[:, None], (x.shape[0], 2**16)))[:, 0]
+
+        np.testing.assert_allclose(jshard.jit(fn)(ones(MANY)), 1 / MANY / 2**16, rtol=1e-6)
+
+    def test_a_custom_derivative_from_outside(self):
+        scaled = jax.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, g: (g * (1.0 / g.shape[0] ** 2),))
+        gradient = jax.grad(jshard.jit(lambda x: scaled(x).sum()))(ones(MANY))
+        np.testing.assert_allclose(gradient, 1 / MANY**2, rtol=1e-6)
+
+    def test_an_integer_that_does_not_fit_raises_as_with_static_sizes(self):
+        step = jshard.jit(lambda x: (x > 0).sum() + x.shape[0] ** 2)
+        self.assertEqual(step(ones(40_000)), 40_000 + 40_000**2)
+        with self.assertRaisesRegex(ValueError, r"lengths_test.py:\d+.*does not fit"):
+            step(ones(MANY))
+        with self.assertRaisesRegex(Exception, r"int32\(points\^2\).*50000 rows"):
+            jax.block_until_ready(jax.jit(step)(ones(MANY)))
+
+
+@jax.jit
+def safe_mean(x):
+    return x.mean() if x.size else 0.0
+
+
+def branching(x):
+    n = x.shape[0]
+    asked = [n > 0, n == 0, not n, n >= 1, 0 < n, n != 17, n % 2 == 0, x.shape == (3, 2)]  # noqa
+    largest = max(n, 1), n or 5, jax.core.max_dim(n, 1), jax.core.min_dim(1, n)
+    return x.sum() / max(n, 1), safe_mean(x), jnp.array(asked), jnp.array(largest), x * bool(n)
+
+
+class BranchTest(parameterized.TestCase):
+    def points(self, length, auto=False):
+        return poison(
+            jshard.shard(normal(length, 2), on(4, "x", auto=auto), jshard.Dynamic("p", 5))
+        )
+
+    @parameterized.parameters(False, True)
+    def test_each_sample_takes_its_own_branch(self, auto):
+        # Another program has traced `safe_mean` already, which must not hide its question.
+        jshard.jit(safe_mean).trace(self.points(5, auto))
+        step = jshard.jit(branching)
+        for length in (0, 5, 17, 3) if auto else (5, 0, 4):
+            assert_close(step(self.points(length, auto)), jax.jit(branching)(normal(length, 2)))
+        samples = [self.points(length, auto) for length in (7, 0, 19)]
+        with compilations() as seen:
+            for x in samples:
+                step(x)
+        self.assertEmpty(seen)
+
+    def test_a_program_that_never_asks_compiles_once(self):
+        step, empty = jshard.jit(lambda x: (x - x.max(0)).sum()), self.points(0)
+        step(self.points(5))
+        with compilations() as seen:
+            self.assertEqual(float(step(empty)), 0)
+        self.assertEmpty(seen)
+        self.assertEqual(jax.jit(step)(empty), 0)
+
+    def test_the_users_own_check_runs(self):
+        def fn(x):
+            if not x.size:
+                raise LookupError("no points")
+            return x.sum()
+
+        step = jshard.jit(fn)
+        self.assertRaises(LookupError, step, self.points(0))
+        assert_close(step(self.points(5)), normal(5, 2).sum())
+        self.assertRaises(LookupError, step, self.points(0))
+
+    @parameterized.parameters(False, True)
+    def test_a_program_whose_caller_has_no_sizes_checks_itself(self, auto):
+        step = jshard.jit(lambda x: 1.0 if x.shape[0] > 0 else 0.0)
+        some, none = self.points(5, auto), self.points(0, auto)
+        for call in (jax.jit(step), step.lower(some).compile()):
+            self.assertEqual(call(some), 1)
+            with self.assertRaisesRegex(Exception, r"`p > 0` at .*lengths_test.py.*is empty"):
+                jax.block_until_ready(call(none))
+
+    @parameterized.named_parameters(
+        ("len", lambda x: x / len(x)),
+        ("comparison", lambda x: x if x.shape[0] > 3 else -x),
+        ("fixed", lambda x: x + np.ones((5, 2))),
+    )
+    def test_errors_name_the_statement(self, fn):
+        with self.assertRaisesRegex(TypeError, r"lambda x: x.*` at .*lengths_test.py:\d+.*'p'"):
+            jshard.jit(fn)(self.points(5))
