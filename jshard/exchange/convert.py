@@ -61,8 +61,11 @@ def gathered_dims(old: Layout, new: Layout) -> list[int]:
 
 
 @_through_key_data
-def convert(padded: jax.Array, old: Layout, new: Layout) -> jax.Array:
-    """The same logical array in layout ``new``. Its padding may hold anything."""
+def convert(padded: jax.Array, old: Layout, new: Layout, by_sum: bool = False) -> jax.Array:
+    """The same logical array in layout ``new``. Its padding may hold anything.
+
+    A dim becomes whole by an all-gather, or ``by_sum`` as the sum of every shard's rows in place.
+    """
     layout, new = old.declared(), new.declared()
     if layout.partial != new.partial:
         padded, layout = _resolve(padded, layout, new)
@@ -77,19 +80,21 @@ def convert(padded: jax.Array, old: Layout, new: Layout) -> jax.Array:
         while source := _holder(layout, p.axes, dim):
             padded, layout = _move_axes(padded, layout, *source, dim, p)
     for dim, wanted in sorted(enumerate(new.partitions), key=lambda item: item[1] is None):
-        padded, layout = _change(padded, layout, dim, wanted)
+        padded, layout = _change(padded, layout, dim, wanted, by_sum)
     if layout.partial == new.partial:
         return padded
     return on_shards(lambda block: counted_once(block, new.partial), [layout], new)(padded)
 
 
-def _change(padded: jax.Array, layout: Layout, dim: int, new: Partition | None) -> Placed:
+def _change(
+    padded: jax.Array, layout: Layout, dim: int, new: Partition | None, by_sum: bool = False
+) -> Placed:
     """Gives one dim a partition whose mesh axes no other dim holds."""
     old, out = layout.partitions[dim], layout.with_partitions({dim: new})
     if old == new:
         return padded, layout
     if new is None:
-        return regroup.gather(padded, layout, dim), out
+        return regroup.gather(padded, layout, dim, by_sum), out
     if old is None:
         return regroup.split(padded, layout, dim, new), out
     if old.same_boundaries(new):

@@ -11,15 +11,13 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import (
-    constrain,
-    local_mask,
     local_rows,
     on_shards,
     shard_index,
     shifted,
-    where_rows,
 )
-from jshard.exchange.reduce import all_reduce, widened
+from jshard.exchange.reduce import widened
+from jshard.exchange.slide import share
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
 
 
@@ -38,8 +36,6 @@ def subdivided(coarse: Partition | None, length: int, axes: Sequence[str], group
 def split(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Array:
     """Keeps each shard's rows of a dim that was whole. Nothing travels."""
     out = layout.with_partitions({dim: new})
-    if not isinstance(new, Merged) and not new.has_padding:
-        return constrain(padded, out)
 
     def local(block: jax.Array) -> jax.Array:
         if isinstance(new, Merged):
@@ -49,14 +45,13 @@ def split(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Ar
     return on_shards(local, [layout], out)(padded)
 
 
-def gather(padded: jax.Array, layout: Layout, dim: int) -> jax.Array:
-    """Puts ``dim`` whole on every device."""
+def gather(padded: jax.Array, layout: Layout, dim: int, by_sum: bool) -> jax.Array:
+    """Puts ``dim`` whole on every device, by an all-gather or ``by_sum``."""
     old = layout.sharded[dim]
 
     def local(block: jax.Array) -> jax.Array:
-        if old.length <= 1 or old.shards == 1:
-            own = where_rows(local_mask(old), dim, block, 0)
-            return all_reduce(lax.slice_in_dim(own, 0, old.length, axis=dim), old.axes)
+        if by_sum or old.length <= 1 or old.shards == 1:
+            return share(block, dim, old, 0, old.length)
         blocks = lax.all_gather(block, old.axes, axis=dim, tiled=True)
         return _unpack(blocks, dim, old, old.shards, old.length)
 

@@ -2,6 +2,15 @@
 
 from jshard.report.picture import Picture, visualize
 from jshard.report.program import explain
-from jshard.report.summary import Argument, Intermediate, Report, Transfer
+from jshard.report.summary import Argument, Intermediate, Report, Transfer, WholeValue
 
-__all__ = ["Argument", "Intermediate", "Picture", "Report", "Transfer", "explain", "visualize"]
+__all__ = [
+    "Argument",
+    "Intermediate",
+    "Picture",
+    "Report",
+    "Transfer",
+    "WholeValue",
+    "explain",
+    "visualize",
+]

@@ -8,10 +8,11 @@ import inspect
 import math
 import re
 import urllib.parse
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
@@ -19,12 +20,13 @@ from jshard import compat
 from jshard.array import ShardArray
 from jshard.plan.policies import explaining
 from jshard.report import hlo, targets
-from jshard.report.summary import Argument, Intermediate, Report, Transfer
+from jshard.report.summary import Argument, Intermediate, Report, Transfer, WholeValue
 from jshard.transform.jit import Jitted, jit
 from jshard.transform.trace import labelled_leaves
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
-_LARGEST = 3
+_LARGEST, _WHOLE = 3, 5
+_Row = TypeVar("_Row", Intermediate, WholeValue)
 # The leading fields of a `Transfer`.
 _Origin = tuple[str, str, str, bool, str | None]
 _KINDS = {"all-gather": "gather", "all-reduce": "reduction", "reduce-scatter": "reduction"}
@@ -69,13 +71,15 @@ def explain(
                 stack.enter_context(jax.set_mesh(mesh))
         stack.enter_context(_labelled())
         traced = jitted.trace(*args, **kwargs)
+        notes = list(_notes(traced.jaxpr))
         device = mesh.devices.flat[0] if mesh else jax.devices()[0]
         report = Report(
             name=getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2],
             devices=mesh.size if mesh else 1,
             device_kind=device.device_kind,
             arguments=arguments,
-            largest=_largest(traced.jaxpr),
+            largest=_one_a_line(_intermediates(notes), _LARGEST),
+            whole=_one_a_line(_whole_values(notes), _WHOLE),
             device_memory_bytes=chips.memory if chips else _memory_of(device),
         )
         try:
@@ -184,20 +188,33 @@ def _operation_and_source(site: str) -> tuple[str, str | None]:
     return re.sub(r"^gather\b", "indexing", operation), source or None
 
 
-def _largest(jaxpr: Any) -> tuple[Intermediate, ...]:
-    """The largest result of each of the few lines with the largest ones."""
-    by_line: dict[str | None, Intermediate] = {}
-    for result in sorted(_intermediates(jaxpr), key=lambda result: -result.nbytes):
-        by_line.setdefault(result.source, result)
-    return tuple(by_line.values())[:_LARGEST]
+def _one_a_line(rows: Iterable[_Row], count: int) -> tuple[_Row, ...]:
+    """The largest row of each of the few lines with the largest ones."""
+    by_line: dict[str | None, _Row] = {}
+    for row in sorted(rows, key=lambda row: -row.nbytes):
+        by_line.setdefault(row.source, row)
+    return tuple(by_line.values())[:count]
 
 
-def _intermediates(jaxpr: Any) -> Iterator[Intermediate]:
+def _notes(jaxpr: Any) -> Iterator[tuple[Any, np.dtype]]:
+    """What the planner has left in the program, each with the dtype of the array that bears it."""
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _intermediates(inner)
-        match eqn.primitive.name, eqn.params.get("name"):
-            case "name", ("jshard", site, block):
-                dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+            yield from _notes(inner)
+        if eqn.primitive.name == "name":
+            yield eqn.params["name"], eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+
+
+def _intermediates(notes: Iterable[tuple[Any, np.dtype]]) -> Iterator[Intermediate]:
+    for note, dtype in notes:
+        match note:
+            case ("jshard", site, block):
                 nbytes = math.prod(block) * dtype.itemsize
                 yield Intermediate(*_operation_and_source(site), str(dtype), block, nbytes)
+
+
+def _whole_values(notes: Iterable[tuple[Any, np.dtype]]) -> Iterator[WholeValue]:
+    for note, _ in notes:
+        match note:
+            case ("jshard.whole", site, *fields):
+                yield WholeValue(*_operation_and_source(site), *fields)

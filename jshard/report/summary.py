@@ -6,6 +6,7 @@ import dataclasses
 import html
 import linecache
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,6 +63,18 @@ class Intermediate:
     nbytes: int
 
 
+@dataclasses.dataclass(frozen=True)
+class WholeValue:
+    """A value that every device holds whole, and the ``reason``. Plain arguments are left out."""
+
+    operation: str
+    source: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    reason: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What one execution of a program moves and holds. All bytes are those of one device.
@@ -75,6 +88,7 @@ class Report:
       device_memory_bytes: a device's memory, where that is known.
       refusal: the compiler's message, if it gave up for lack of memory. There is then no compiled
         program to measure, and its figures are ``None``.
+      whole: the largest values that every device holds whole, one a line.
     """
 
     name: str
@@ -90,6 +104,7 @@ class Report:
     code_bytes: int | None = None
     device_memory_bytes: int | None = None
     refusal: str | None = None
+    whole: tuple[WholeValue, ...] = ()
 
     @property
     def padding(self) -> float:
@@ -154,7 +169,15 @@ def _title(report: Report) -> str:
 def _tables(report: Report) -> list[_Table]:
     tables = []
     if report.transfers:
-        header = ("transfer", "collective", "count", "bytes", "operation", "line", "code")
+        header: tuple[str, ...] = (
+            "transfer",
+            "collective",
+            "count",
+            "bytes",
+            "operation",
+            "line",
+            "code",
+        )
         tables.append(_Table("<<>><<<", [header, *map(_transfer_row, report.transfers)]))
     if report.arguments:
         rows = [
@@ -180,6 +203,19 @@ def _tables(report: Report) -> list[_Table]:
         tables.append(
             _Table("<><<<", [("large block", "bytes", "operation", "line", "code"), *blocks])
         )
+    if report.whole:
+        held = [
+            (
+                f"{w.dtype}[{','.join(map(str, w.shape))}]",
+                _size(w.nbytes),
+                w.operation,
+                *_line_and_code(w.source),
+                re.sub(r" at \S*/", " at ", w.reason.replace("`", "")),
+            )
+            for w in report.whole
+        ]
+        header = ("held whole", "bytes", "operation", "line", "code", "reason")
+        tables.append(_Table("<><<<<", [header, *held]))
     if not report.refusal:
         figures = {
             "collectives": report.collective_bytes,

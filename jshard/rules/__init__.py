@@ -1,11 +1,23 @@
-"""A rule for each family of primitives: the layout of its results, and how to compute them."""
+"""A rule for each family of primitives: how its dims relate, and how to compute it on blocks."""
 
 import importlib
 import pkgutil
+from collections.abc import Sequence
 
-from jshard.rules.op import RULES
+from jshard.plan.describe import Op
+from jshard.plan.graph import Value
+from jshard.rules.fallback import gather_and_bind
+from jshard.rules.indexing import routes
+from jshard.rules.table import RULES
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "apply_rule"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
+
+
+def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
+    """The results of one equation, by its rule."""
+    results = RULES.get(op.name, gather_and_bind)(op, *operands)
+    routes.follow(op, operands, results)
+    return results

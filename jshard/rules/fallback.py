@@ -3,55 +3,70 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jshard.rules.op import Op
-from jshard.rules.value import Need, Step, Value, unbundle
+from jshard.layout import Layout
+from jshard.plan.describe import Op
+from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
+
+NO_RULE = "jshard has no rule for this primitive; jshard.register_rule can add one."
 
 
 def gather_and_bind(op: Op, *operands: Value) -> list[Value]:
     """The results of the primitive on whole operands."""
-    whole = op.planner.whole
+    node = op.node(operands, lambda offer: on_whole(op, operands, offer), advice=NO_RULE)
+    if op.eqn.effects:
+        op.graph.effects.append(node)
+    return node.results
+
+
+def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
+    """The placement in which every device applies the primitive to whole operands."""
 
     def bind(*arrays: Any) -> list[Any]:
         # The equation's context has the user's mesh, and a constant is computed with none.
-        with (
-            contextlib.nullcontext()
-            if jax.sharding.get_abstract_mesh().empty
-            else op.eqn.ctx.manager
-        ):
+        mesh = jax.sharding.get_abstract_mesh()
+        with contextlib.ExitStack() as stack:
+            if not mesh.empty:
+                stack.enter_context(op.eqn.ctx.manager)
+                stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
             out = op.primitive.bind(*arrays, **op.primitive.get_bind_params(op.params))
         return list(out) if op.primitive.multiple_results else [out]
 
     def compute(*arrays: Any) -> list[Any]:
         # The params may hold jaxprs and shardings that are typed for the user's Explicit axes.
-        explicit = whole(0).mesh.explicit_axes
-        types = [v.aval for v in op.eqn.invars]
+        explicit = op.graph.mesh.explicit_axes
+        types: list[Any] = [v.aval for v in op.eqn.invars]
         plain = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *op.avals))
         if not explicit or not plain or jax.sharding.get_abstract_mesh().empty:
             return bind(*arrays)
         specs = tuple(t.sharding.spec for t in types)
         return jax.sharding.explicit_axes(bind, axes=explicit, in_sharding=specs)(*arrays)
 
-    bundle = op.bundle(Step([Need(x, whole(x.ndim)) for x in operands], compute))
-    if op.eqn.effects:
-        op.planner.keep(bundle)
-    layouts = [whole(len(getattr(aval, "shape", ()))) for aval in op.avals]
-    known = not op.eqn.effects and all(x.known for x in operands)
-    return [_split_again(y, operands) for y in unbundle(bundle, op.avals, layouts, known)]
+    ins = [op.graph.whole(x.ndim) for x in operands]
+    shapes = [getattr(aval, "shape", ()) for aval in op.avals]
+    outs = [op.graph.whole(len(shape)) for shape in shapes]
+    if offer.forward:
+        homes = offer.forward.homes
+    else:
+        homes = [_split_again(*y, operands, offer.layouts) for y in zip(shapes, outs)]
+    step = lambda given: Step(list(map(Need, given, ins)), compute)
+    return Placement(ins, outs, step, None if homes == outs else homes)
 
 
-def _split_again(result: Value, operands: tuple[Value, ...]) -> Value:
+def _split_again(
+    shape: Shape, whole: Layout, operands: Sequence[Value], layouts: Sequence[Layout]
+) -> Layout:
     """Splits a result like an operand with the same leading lengths, so the gather ends here."""
-    for x in operands:
-        layout = x.layout.contiguous()
+    for x, layout in zip(operands, layouts):
         alike = {
             dim: p.descending_from(p)
-            for dim, p in layout.sharded.items()
-            if x.shape[: dim + 1] == result.shape[: dim + 1]
+            for dim, p in layout.contiguous().sharded.items()
+            if x.shape[: dim + 1] == shape[: dim + 1]
         }
         if alike:
-            return result.moved(result.layout.adding(alike))
-    return result
+            return whole.adding(alike)
+    return whole

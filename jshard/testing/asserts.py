@@ -83,16 +83,24 @@ def assert_aligned(*arrays: Any, dims: Dims = None) -> None:
 
 
 def assert_no_gather(
-    fn: Callable[..., Any], *args: Any, max_bytes: int = 0, **jit_options: Any
+    fn: Callable[..., Any],
+    *args: Any,
+    max_bytes: int = 0,
+    max_whole_bytes: int | None = None,
+    **jit_options: Any,
 ) -> None:
     """Asserts that no rule gathers, and that the compiled program has no all-gather.
 
     ``fn`` is compiled and not run, so ``args`` may be abstract. ``max_bytes`` allows all-gathers
-    that give one device so many bytes in all, as FSDP needs for its weights.
+    that give one device so many bytes in all, as FSDP needs for its weights. With
+    ``max_whole_bytes`` it also fails for a larger value that every device holds whole, unless that
+    is an argument or has the shape of a plain one.
 
     >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
     >>> jshard.testing.assert_no_gather(lambda x: x - x.mean(), x)
     """
+    if max_whole_bytes is not None:
+        jit_options["max_whole_bytes"] = max_whole_bytes
     if jit_options or not isinstance(fn, Jitted):
         fn, args = _over_arrays(fn, args)
         fn = transform.jit(fn, **{**jit_options, "on_gather": "raise"})

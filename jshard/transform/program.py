@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +15,19 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jshard.array import ShardArray, dispatch, seal
 from jshard.array.alignment import logical_shape
 from jshard.exchange import route
-from jshard.exchange.convert import convert
 from jshard.exchange.scope import program_scope
 from jshard.layout import Layout
 from jshard.layout.layout import all_auto, entry_axes
-from jshard.layout.request import request
+from jshard.plan import outputs, whole
+from jshard.plan.choose import choose
+from jshard.plan.describe import Graph
+from jshard.plan.emit import Schedule, key_of
+from jshard.plan.graph import Need, Value
+from jshard.plan.lineage import Path
 from jshard.plan.policies import Policies
-from jshard.rules.value import Need, Step, Value
+from jshard.rules import apply_rule
 from jshard.source import Site
-from jshard.transform import control, guard  # noqa: F401  (`control` registers its rules.)
-from jshard.transform.evaluate import Schedule, key_of, placeholder, run_time_errors
-from jshard.transform.plan import Planner
+from jshard.transform import guard
 
 
 def logical_type(x: Any, meshless: bool = False) -> jax.ShapeDtypeStruct:
@@ -48,6 +51,7 @@ class Program:
       out_layouts: the layout of each output, with ``None`` for a plain array. By default they
         follow from the inputs.
       guarded: whether the program checks its inputs' seals as it runs, since the caller could not.
+      paths: where each input and each output lies in its pytree, if that is known.
     """
 
     jaxpr: Any
@@ -57,30 +61,32 @@ class Program:
     labels: Sequence[str]
     out_layouts: Sequence[Layout | None] | None = None
     guarded: bool = False
+    paths: tuple[Sequence[Path], Sequence[Path]] = ((), ())
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs: a ``ShardArray`` for each that is sharded or pending."""
-        planner = Planner(self.mesh, self.options)
+        graph = Graph(self.mesh, self.options, apply_rule)
         given: list[tuple[Value, Any]] = []
-        values = [self._input(planner, given, *item) for item in zip(inputs, self.labels)]
+        values = [self._input(graph, given, *item) for item in zip(inputs, self.labels)]
         for value in values:
-            planner.declare_input(value)
-        results = planner.plan(self.jaxpr, values, self.site)
+            graph.lengths.declare_input(value)
+        results, avals = graph.describe(self.jaxpr, values, self.site), self.jaxpr.out_avals
         if self.out_layouts is None:
-            weights = list(filter(_is_new_weight, results))
-            for value in weights:
-                planner.declare_input(value)
-            typed = zip(results, self.jaxpr.out_avals)
-            layouts = [_output_layout(planner, *x, values + weights) for x in typed]
+            ins, outs = (paths or itertools.repeat(()) for paths in self.paths)
+            layouts = outputs.kinds(graph, list(zip(ins, values)), list(zip(outs, results, avals)))
         else:
             layouts = list(self.out_layouts)
-            results = [
-                x.moved(layout or planner.whole(x.ndim), may_gather=True)
-                for x, layout in zip(results, layouts)
-            ]
-        needs = [Need(x, x.layout) for x in planner.kept]
-        needs += [Need(x, lay, 0) if lay else Need(x, x.layout) for x, lay in zip(results, layouts)]
-        schedule = Schedule(needs, self.site, self.options.on_gather)
+        ends = [
+            outputs.leave(
+                graph, y, layout, self.out_layouts is None and not any(aval.sharding.spec)
+            )
+            for y, layout, aval in zip(results, layouts, avals)
+        ]
+        nodes = choose(graph, ends)
+        finals = [end.results[0] for end in ends]
+        needs = [Need(y, y.layout, 0 if layout else None) for y, layout in zip(finals, layouts)]
+        schedule = Schedule(needs, self.site, self.options, effects=graph.effects)
+        whole.account(graph, nodes)
         sealed = [(label, x) for label, x in zip(self.labels, inputs) if getattr(x, "_seal", None)]
         sealed += [found for item in zip(self.labels, inputs) for found in route.owners(*item)]
         routed = [x for x in values if self.guarded and x.route is not None]
@@ -92,51 +98,53 @@ class Program:
             held = {value: array for (value, _), array in zip(given, arrays)}
             intact = [(str(x.label), _route_intact(x, held)) for x in routed]
             sizes, passed = guard.open_seals(described, self.site, self.guarded, intact)
-            with program_scope(sizes, planner.spare_axes()):
+            with program_scope(sizes, graph.spare_axes()):
                 keys = [key_of(value) for value, _ in given]
                 arrays = [
                     guard.after(passed, a) if k[1].partial or k[0] in gated else a
                     for k, a in zip(keys, arrays)
                 ]
                 arrays = [_replicated(a) if k[0] in loose else a for k, a in zip(keys, arrays)]
-                outputs = schedule.run(dict(zip(keys, arrays)))[len(planner.kept) :]
-            outputs = list(map(_typed_like, outputs, self.jaxpr.out_avals))
-            placed = [self._place(x, layout, inputs) for x, layout in zip(outputs, layouts)]
+                padded = schedule.run(dict(zip(keys, arrays)))
+            padded = list(map(_typed_like, padded, avals))
+            placed = [self._place(x, y.layout, inputs) for x, y in zip(padded, finals)]
             return placed, [layout and seal.make_seal(layout, sizes) for layout in layouts]
 
         specs = [
-            layout.stored_spec if layout else aval.sharding.spec
-            for layout, aval in zip(layouts, self.jaxpr.out_avals)
+            y.layout.stored_spec if y.layout.axes else aval.sharding.spec
+            for y, aval in zip(finals, avals)
         ]
         arguments = [array for _, array in given], [x._seal for _, x in sealed]
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            outputs, seals = with_auto_axes(evaluate, self.mesh, specs)(*arguments)
+            arrays, seals = with_auto_axes(evaluate, self.mesh, specs)(*arguments)
         routes = {value: getattr(x, "_route", None) for value, x in zip(values, inputs)}
         return [
             ShardArray(x, layout, leaves, routes.get(value)) if layout else x
-            for x, layout, leaves, value in zip(outputs, layouts, seals, results)
+            for x, layout, leaves, value in zip(arrays, layouts, seals, results)
         ]
 
-    def _input(self, planner: Planner, given: list[Any], x: Any, label: str) -> Value:
+    def _input(self, graph: Graph, given: list[Any], x: Any, label: str) -> Value:
         sharded = isinstance(x, ShardArray)
         aval = (
             jax.typeof(x)
             if not sharded
             else jax.core.ShapedArray(logical_shape(x), x.dtype, jax.typeof(x.padded).weak_type)
         )
-        layout = planner.whole(aval.ndim)
+        layout = graph.whole(aval.ndim)
         if sharded:
             layout = Layout(self.mesh, x.layout.partitions, x.layout.partial)
-        value = placeholder(aval, layout, self.site, label=label)
+        value = Value(aval, layout, self.site, label=label)
         given.append((value, x.padded if sharded else x))
         if route.is_readable(x):
-            enter = functools.partial(self._input, planner, given, label=f"the route of {label}")
+            enter = functools.partial(self._input, graph, given, label=f"the route of {label}")
             value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
-        return value if sharded or not any(aval.sharding.spec) else _evenly_split(value)
+        if not sharded and isinstance(aval, jax.core.ShapedArray):
+            value.even = outputs.even_layout(graph, aval)
+        return value
 
-    def _place(self, x: Any, layout: Layout | None, inputs: Sequence[Any]) -> Any:
+    def _place(self, x: Any, layout: Layout, inputs: Sequence[Any]) -> Any:
         """Pins the sharding of an output, and the devices too if no input names them."""
-        if layout is None:
+        if not layout.axes:
             return x
         # A program with a callback may have only one concrete mesh, so this one is a last resort.
         named = any(map(dispatch.is_sharded, inputs))
@@ -166,49 +174,6 @@ def _has_no_mesh(x: Any) -> bool:
 def _replicated(x: jax.Array) -> jax.Array:
     """Left to choose, XLA may split an argument that has no sharding yet, and then gather it."""
     return lax.with_sharding_constraint(x, PartitionSpec())
-
-
-def _even_layout(mesh: Mesh | AbstractMesh, aval: Any) -> Layout:
-    return request(aval.shape, NamedSharding(mesh, aval.sharding.spec)).layout
-
-
-def _evenly_split(x: Value) -> Value:
-    """A plain input whose type is sharded. It adapts by an exchange, not by way of a gather."""
-    even = _even_layout(x.layout.mesh, x.aval)
-
-    def step(final: Layout) -> Step:
-        old = x.layout.with_partitions({d: even.partitions[d] for d in final.sharded})
-        return Step([Need(x, x.layout)], lambda padded: convert(padded, old, final))
-
-    def adopts(dim: int, partition: Any) -> bool:
-        return dim in even.sharded and even.sharded[dim].axes == partition.axes
-
-    return Value(x.aval, x.layout, step, x.site, adopts=adopts, label=x.label)
-
-
-def _is_new_weight(x: Value) -> bool:
-    """Whether an initializer made ``x``, so that it is as long as a sharded dim only by chance."""
-    return bool(x.born) and any(f.file_name.endswith("initializers.py") for f in x.site.frames)
-
-
-def _output_layout(planner: Planner, x: Value, aval: Any, inputs: Sequence[Value]) -> Layout | None:
-    layout = x.layout
-    if x.born and not any(aval.sharding.spec):
-        # As in `zeros_like(x)`, the whole shape may tell what one length does not.
-        alike = {v.layout.with_partial(None) for v in inputs if v.shape == x.shape}
-        if len(alike) == 1:
-            like = alike.pop().sharded
-            layout = layout.adding(
-                {d: p.descending_from(p) for d, p in like.items() if d in x.born}
-            )
-        layout = planner.with_born_dims(layout, x.shape, x.born)
-    if not layout.axes:
-        return None
-    with run_time_errors(x.site):
-        layout = planner.at_home(layout)
-    if any(aval.sharding.spec) and not seal.dynamic_partitions(layout):
-        layout = layout.adding(_even_layout(layout.mesh, aval).sharded)
-    return layout
 
 
 def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:

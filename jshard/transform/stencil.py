@@ -25,9 +25,9 @@ from jshard.exchange.scope import program_scope
 from jshard.exchange.slide import rows_at
 from jshard.exchange.window import Window, assemble
 from jshard.layout import Layout, Partition
+from jshard.plan.errors import run_time_errors
 from jshard.source import Site
 from jshard.transform import guard
-from jshard.transform.evaluate import run_time_errors
 from jshard.transform.program import with_auto_axes
 
 _PAD_MODES = {"zeros": "constant", "edge": "edge", "periodic": "wrap"}

@@ -19,13 +19,16 @@ from jax import lax
 import jshard
 from jshard.exchange.local import fill_block, local_size
 from jshard.exchange.window import Window
-from jshard.rules import RULES, pending, pooling
-from jshard.rules.apply import apply
+from jshard.plan import pending
+from jshard.plan.apply import apply
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Need, Placement, Step
+from jshard.rules import RULES
 from jshard.rules.custom import CLAIMS
-from jshard.rules.factors import Factors
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.op import rule
-from jshard.rules.pointwise import broadcast_factors
+from jshard.rules.lax import pooling
+from jshard.rules.lax.pointwise import broadcast_factors
+from jshard.rules.table import rule
 from jshard.validation import __main__ as cli
 from jshard.validation import data, placements, samples, sweeping, table
 from tests.primitives import primitive, restoring_rules
@@ -56,7 +59,7 @@ def is_pending(case):
 
 def on_each_contribution(op, *operands):
     """A rule that hands the first operand's contributions to the primitive, whatever it is."""
-    passing = pending.jointly(operands, among=[0])
+    passing = pending.jointly(among=[0])
     whole = Factors([[None] * x.ndim for x in operands], [[None] * len(op.shape)])
     return apply(op, operands, whole, passing=passing)
 
@@ -165,7 +168,12 @@ class PlantedRulesTest(parameterized.TestCase):
         self.assert_caught(sweep("mul(rows, rows)", lambda c: c.must_be_refused), "misaligned")
 
     def test_a_gather_that_obeys_no_policy(self):
-        rule("sin")(lambda op, x: gather_and_bind(op, x.moved(op.planner.whole(1), None, True)))
+        @rule("sin")
+        def _(op, x):
+            whole = op.graph.whole(1)
+            step = lambda given: Step([Need(given[0], whole)], op.bind, may_gather=True)
+            return op.node([x], lambda _: Placement([whole], [whole], step)).results
+
         self.assert_caught(sweep("sin(rows)", is_split), "does not obey on_gather")
 
     def test_an_exception_and_a_rule_with_no_samples(self):

@@ -123,9 +123,6 @@ class AttentionOptions:
         return inside
 
 
-Options = AttentionOptions  # The name under which the rule imports it.
-
-
 class Place(NamedTuple):
     """Where a block of queries and a block of keys lie in their whole sequences."""
 

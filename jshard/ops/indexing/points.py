@@ -39,7 +39,7 @@ class Points:
       operand: the operand's layout.
       values: the layout of the values.
       lengths: the operand's logical shape, traced where it has run-time sizes.
-      settled: mesh axes along which every point is known to lie on its own device.
+      local_axes: mesh axes along which every point is known to lie on its own device.
       single: whether every window is spread, so that two points either coincide or are apart.
     """
 
@@ -47,7 +47,7 @@ class Points:
     operand: Layout
     values: Layout
     lengths: Sequence[Any]
-    settled: Sequence[str] = ()
+    local_axes: Sequence[str] = ()
     single: bool = False
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ class Points:
 
     def _axes(self, layout: Layout, dims: Sequence[int]) -> tuple[str, ...]:
         axes = (a for d, p in layout.sharded.items() if d in dims for a in p.axes)
-        return tuple(a for a in axes if a not in self.settled and layout.mesh.shape[a] > 1)
+        return tuple(a for a in axes if a not in self.local_axes and layout.mesh.shape[a] > 1)
 
     def _over(self, x: Any, dims: Sequence[int]) -> jax.Array:
         """An array along some ``dims`` of the values, with an element for each point."""

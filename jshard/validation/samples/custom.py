@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.rules.claim import Call, Claim
 from jshard.rules.custom import CLAIMS
+from jshard.rules.custom.claim import Call, Claim
 from jshard.validation.sample import BOOL, PRODUCT, Arg, Sample, floats, given, integers
 
 

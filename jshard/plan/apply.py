@@ -1,0 +1,281 @@
+"""Makes a node from an operation's factors and a function of padded arrays.
+
+The whole rule of a transpose is ``apply(op, [x], Factors([range(x.ndim)], [permutation]))``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jshard.array.alignment import Factor, Operand
+from jshard.exchange.local import constrain, on_shards
+from jshard.exchange.reduce import all_reduce, identity
+from jshard.layout import Layout
+from jshard.layout.symbols import is_symbolic, name_of
+from jshard.plan import pending
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors, Names, Split, divide
+from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements
+
+
+@dataclasses.dataclass
+class Blocks:
+    """The layouts in which a rule's function gets its operands and must give its results.
+
+    ``reduced`` are the mesh axes over which the results are still to be reduced.
+    """
+
+    op: Op
+    factors: Factors
+    operands: list[Layout]
+    results: list[Layout]
+    reduced: tuple[str, ...] = ()
+    reduction: str | None = None
+
+    @property
+    def pending(self) -> bool:
+        """Whether the padded arrays hold contributions, so that only `local` can work on them."""
+        return any(layout.partial for layout in self.results)
+
+    def local(
+        self, fn: Callable[..., Any], *padded: jax.Array, layouts: Sequence[Layout] | None = None
+    ) -> Any:
+        """Runs ``fn`` on each device's blocks, and reduces its results across devices."""
+
+        def on_blocks(*blocks: jax.Array) -> Any:
+            out = fn(*blocks)
+            if self.reduction:
+                reduce = functools.partial(all_reduce, axes=self.reduced, kind=self.reduction)
+                out = jax.tree.map(reduce, out)
+            return list(out) if isinstance(out, tuple) else out
+
+        results = self.results if self.op.primitive.multiple_results else self.results[0]
+        return on_shards(on_blocks, layouts or self.operands, results)(*padded)
+
+    def spmd(self, fn: Callable[..., Any], *padded: jax.Array) -> Any:
+        """Runs ``fn`` on whole padded arrays where it can, and leaves the partitioning to XLA."""
+        if self.pending:
+            return self.local(fn, *padded)
+        out = fn(*padded)
+        # XLA follows operands that are all split alike. Otherwise it might choose to gather.
+        if {x.axes for x in self.operands if x.partitions} == {self.results[0].axes}:
+            return out
+        several = self.op.primitive.multiple_results
+        return (
+            list(map(constrain, out, self.results)) if several else constrain(out, self.results[0])
+        )
+
+    def shape(self, i: int = 0) -> tuple[int, ...]:
+        """The shape that result ``i`` has inside `spmd`."""
+        layout, shape = self.results[i], self.op.avals[i].shape
+        return layout.block_shape(shape) if self.pending else layout.padded_shape(shape)
+
+
+def bind(at: Blocks, *padded: jax.Array) -> Any:
+    """Applies the primitive to the padded arrays."""
+    return at.spmd(at.op.bind, *padded)
+
+
+# Changes a split where there is a choice. It returns the operands' and the results'.
+Refine = Callable[[Offer, Sequence[Operand], Factors, Split], tuple[Split, Split]]
+
+
+@dataclasses.dataclass
+class Description:
+    """An operation as data. `apply` describes the attributes."""
+
+    op: Op
+    operands: Sequence[Value]
+    factors: Factors | Callable[[Offer], Factors]
+    compute: Callable[..., Any] = bind
+    reduction: str | None = None
+    passing: Sequence[pending.Commutes] = ()
+    keeps_zeros: bool = False
+    lenient: bool = False
+    refine: Refine | None = None
+    returns: bool = True
+
+    def factors_for(self, offer: Offer) -> Factors:
+        return self.factors(offer) if callable(self.factors) else self.factors
+
+    @functools.cached_property
+    def born(self) -> set[Factor | None]:
+        """The factors that no operand has from an input."""
+        factors = self.factors_for(Offer([x.forward for x in self.operands], []))
+        given = {
+            f
+            for x, names in zip(self.operands, factors.operands)
+            for d, f in enumerate(names)
+            if d not in x.born
+        }
+        given |= {link.target for link in factors.links if given.intersection(link.sources)}
+        return (
+            {f for names in (*factors.operands, *factors.results) for f in names} - given - {None}
+        )
+
+    def born_dims(self) -> list[frozenset[int]]:
+        results = self.factors_for(Offer([x.forward for x in self.operands], [])).results
+        return [frozenset(d for d, f in enumerate(names) if f in self.born) for names in results]
+
+    def place(self, offer: Offer) -> Placement:
+        op, factors = self.op, self.factors_for(offer)
+        described = factors.describe(self.operands, offer.layouts)
+        agreed = op.align(described, offer, self.lenient)
+        split, home = divide(agreed, described, factors) if agreed else ({}, {})
+        matched = self._match_lengths(factors, split) if self.born else {}
+        split, home = split | matched, home | matched
+        passing = None if offer.resolve else pending.passing(self.passing, offer.layouts)
+        if passing and (
+            (split != home and self.returns)
+            or any(set(p.axes) & set(passing.result) for p in split.values())
+        ):
+            passing = None
+        partial = dict(passing.result) if passing else {}
+        if self.reduction in ("sum", "max", "min") and op.graph.policies.keep_partial:
+            # A partition that the planner chose must not change the kind of a result.
+            usual = offer.forward and offer.forward.results[0].partial
+            axes = [a for a in _reduced(factors, split) if usual is None or a in usual]
+            partial |= dict.fromkeys(axes, self.reduction)
+        if any(offer.wishes):
+            adopted = self._adopt(offer, described, factors, split, partial)
+            split, home = split | adopted, home | adopted
+        made = split
+        if self.refine and offer.forward and not partial:
+            split, made = self.refine(offer, described, factors, split)
+        pendings = passing.operands if passing else [None] * len(self.operands)
+        ins = [self._layout(names, split, p) for names, p in zip(factors.operands, pendings)]
+        outs = [self._layout(names, made, partial) for names in factors.results]
+        reduced = tuple(a for a in _reduced(factors, split) if a not in partial)
+        at = Blocks(op, factors, ins, outs, reduced, self.reduction)
+        displaced = any(f in home for f in factors.whole) and self.returns
+        return Placement(
+            ins,
+            outs,
+            functools.partial(self._step, at),
+            [self._layout(names, home, partial) for names in factors.results]
+            if displaced
+            else None,
+            resolvable=bool(passing) and self._resolves_cheaper(offer, outs[0]),
+            open=bool(self.refine and split),
+        )
+
+    def _layout(self, names: Names, split: Split, partial: Mapping[str, str] | None) -> Layout:
+        if not partial and not any(f in split for f in names):
+            return self.op.graph.whole(len(names))
+        return Layout(self.op.graph.mesh, [split.get(f) for f in names], partial)
+
+    def _step(self, at: Blocks, operands: Sequence[Value]) -> Step:
+        needs = []
+        for x, names, layout in zip(operands, at.factors.operands, at.operands):
+            masked = at.reduction and any(at.factors.is_reduced(names[d]) for d in layout.sharded)
+            needs.append(Need(x, layout, identity(str(at.reduction), x.dtype) if masked else None))
+        ins, outs = ([layout.declared() for layout in side] for side in (at.operands, at.results))
+        at = dataclasses.replace(at, operands=ins, results=outs)
+        return Step(needs, functools.partial(self.compute, at), self.keeps_zeros)
+
+    def _adopt(
+        self,
+        offer: Offer,
+        described: Sequence[Operand],
+        factors: Factors,
+        split: Split,
+        partial: Mapping[str, str],
+    ) -> Split:
+        """The further partitions that come from granting the results' wishes."""
+        found = dict(split)
+        for factor, wish in factors.wished(offer.wishes).items():
+            link = factors.linked.get(factor)
+            sources = link.sources if link else [factor]
+            if link and factor in found and not any(x.forward.axes for x in self.operands):
+                # Sources that were split for the sake of this wish give it exactly.
+                own = (found.get(f) for f in sources)
+                if all(p and _same(p, link.backward(i, wish)) for i, p in enumerate(own)):
+                    found[factor] = wish
+            busy = {a for p in found.values() for a in p.axes} | set(partial)
+            if factor in found or busy.intersection(wish.axes):
+                continue
+            if not any(f in factors.whole for f in sources):
+                found = factors.follow_links(found | {factor: wish})
+            elif self.operands and self.operands[0].size >= LARGE and not wish.is_dynamic:
+                # The mesh axes go to another dim, and the user's all-to-all brings them over.
+                found = divide(found | {sources[0]: wish}, described, _unlinked(factors, factor))[0]
+                found = factors.follow_links(found)
+        return {f: p for f, p in found.items() if p is not split.get(f)}
+
+    def _match_lengths(self, factors: Factors, split: Split) -> Split:
+        """Partitions for born factors that cannot wait for a wish: those of run-time length, which
+        cannot be whole, and under ``keep_partial`` reduced ones, which make the result pending."""
+        matched: Split = {}
+        graph = self.op.graph
+        keeps = self.reduction and graph.policies.keep_partial
+        shapes = [x.shape for x in self.operands] + [aval.shape for aval in self.op.avals]
+        for shape, names in zip(shapes, [*factors.operands, *factors.results]):
+            for dim, (length, factor) in enumerate(zip(shape, names)):
+                if factor not in self.born or factor in split or factor in factors.whole:
+                    continue
+                if (is_symbolic(length) and name_of(length)) or (
+                    keeps and factors.is_reduced(factor)
+                ):
+                    partition = graph.lengths.partition_of_dim(shape, dim)
+                    partition = partition or graph.lengths.partition_of(length)
+                    used = {a for p in (split | matched).values() for a in p.axes}
+                    if partition and used.isdisjoint(partition.axes):
+                        matched[factor] = partition
+        return matched
+
+    def _resolves_cheaper(self, offer: Offer, result: Layout) -> bool:
+        """Whether resolving the one pending operand moves no more than resolving the result."""
+        sizes = [elements(x.shape, on) for x, on in zip(self.operands, offer.layouts) if on.partial]
+        return len(sizes) == 1 and sizes[0] <= elements(self.op.shape, result)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(b) and a.same_boundaries(b)
+
+
+def _unlinked(factors: Factors, target: Factor) -> Factors:
+    return dataclasses.replace(factors, links=[k for k in factors.links if k.target != target])
+
+
+def _reduced(factors: Factors, split: Split) -> list[str]:
+    return [a for f, p in split.items() if factors.is_reduced(f) for a in p.axes]
+
+
+def apply(
+    op: Op,
+    operands: Sequence[Value],
+    factors: Factors | Callable[[Offer], Factors],
+    compute: Callable[..., Any] = bind,
+    *,
+    reduction: str | None = None,
+    passing: Sequence[pending.Commutes] = (),
+    keeps_zeros: bool = False,
+    lenient: bool = False,
+    refine: Refine | None = None,
+    returns: bool = True,
+    **traits: Any,
+) -> list[Value]:
+    """The results of ``compute(blocks, *padded operands)``, laid out as ``factors`` say.
+
+    Args:
+      factors: a function, where they depend on how the operands are split.
+      compute: returns a padded array, or a list for a primitive with several results. It must not
+        depend on what the padding holds, and may leave anything there.
+      reduction: how reduced factors combine: "sum", "prod", "max" or "min". The padding of the
+        operands that have one then holds that reduction's identity.
+      passing: how pending reductions go through; by default they are resolved first.
+      keeps_zeros: whether zero padding in every operand gives zero padding in the result.
+      lenient: whether misaligned operands are moved, whatever ``on_misaligned`` says.
+      refine: chooses another split once the whole program is known.
+      returns: whether mesh axes that leave a factor which is needed whole belong back on it.
+      **traits: further attributes of the `Node`.
+    """
+    rule = Description(
+        op, operands, factors, compute, reduction, passing, keeps_zeros, lenient, refine, returns
+    )
+    return op.node(operands, rule.place, rule.born_dims(), **traits).results

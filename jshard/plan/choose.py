@@ -1,0 +1,102 @@
+"""The third pass: settles what propagation leaves open, and propagates again after each choice.
+
+A pending reduction is carried out where it is smallest. A large value that nothing has split takes
+a partition that its node suggests, or that of another use of it, or last that of its length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from jshard.layout import Partition
+from jshard.plan.describe import Graph
+from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, live_nodes
+from jshard.plan.propagate import Propagation, flow_forward
+
+
+def choose(graph: Graph, outputs: Sequence[Node]) -> list[Node]:
+    """Gives every value its final layout, and returns the live nodes."""
+    roots = [*graph.effects, *outputs]
+    nodes = live_nodes(roots)
+    _resolve_early(nodes)
+    propagation = Propagation(nodes, graph.lengths)
+    propagation.run()
+
+    def grant(x: Value, dim: int, partition: Partition) -> None:
+        if not x.layout.partitions[dim] and set(partition.axes).isdisjoint(x.layout.axes):
+            propagation.wish(x, dim, partition)
+            propagation.run()
+
+    for node in nodes:
+        for suggestion in list(node.suggest(node)) if node.suggest else ():
+            grant(*suggestion)
+    for x, dim, partition in _like_other_uses(graph, nodes, propagation.live):
+        grant(x, dim, partition)
+    for x in (node.results[0] for node in nodes if node.cheap and node.results[0].size >= LARGE):
+        for dim, partition in graph.lengths.matching(x.layout, x.shape, x.born).sharded.items():
+            grant(x, dim, partition)
+    nodes = live_nodes(roots)
+    _store_shared(nodes)
+    return nodes
+
+
+def _store_shared(nodes: Sequence[Node]) -> None:
+    """Has the first value with several users that comes from a costly node stored, as a mask is."""
+    live = set(nodes)
+    for x in (node.results[0] for node in nodes if node.costly):
+        while len(users := [user for user in x.users if user in live]) == 1:
+            y = users[0].results[0] if users[0].results else None
+            if not (y and y.free and y.size == x.size and y.serial > x.serial):
+                break
+            x = y
+        x.stored = len(users) > 1 and x.size >= LARGE and bool(x.layout.sharded)
+
+
+def _resolve_early(nodes: Sequence[Node]) -> None:
+    """Where every user resolves a pending result, resolves the operand, if that is no larger."""
+    live = set(nodes)
+    for node in reversed(nodes):
+        if node.at.resolvable and not any(
+            x is y and need.partial == y.forward.partial
+            for y in node.results
+            for user in y.users
+            if user in live
+            for x, need in user.inputs
+        ):
+            node.resolve = True
+            flow_forward([node])
+
+
+def _like_other_uses(
+    graph: Graph, nodes: Sequence[Node], live: set[Node]
+) -> Iterator[tuple[Value, int, Partition]]:
+    """For each use that works on the whole of an array that is there for the taking, such as a
+    plain argument, the partitions in which other uses take it."""
+    uses = [
+        (node, i, x)
+        for node in nodes
+        for i, (x, _) in enumerate(node.inputs)
+        if x.size >= LARGE and (x.node.cheap if x.node else not x.forward.axes)
+    ]
+    taken: dict[Value, dict[int, Partition]] = {}
+    for _, _, x in uses:
+        taken[x.origin] = x.wishes | taken.get(x.origin, {})
+    for node, i, x in uses:
+        if taken[x.origin] and not any(need.axes for need in node.at.operands):
+            if not x.node:
+                x = node.operands[i] = _view(graph, x, node)
+                live.update(filter(None, [x.node]))
+            yield from ((x, dim, p) for dim, p in taken[x.origin].items())
+
+
+def _view(graph: Graph, x: Value, user: Node) -> Value:
+    """A plain argument or a constant, in whatever layout ``user`` would like."""
+
+    def place(offer: Offer) -> Placement:
+        layout = x.forward.adding(offer.wishes[0])
+        return Placement([layout], [layout], lambda _: Step([Need(x, layout)], lambda a: a))
+
+    view = Value(x.aval, x.forward, x.site, label=x.label)
+    view.origin, view.serial, view.users = x, x.serial, [user]
+    graph.add(Node(user.site, [x], [view], place, cheap=True))
+    return view

@@ -1,0 +1,210 @@
+"""The first pass: hands each equation of a jaxpr to its rule, which adds nodes to the graph.
+
+Each node is placed at once from its operands' layouts, so every misalignment is found here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jshard import compat
+from jshard.array.alignment import Factor, Operand, align_factors
+from jshard.layout import Layout, Partition
+from jshard.plan import propagate
+from jshard.plan.emit import Schedule
+from jshard.plan.errors import run_time_errors
+from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Value, elements, next_serial
+from jshard.plan.lengths import Lengths
+from jshard.plan.policies import Policies
+from jshard.source import Site
+
+
+class Graph:
+    """The nodes of one program, as they are being described.
+
+    ``rules(op, *operands)`` gives the results of one equation.
+    """
+
+    def __init__(
+        self, mesh: Mesh | AbstractMesh, policies: Policies, rules: Callable[..., Sequence[Value]]
+    ) -> None:
+        self.mesh, self.policies, self._rules = mesh, policies, rules
+        self.lengths = Lengths()
+        self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
+        self.contents = functools.cache(self._contents)
+        # The nodes that run for their effects, though nothing uses them.
+        self.effects: list[Node] = []
+        self._constants: dict[Hashable, Value] = {}
+        self._typed_specs: set[PartitionSpec] = set()
+
+    def describe(
+        self, jaxpr: Any, operands: Sequence[Value], site: Site, own_lines: bool = True
+    ) -> list[Value]:
+        """The results of a jaxpr. Without ``own_lines``, errors point at ``site``."""
+        jaxpr, constvars, consts = compat.open_jaxpr(jaxpr)
+        env = dict(zip(jaxpr.invars, operands, strict=True))
+        env |= {v: self.constant(c, site, v.aval) for v, c in zip(constvars, consts)}
+
+        def read(atom: Any) -> Value:
+            literal = isinstance(atom, core.Literal)
+            return self.constant(atom.val, site, atom.aval) if literal else env[atom]
+
+        for eqn in jaxpr.eqns:
+            info = eqn.source_info
+            names = site.name_stack + info.name_stack if site.name_stack else info.name_stack
+            traceback = info.traceback if own_lines else site.traceback
+            here = Site(eqn.primitive.name, traceback, site.calls, names, site.traceback)
+            op = Op(self, eqn.primitive, eqn.params, [v.aval for v in eqn.outvars], here, eqn)
+            with run_time_errors(here):
+                env.update(zip(eqn.outvars, self._rules(op, *map(read, eqn.invars))))
+        shardings = (getattr(v.aval, "sharding", None) for v in env)
+        self._typed_specs.update(sharding.spec for sharding in shardings if sharding)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def spare_axes(self) -> set[str]:
+        """The Explicit mesh axes that no type in the program names."""
+        named = jax.tree.leaves([tuple(spec) for spec in self._typed_specs])
+        return set(self.mesh.explicit_axes) - set(named)
+
+    def constant(self, array: Any, site: Site, aval: Any = None) -> Value:
+        """A value that every device has whole from the start."""
+
+        def read() -> Any:
+            if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
+                return array
+            if jax.sharding.get_abstract_mesh().empty:
+                return np.asarray(array)
+            # Its type still has the user's Explicit axes, which are Auto during emission.
+            return jax.sharding.reshard(array, PartitionSpec())
+
+        aval = jax.typeof(array) if aval is None else aval
+        key = None
+        if elements(aval.shape) >= LARGE:
+            # JAX copies a NumPy array for each use, and a device would hold and cut every copy.
+            on_host = not isinstance(array, jax.Array | jax.Ref)
+            data = hashlib.sha256(np.asarray(array).tobytes()).digest() if on_host else id(array)
+            if (key := (aval, data)) in self._constants:
+                return self._constants[key]
+        value = self._constants[key] = Value(aval, self.whole(aval.ndim), site, constant=read)
+        value.known = not isinstance(array, jax.Ref)
+        if value.ndim:
+            self.lengths.note_plain(value.shape)
+        return value
+
+    def _contents(self, value: Value) -> np.ndarray:
+        """The array of a ``known`` value."""
+        allowing = Policies(on_gather="allow")
+        schedule = Schedule([Need(value, value.forward)], value.site, allowing, forward=True)
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            if value.ndim > 1:
+                # Op by op, indices that come from floats would round otherwise than in a program.
+                return np.asarray(jax.jit(lambda: schedule.run({})[0]).lower().compile()())
+            with jax.ensure_compile_time_eval():
+                return np.asarray(schedule.run({})[0])
+
+    def add(self, node: Node) -> Node:
+        """Joins a node to its operands and results, and places it."""
+        node.operands = [self._own(x) for x in node.operands]
+        node.serial = next_serial()
+        for x in node.operands:
+            x.users.append(node)
+        for y in node.results:
+            y.node = y.maker = node
+        propagate.place_forward(node, first=True)
+        return node
+
+    def _own(self, x: Value) -> Value:
+        """``x``, or a clone of it if it is cheap and has a user already."""
+        if not (x.users and x.ndim and x.node and x.node.cheap):
+            return x
+        clone = copy.copy(x)
+        clone.users, clone.wishes, clone.vetoes = [], {}, {}
+        self.add(dataclasses.replace(x.node, results=[clone]))
+        return clone
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[list[Node]]:
+        """Collects the effects of a loop's body or of a branch apart from those around it."""
+        around, self.effects = self.effects, []
+        try:
+            yield self.effects
+        finally:
+            self.effects = around
+
+
+@dataclasses.dataclass
+class Op:
+    """One equation as a rule sees it: a primitive, its params, and its results' logical types."""
+
+    graph: Graph
+    primitive: core.Primitive
+    params: Mapping[str, Any]
+    avals: Sequence[Any]
+    site: Site
+    eqn: core.JaxprEqn
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The logical shape of the first result."""
+        return self.avals[0].shape
+
+    def giving(self, *avals: Any) -> Op:
+        """The same operation with other results, for a rule that adds several nodes."""
+        return dataclasses.replace(self, avals=avals)
+
+    def bind(self, *arrays: Any, **changes: Any) -> Any:
+        """Applies the primitive. Sharding params describe logical shapes, so they are cleared."""
+        cleared = {name: None for name in ("sharding", "out_sharding") if name in self.params}
+        return self.primitive.bind(*arrays, **{**self.params, **cleared, **changes})
+
+    def expand(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
+        """The results of ``fn``: ordinary JAX code at logical shapes, run through the rules."""
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.aval.weak_type) for x in operands
+        ]
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            jaxpr = jax.make_jaxpr(fn)(*types)
+        return self.graph.describe(jaxpr, operands, self.site, own_lines=False)
+
+    def node(
+        self,
+        operands: Sequence[Value],
+        place: Callable[[Offer], Placement],
+        born: Sequence[frozenset[int]] | None = None,
+        **traits: Any,
+    ) -> Node:
+        """Adds a node with this operation's results, whose ``born`` dims are as given."""
+        results = [Value(aval, self.graph.whole(0), self.site) for aval in self.avals]
+        node = self.graph.add(
+            Node(self.site, list(operands), results, place, self.params, **traits)
+        )
+        plain = not any(layout.axes for layout in (*node.at.operands, *node.at.results))
+        for i, y in enumerate(results):
+            y.born = born[i] if born else y.born
+            y.known = plain and not self.eqn.effects and all(x.known for x in operands)
+            y.free = all(x.free for x in operands) and not y.forward.axes
+        return node
+
+    def align(
+        self, operands: Sequence[Operand], offer: Offer, lenient: bool = False
+    ) -> dict[Factor, Partition]:
+        """Runs the alignment checker, and returns the partition of each sharded factor."""
+        if not any(x.layout and x.layout.sharded for x in operands):
+            return {}
+        lenient |= offer.forward is not None or self.graph.policies.on_misaligned == "reshard"
+        return align_factors(operands, self.site, lenient)

@@ -1,0 +1,231 @@
+"""The last pass: computes each node once, with a bridge wherever a user needs another layout.
+
+It starts from the outputs, so dead values are never computed. A bridge that gathers a dim which
+the arguments had split obeys ``on_gather``.
+"""
+
+from __future__ import annotations
+
+import urllib.parse
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import source_info_util
+
+from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
+from jshard.exchange.convert import convert, fill_padding, gathered_dims
+from jshard.exchange.local import constrain
+from jshard.layout import Layout, Merged
+from jshard.layout.symbols import is_symbolic, names_in
+from jshard.plan.errors import run_time_errors
+from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
+from jshard.plan.policies import Policies, explaining
+from jshard.source import Site
+
+# A padded array: a value in a layout that has no derived marks.
+Key = tuple[Value, Layout]
+
+
+def key_of(value: Value) -> Key:
+    """The key under which the array of an argument, or of a loop's carry, is given."""
+    return value, value.layout.declared()
+
+
+class _Task(NamedTuple):
+    keys: list[Key]
+    inputs: list[tuple[Key, Any]]
+    step: Step
+    site: Site
+
+
+class Schedule:
+    """The steps that some ``effects`` and ``needs`` take, in order.
+
+    Args:
+      floor: values older than this belong to the program around a loop or a branch. They are not
+        computed here: ``outer`` lists them, for the caller to give.
+      given: values that the caller gives under `key_of`, besides the arguments. ``read`` lists
+        those that are used.
+      forward: whether to go by the layouts that follow from the arguments alone.
+    """
+
+    def __init__(
+        self,
+        needs: Sequence[Need],
+        site: Site,
+        policies: Policies,
+        *,
+        effects: Sequence[Node] = (),
+        floor: int = -1,
+        given: Collection[Value] = (),
+        forward: bool = False,
+    ) -> None:
+        self._policies, self._floor, self._given, self._forward = policies, floor, given, forward
+        self._tasks: list[_Task] = []
+        self._masked: set[Key] = set()
+        self.outer: list[Key] = []
+        self.read: set[Value] = set()
+        self._outputs = self._inputs(Step(needs, list), site, NO_OTHER_DIM)
+        wanted = [*effects, *(key for key, _ in self._outputs)]
+        # A program can be thousands of steps deep, so this walk keeps its own stack.
+        stack: list[Any] = [(item, site) for item in reversed(wanted)]
+        seen: set[Key | Node] = set()
+        while stack:
+            item = stack.pop()
+            if isinstance(item, _Task):
+                self._tasks.append(item)
+            elif item[0] not in seen:
+                seen.add(item[0])
+                task = self._compute(item[0]) if isinstance(item[0], Node) else self._fetch(*item)
+                if isinstance(task, Node):
+                    stack.append((task, site))
+                elif task:
+                    stack += [task, *((key, task.site) for key, _ in reversed(task.inputs))]
+
+    def _made(self, value: Value) -> Layout:
+        """The layout in which a value is computed or given."""
+        if not value.node:
+            return value.layout.declared()
+        at = value.node.forward if self._forward else value.node.at
+        return at.results[value.node.results.index(value)].declared()
+
+    def _fetch(self, key: Key, user: Site) -> _Task | Node | None:
+        """What gives the array of ``key``, unless the caller does."""
+        value, layout = key
+        if given := value in self._given:
+            self.read.add(value)
+        if value.serial < self._floor and not given:
+            self.outer.append(key)
+            return None
+        made = value.layout.declared() if given else self._made(value)
+        if made != layout:
+            step = Step([], lambda padded: _bridge(value, padded, made, layout))
+            return _Task([key], [((value, made), None)], step, user)
+        if value.constant:
+            return _Task([key], [], Step([], value.constant), value.site)
+        return None if given else value.maker
+
+    def _compute(self, node: Node) -> _Task:
+        at, keys = node.forward if self._forward else node.at, []
+        assert at.step, f"{node.site} only ties values together."
+        with run_time_errors(node.site):
+            for y in node.results:
+                keys.append((y, self._made(y)))
+                _check_static(*keys[-1])
+            step = at.step(node.operands)
+        return _Task(keys, self._inputs(step, node.site, node.advice), step, node.site)
+
+    def _inputs(self, step: Step, site: Site, advice: str) -> list[tuple[Key, Any]]:
+        if not step.may_gather:
+            report_gathers(step.needs, site, self._policies, advice)
+        if step.gathers:
+            _warn(f"{site} {step.gathers}", self._policies)
+        inputs = [((value, layout.declared()), fill) for value, layout, fill in step.needs]
+        self._masked.update(key for key, fill in inputs if fill == 0)
+        return inputs
+
+    def run(self, given: Mapping[Key, jax.Array]) -> list[jax.Array]:
+        """The padded arrays of the needs, from those that are given and those of ``outer``."""
+        arrays: dict[tuple[Key, Any], Any] = {(key, None): array for key, array in given.items()}
+
+        def read(key: Key, fill: Any) -> jax.Array:
+            if (key, fill) not in arrays:
+                arrays[key, fill] = fill_padding(arrays[key, None], key[1], fill)
+            return arrays[key, fill]
+
+        names = source_info_util.current_name_stack()
+        for keys, inputs, step, site in self._tasks:
+            name_stack = names + site.name_stack if site.name_stack else names
+            if explaining.value:
+                mark = "gather" if step.gathers else "step"
+                name_stack = name_stack.extend(f"jshard.{mark}:{urllib.parse.quote(str(site), '')}")
+            with source_info_util.user_context(site.traceback, name_stack=name_stack):
+                with run_time_errors(site):
+                    out = step.fn(*(read(*i) for i in inputs))
+                for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
+                    arrays[key, None] = padded = _stored(padded) if key[0].stored else padded
+                    if explaining.value and isinstance(padded, jax.core.Tracer):
+                        _note_block(padded, key[1], site)
+                    if not key[1].sharded:
+                        continue
+                    if step.keeps_zeros and all(_is_zeroed(arrays, k) for k, _ in inputs):
+                        arrays[key, 0] = padded
+                    elif key in self._masked:
+                        # With one version for all users, XLA fuses the mask and keeps one buffer.
+                        arrays[key, None] = read(key, 0)
+        return [read(*output) for output in self._outputs]
+
+
+def report_gathers(
+    needs: Sequence[Need], site: Site, policies: Policies, advice: str = NO_OTHER_DIM
+) -> None:
+    """Obeys ``on_gather`` for each need that makes whole a dim which the arguments had split."""
+    for value, layout, _ in needs:
+        for dim in gathered_dims(value.forward, layout)[:1]:
+            with run_time_errors(site):
+                sizes = value.forward.sharded[dim].sizes
+            _warn(
+                f"{site} gathers dim {dim} of {value.label or 'an array'} with shape {value.shape} "
+                f"and sizes {sizes}, so that every device holds it whole. {advice}",
+                policies,
+            )
+
+
+def _warn(message: str, policies: Policies) -> None:
+    if explaining.value:
+        return
+    message += ' To accept it, call jshard.unshard on the operand, or pass on_gather="allow".'
+    if policies.on_gather == "raise":
+        raise GatherError(message)
+    if policies.on_gather == "warn":
+        warnings.warn(message, GatherWarning, stacklevel=2)
+
+
+def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> jax.Array:
+    if value.even:
+        # XLA may have a plain argument split already, and would gather it to enter a shard_map.
+        typed = {d: p for d, p in value.even.sharded.items() if set(p.axes) <= set(layout.axes)}
+        even = {
+            d: p for d, p in layout.sharded.items() if type(p) is not Merged and not p.has_padding
+        }
+        made = made.adding(typed).adding(even)
+        padded = constrain(padded, made)
+    return convert(padded, made, layout, not gathered_dims(value.forward, layout))
+
+
+def _stored(padded: jax.Array) -> jax.Array:
+    """The same array, behind something across which XLA does not fuse."""
+
+    def through_a_loop(x: jax.Array) -> jax.Array:
+        # The CPU compiler drops barriers before it fuses, but cannot drop a loop of unknown length.
+        turns = lax.optimization_barrier(np.int32(0))
+        return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] * c[1]), (turns, x))[1]
+
+    if not jnp.issubdtype(padded.dtype, np.number) and padded.dtype != bool:
+        return padded
+    return lax.platform_dependent(padded, cpu=through_a_loop, default=lax.optimization_barrier)
+
+
+def _note_block(padded: jax.Array, layout: Layout, site: Site) -> None:
+    """Leaves a device's share of a result in the jaxpr, in an equation that compiles to nothing."""
+    if isinstance(aval := jax.typeof(padded), jax.core.ShapedArray):
+        checkpoint_name(padded, ("jshard", str(site), layout.block_shape(aval.shape)))
+
+
+def _is_zeroed(arrays: Mapping[tuple[Key, Any], jax.Array], key: Key) -> bool:
+    return bool(key[1].sharded) and arrays.get((key, 0)) is arrays[key, None]
+
+
+def _check_static(value: Value, layout: Layout) -> None:
+    for length in filter(is_symbolic, layout.padded_shape(value.shape)):
+        raise RunTimeSizeError(
+            f"Its result of shape {value.shape} has a dim that is not split like the partition "
+            f"{names_in(str(length))[0]!r}, on whose run-time sizes its length depends. Shard "
+            "with static sizes in place of jshard.Dynamic."
+        )

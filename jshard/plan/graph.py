@@ -1,0 +1,216 @@
+"""The data that the passes share: values, the nodes between them, and how each is laid out.
+
+``y = tanh(x)`` is two `Value`s and one `Node`. Offered a layout for ``x``, the node answers with a
+`Placement`: the layout in which it needs ``x``, the one in which it gives ``y``, and the `Step`
+that computes it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jshard.layout import Layout, Partition
+from jshard.source import Site
+
+# A logical shape. A length is symbolic where the sizes are run-time data.
+Shape = Sequence[Any]
+# A partition for some dims of one value.
+Wishes = Mapping[int, Partition]
+
+# A value of fewer elements is not worth a collective to split it.
+LARGE = 4096
+NO_OTHER_DIM = "No other dim can take its mesh axes."
+
+_serials = itertools.count()
+
+
+def next_serial() -> int:
+    """A number above that of every value and node made so far."""
+    return next(_serials)
+
+
+def elements(shape: Shape, layout: Layout | None = None) -> int:
+    """The size of an array, or of its block under ``layout``. A run-time length counts as long."""
+    lengths = layout.block_shape(shape) if layout else shape
+    return math.prod(2**20 if jax.export.is_symbolic_dim(n) else n for n in lengths)
+
+
+class Need(NamedTuple):
+    """A value in a layout, with ``fill`` in its padding unless that is ``None``."""
+
+    value: Value
+    layout: Layout
+    fill: Any = None
+
+
+class Step(NamedTuple):
+    """``fn`` computes a node's padded results, one or a list, from the arrays of ``needs``.
+
+    With ``keeps_zeros``, the result's padding is zero if that of every need is. A step that
+    ``may_gather`` is one that the user asked for, such as `unshard`. One that ``gathers``, for the
+    reason given, makes a whole array that its layouts do not show.
+    """
+
+    needs: Sequence[Need]
+    fn: Callable[..., Any]
+    keeps_zeros: bool = False
+    may_gather: bool = False
+    gathers: str | None = None
+
+
+class Placement(NamedTuple):
+    """How a node runs.
+
+    Attributes:
+      operands: the layouts in which it needs its operands. Any further ones only lend a layout.
+      results: the layouts in which it gives its results.
+      step: makes the `Step` from the operands. A node that only ties values together, as at the
+        edge of a loop, has none.
+      homes: where the results belong, if the node had to move a mesh axis away to compute them.
+      resolvable: whether it passes on a pending reduction that is no dearer to carry out first.
+      open: whether it may run otherwise once there is a choice, though its operands stay the same.
+    """
+
+    operands: Sequence[Layout]
+    results: Sequence[Layout]
+    step: Callable[[Sequence[Value]], Step] | None = None
+    homes: Sequence[Layout] | None = None
+    resolvable: bool = False
+    open: bool = False
+
+
+class Offer(NamedTuple):
+    """What a node is placed from.
+
+    Attributes:
+      layouts: those of its operands.
+      wishes: for each result, the partitions in which its users would like it.
+      last: the node's placement so far.
+      forward: its placement from the arguments' layouts alone; ``None`` while that is being found.
+      banned: mesh axes that it must not bring in on its own.
+      resolve: whether it is to carry out its operands' pending reductions first.
+    """
+
+    layouts: Sequence[Layout]
+    wishes: Sequence[Wishes]
+    last: Placement | None = None
+    forward: Placement | None = None
+    banned: frozenset[str] = frozenset()
+    resolve: bool = False
+
+
+class Value:
+    """An array of the program, at its logical shape.
+
+    Attributes:
+      forward: the layout that follows from the arguments' alone. Misalignments, gathers and the
+        kinds of outputs are judged by it.
+      layout: the layout that it is given in the end. A mesh axis that ``forward`` lacks is *soft*:
+        the planner added it, and gives it up rather than gather.
+      node: the node that places it; ``None`` for an argument or a constant.
+      maker: the node that computes it, which for the result of a loop or branch is another one.
+      wishes: the partitions in which users would like it.
+      vetoes: the dims that must get no soft partition, each with the operation that needs it whole.
+      born: the dims whose length came from a shape argument, and not from an input.
+      known: whether it depends on constants alone.
+      free: whether it depends on no sharded array.
+      constant: gives the array of a constant.
+      even: for a plain argument that XLA may have split, the split that its type states.
+      stored: whether XLA is to keep it in memory, and not compute it again for each user.
+      origin: the value that it is a clone of, or itself.
+      route: for an index array, what `jshard.rules.indexing.routes` knows of it.
+      pieces: the values that were joined along the last dim to make it, as columns of indices are.
+    """
+
+    def __init__(
+        self,
+        aval: Any,
+        layout: Layout,
+        site: Site,
+        *,
+        label: str | None = None,
+        born: frozenset[int] = frozenset(),
+        constant: Callable[[], Any] | None = None,
+    ) -> None:
+        self.aval, self.site, self.label, self.born = aval, site, label, born
+        self.shape: tuple[Any, ...] = getattr(aval, "shape", ())
+        self.ndim = len(self.shape)
+        self.forward = self.layout = layout
+        self.node: Node | None = None
+        self.maker: Node | None = None
+        self.users: list[Node] = []
+        self.wishes: dict[int, Partition] = {}
+        self.vetoes: dict[int, Site] = {}
+        self.constant, self.known, self.free = constant, False, not layout.axes
+        self.even: Layout | None = None
+        self.origin, self.stored = self, False
+        self.route: Any = None
+        self.pieces: Sequence[Value] = ()
+        self.serial = next_serial()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def size(self) -> int:
+        return elements(self.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An operation of the program.
+
+    Attributes:
+      place: the operation's rule, applied to one `Offer`.
+      params: those of its primitive.
+      cheap: whether each use gets a clone, since making it twice costs less than moving it.
+      costly: whether it is a long run of arithmetic, which XLA would copy into each user.
+      rigid: whether it takes its operands' mesh axes only on the dims where they belong.
+      suggest: gives partitions for values that nothing else has split, as (value, dim, partition).
+      advice: what to tell a user for whom it gathers.
+      keeps: for a loop or a branch, the nodes at its edges and those of its effects.
+      resolve: as in `Offer`.
+      at: its placement; ``forward`` is the one from the arguments' layouts alone.
+    """
+
+    site: Site
+    operands: list[Value]
+    results: list[Value]
+    place: Callable[[Offer], Placement]
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    cheap: bool = False
+    costly: bool = False
+    rigid: bool = False
+    suggest: Callable[[Node], Iterable[tuple[Value, int, Partition]]] | None = None
+    advice: str = NO_OTHER_DIM
+    keeps: Sequence[Node] = ()
+    resolve: bool = False
+    serial: int = dataclasses.field(default_factory=next_serial)
+    at: Placement = dataclasses.field(init=False)
+    forward: Placement = dataclasses.field(init=False)
+
+    @property
+    def inputs(self) -> list[tuple[Value, Layout]]:
+        """Each operand that it reads, with the layout in which it needs it."""
+        return list(zip(self.operands, self.at.operands))
+
+
+def live_nodes(roots: Iterable[Node]) -> list[Node]:
+    """``roots`` and the nodes that they depend on, in the program's order."""
+    stack = list(roots)
+    found = set(stack)
+    while stack:
+        user = stack.pop()
+        for node in (*user.keeps, *(n for x, _ in user.inputs for n in (x.node, x.maker))):
+            if node and node not in found:
+                found.add(node)
+                stack.append(node)
+    return sorted(found, key=lambda node: node.serial)

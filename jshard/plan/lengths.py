@@ -1,0 +1,99 @@
+"""Which partition a length stands for: the last resort, for a dim that nothing ties to another.
+
+``jnp.zeros(721)`` meets no sharded array, but if 721 is the length of one declared partition and
+of no other dim of an input, that partition is the likely one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from jshard.layout import Layout, Partition
+from jshard.layout.symbols import name_of
+from jshard.plan.graph import Shape, Value
+
+
+class Lengths:
+    """The lengths of a program's inputs and stated layouts."""
+
+    def __init__(self) -> None:
+        # In order of declaration, so the first argument's come first.
+        self._declared: dict[Partition, Any] = {}
+        self._unsharded: set[Any] = set()
+        # The partitions that declared arrays have on their dims of one length, by (length, count).
+        self._squares: dict[tuple[Any, int], set[tuple[Partition | None, ...]]] = {}
+        self._plain: set[tuple[int, ...]] = set()
+        # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
+        # It starts with ``None`` for each length that an input has unsharded.
+        self.indexed: dict[Any, Partition | None] = {}
+
+    def declare(self, layout: Layout, shape: Shape) -> None:
+        """Notes a layout that the user stated."""
+        for dim, partition in layout.sharded.items():
+            self._declared.setdefault(partition.declared(), shape[dim])
+        for length in {n for n in shape if n != 1 and shape.count(n) > 1}:
+            sides = tuple(p for n, p in zip(shape, layout.declared().partitions) if n == length)
+            self._squares.setdefault((length, len(sides)), set()).add(sides)
+
+    def declare_input(self, x: Value) -> None:
+        """Notes the lengths of an input, sharded or not."""
+        self.declare(x.forward, x.shape)
+        unsharded = [n for n, p in zip(x.shape, x.forward.partitions) if not p]
+        self._unsharded.update(unsharded)
+        self.indexed |= dict.fromkeys(unsharded)
+        if not x.forward.sharded:
+            self.note_plain(x.shape)
+
+    def note_plain(self, shape: Shape) -> None:
+        """Notes a plain argument or a constant, and its rows, over which a scan may run."""
+        self._plain |= {_outline(shape), _outline(shape[1:])}
+
+    def is_like_plain(self, shape: Shape) -> bool:
+        """Whether a plain argument has this shape, but for the order of dims and those of 1."""
+        return _outline(shape) in self._plain
+
+    def partition_of(self, length: Any) -> Partition | None:
+        """The one declared partition of this length, if no other dim of an input has it."""
+        found = [p for p, n in self._declared.items() if n == length]
+        if not found or length == 1 or length in self._unsharded:
+            return None
+        unique = name_of(length) or all(map(found[0].same_boundaries, found))
+        return found[0].descending_from(found[0]) if unique else None
+
+    def partition_of_dim(self, shape: Shape, dim: int) -> Partition | None:
+        """The same for a dim of ``shape``. The sides of a square are told apart by their order."""
+        length = shape[dim]
+        if shape.count(length) == 1:
+            return self.partition_of(length)
+        sides, *others = self._squares.get((length, shape.count(length)), [None])
+        found = sides and not others and sides[shape[:dim].count(length)]
+        return found.descending_from(found) if found else None
+
+    def matching(self, layout: Layout, shape: Shape, dims: Iterable[int]) -> Layout:
+        """``layout`` with each of ``dims`` that it leaves whole matched by its length."""
+        return layout.adding({d: self.partition_of_dim(shape, d) for d in sorted(dims)})
+
+    def at_home(self, layout: Layout) -> Layout:
+        """``layout`` with each derived dim in the declared partition of its length that it
+        descends from, so that feeding a result back in gives the same program."""
+        layout, order = layout.contiguous(), list(self._declared)
+        for dim, p in layout.sharded.items():
+            if p.is_dynamic:
+                layout = layout.with_partitions({dim: p.declared()})
+                continue
+            taken = set(layout.axes) - set(p.axes)
+            homes = [
+                o
+                for o in p.origins
+                if not o.is_dynamic and o.length == p.length
+                if taken.isdisjoint(o.axes) and set(p.axes) <= set(o.axes)
+            ]
+            if homes:
+                first = min(homes, key=lambda o: order.index(o) if o in order else len(order))
+                layout = layout.with_partitions({dim: first})
+        return layout
+
+
+def _outline(shape: Shape) -> tuple[int, ...]:
+    return tuple(sorted(n if isinstance(n, int) else -1 for n in shape if n != 1))

@@ -1,0 +1,223 @@
+"""The second pass: partitions flow along the nodes, both ways, until nothing changes.
+
+Forward, a node is placed from its operands' layouts. Backward, where it needs an operand split
+that is whole so far, it leaves a *wish* on that operand, which the node before it adopts. Where it
+needs one whole that was split only by such means, it leaves a *veto*. Wishes and vetoes only
+accumulate, so the pass ends.
+
+In ``m = noise > 0; (x * m).sum() / m.sum()``, the product wishes ``m`` split like ``x``. That goes
+back to the noise, and forward again to ``m.sum()``.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Sequence
+
+from jshard.errors import RunTimeSizeError
+from jshard.layout import Layout, Merged, Partition
+from jshard.layout.derived import ceil_div
+from jshard.plan.errors import run_time_errors
+from jshard.plan.graph import LARGE, Node, Offer, Placement, Value, elements
+from jshard.plan.lengths import Lengths
+
+
+def place_forward(node: Node, first: bool = False) -> list[Value]:
+    """Places a node from the arguments' layouts alone, and returns the results that changed."""
+    layouts, last = [x.forward for x in node.operands], None if first else node.at
+    with run_time_errors(node.site):
+        at = node.place(Offer(layouts, [{}] * len(node.results), last, resolve=node.resolve))
+    node.at = node.forward = at
+    changed = []
+    for y, layout in zip(node.results, at.homes or at.results):
+        if first or layout != y.forward:
+            y.forward = y.layout = layout
+            changed.append(y)
+    return changed
+
+
+def flow_forward(nodes: Iterable[Node]) -> None:
+    """Places ``nodes`` again, and whatever their results change, as round a loop."""
+    stale = _Queue(nodes)
+    while stale:
+        for y in place_forward(stale.pop()):
+            stale.extend(y.users)
+
+
+class _Queue:
+    """A set of nodes that gives the first in the program's order, or in ``reverse`` the last."""
+
+    def __init__(self, nodes: Iterable[Node] = (), reverse: bool = False) -> None:
+        self._sign = -1 if reverse else 1
+        self._heap: list[int] = []
+        self._nodes: dict[int, Node] = {}
+        self.extend(nodes)
+
+    def extend(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if (key := self._sign * node.serial) not in self._nodes:
+                self._nodes[key] = node
+                heapq.heappush(self._heap, key)
+
+    def discard(self, node: Node) -> bool:
+        return self._nodes.pop(self._sign * node.serial, None) is not None
+
+    def pop(self) -> Node:
+        while (key := heapq.heappop(self._heap)) not in self._nodes:
+            pass
+        return self._nodes.pop(key)
+
+    def __bool__(self) -> bool:
+        return bool(self._nodes)
+
+
+class Propagation:
+    """Spreads partitions over the live ``nodes``."""
+
+    def __init__(self, nodes: Sequence[Node], lengths: Lengths) -> None:
+        self.live, self._lengths = set(nodes), lengths
+        self._stale = _Queue(node for node in nodes if node.at.open or node.at.homes)
+        self._asking = _Queue(nodes, reverse=True)
+
+    def run(self) -> None:
+        """Goes on to a fixed point."""
+        while self._stale or self._asking:
+            while self._stale:
+                self._update(self._stale.pop())
+            while self._asking:
+                node = self._asking.pop()
+                if self._stale.discard(node):
+                    self._update(node)
+                    self._asking.discard(node)
+                self._ask(node)
+
+    def wish(self, x: Value, dim: int, partition: Partition) -> None:
+        """Asks for ``x`` to be split so. The first wish for a dim stands."""
+        if dim not in x.wishes and dim not in x.vetoes:
+            x.wishes[dim] = _uncrowded(partition.descending_from(partition))
+            self._revisit(x)
+
+    def _revisit(self, x: Value) -> None:
+        if x.node:
+            self._stale.extend([x.node])
+            self._asking.extend([x.node])
+
+    def _update(self, node: Node) -> None:
+        with run_time_errors(node.site):
+            node.at = _place(node)
+        self._asking.extend([node])
+        for y, layout in zip(node.results, _held(node, node.at)):
+            if layout != y.layout:
+                y.layout = layout
+                self._stale.extend(user for user in y.users if user in self.live)
+
+    def _ask(self, node: Node) -> None:
+        for x, need in node.inputs:
+            if need is x.layout:
+                continue
+            for dim, p in need.sharded.items():
+                if not x.layout.partitions[dim] and set(p.axes).isdisjoint(x.layout.axes):
+                    self.wish(x, dim, p)
+            for dim, p in _soft(x, x.layout).items():
+                lost = not set(p.axes) <= set(need.axes)
+                if lost and dim not in x.vetoes and not self._is_collected(x):
+                    causes = (site for y in node.results for site in y.vetoes.values())
+                    x.vetoes[dim] = next(causes, node.site)
+                    self._revisit(x)
+
+    def _is_collected(self, x: Value) -> bool:
+        """Whether a value that is needed whole is better computed in pieces and then put together.
+
+        That is so for a summary of something larger, and for a field that came from sharded data,
+        where a veto would make whole all that lies between.
+        """
+        assert x.node
+        if any(y.forward.axes for y in x.node.operands):
+            return False
+        blocks = [elements(y.shape, need) for y, need in x.node.inputs if need.sharded]
+        if blocks and x.size <= max(blocks) and x.size < max(y.size for y in x.node.operands):
+            return True
+        return not x.free and x.size >= LARGE and not self._lengths.is_like_plain(x.shape)
+
+
+def _soft(x: Value, layout: Layout) -> dict[int, Partition]:
+    """The partitions of ``layout`` over mesh axes that the arguments alone do not give ``x``."""
+    return {d: p for d, p in layout.sharded.items() if not set(p.axes) <= set(x.forward.axes)}
+
+
+def _held(node: Node, at: Placement) -> list[Layout]:
+    """The results' layouts. One stays where it was computed, unless that is whole."""
+    pairs = zip(node.results, at.results, at.homes or at.results)
+    return [made if set(y.forward.axes) <= set(made.axes) else home for y, made, home in pairs]
+
+
+def _place(node: Node) -> Placement:
+    """The best placement that splits no result along a vetoed dim."""
+    banned: frozenset[str] = frozenset()
+    while True:
+        at = _place_without(node, banned)
+        vetoed = {
+            axis
+            for y, layout in zip(node.results, _held(node, at))
+            for dim, p in _soft(y, layout).items()
+            for axis in p.axes
+            if dim in y.vetoes
+        }
+        if vetoed <= banned:
+            return at
+        banned |= vetoed
+
+
+def _place_without(node: Node, banned: frozenset[str]) -> Placement:
+    """Takes the operands where they are, if that does no harm, and else where they belong."""
+
+    def allowed(partitions: dict[int, Partition], axes: frozenset[str]) -> dict[int, Partition]:
+        return {d: p for d, p in partitions.items() if axes.isdisjoint(p.axes)}
+
+    def at_home(x: Value, axes: frozenset[str]) -> Layout:
+        return x.forward.adding(allowed(_soft(x, x.layout), axes))
+
+    def place(layouts: Sequence[Layout]) -> Placement:
+        wishes = [allowed(y.wishes, banned) for y in node.results]
+        return node.place(Offer(layouts, wishes, node.at, node.forward, banned, node.resolve))
+
+    hard = frozenset(axis for x in node.operands for axis in x.forward.axes)
+    safe = [at_home(x, hard | banned) for x in node.operands]
+    found = [at_home(x, banned) if node.rigid or banned else x.layout for x in node.operands]
+    if found != safe:
+        try:
+            if _is_harmless(node, found, at := place(found)):
+                return at
+        except RunTimeSizeError:
+            pass
+    return place(safe)
+
+
+def _is_harmless(node: Node, given: Sequence[Layout], at: Placement) -> bool:
+    """Whether a placement moves no mesh axis of the arguments', and holds no more than it must."""
+    for x, layout, need in zip(node.operands, given, at.operands):
+        hard = (d for d, p in layout.sharded.items() if set(p.axes) & set(x.forward.axes))
+        if any(layout.spec[d] != need.spec[d] for d in hard):
+            return False
+    largest = max((elements(x.shape, n) for x, n in zip(node.operands, at.operands)), default=0)
+    return all(
+        set(usual.axes) <= set(made.axes)
+        and made.partial == usual.partial
+        and elements(y.shape, made) <= max(largest, 1.5 * elements(y.shape, usual))
+        for y, made, usual in zip(node.results, at.results, node.forward.results)
+    )
+
+
+def _uncrowded(p: Partition) -> Partition:
+    """``p``, unless it piles rows on one device, as the rows beyond the end of a slice would."""
+    if p.is_dynamic or isinstance(p, Merged):
+        return p
+    fair = max(ceil_div(p.length, p.shards), *(_scaled_capacity(o, p.length) for o in p.origins))
+    return p if p.capacity <= 1.4 * fair + 8 else p.balanced()
+
+
+def _scaled_capacity(origin: Partition, length: int) -> float:
+    """The capacity that ``length`` rows would have, were they as lopsided as ``origin``."""
+    if origin.is_dynamic:
+        return origin.capacity
+    return origin.capacity * max(length / max(origin.length, 1), 1)

@@ -1,0 +1,126 @@
+"""What loops, branches and rematerialisation share: code that runs in a trace of its own.
+
+The nodes of a body are part of the one graph. Nodes that compute nothing tie its edges to the
+values around it, so partitions flow in and out as they do through any other operation.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jshard.plan import pending
+from jshard.plan.apply import apply
+from jshard.plan.describe import Op
+from jshard.plan.emit import Key, Schedule, key_of, report_gathers
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Need, Node, Placement, Step, Value, next_serial
+
+# An operand of the node that ties a value: that value, and the operand's place.
+Tie = tuple[Value, int]
+
+
+def need_of(tie: Tie) -> Need:
+    """The operand of a tie, in the layout that the tied value asks of it."""
+    value, i = tie
+    assert value.node
+    return Need(*value.node.inputs[i])
+
+
+def relay(op: Op, x: Value, aval: Any = None, factors: Factors | None = None) -> Value:
+    """What ``x`` is on the other side of a body's edge, where it has the type ``aval``."""
+    factors = factors or Factors([range(x.ndim)], [range(x.ndim)])
+    (y,) = apply(op.giving(aval or x.aval), [x], factors, passing=pending.jointly(), returns=False)
+    y.known = False
+    return y
+
+
+class Body:
+    """Code that ``describe`` adds to the graph. It is given the arrays of ``parameters``.
+
+    ``exits`` are the ties by which its results leave.
+    """
+
+    def __init__(
+        self, op: Op, describe: Callable[[], list[Value]], parameters: Sequence[Value] = ()
+    ) -> None:
+        self._op, self._floor, self.parameters = op, next_serial(), parameters
+        self.exits: list[Tie] = []
+        with op.graph.enclosing() as self.effects:
+            self.results = describe()
+
+    def leave(self, tied: Value, i: int = 0) -> Value:
+        """Has the body return operand ``i`` of the node that ties a value, and returns that."""
+        self.exits.append((tied, i))
+        return tied
+
+    def schedule(self, rows: Sequence[Value]) -> Schedule:
+        return Schedule(
+            list(map(need_of, self.exits)),
+            self._op.site,
+            self._op.graph.policies,
+            effects=self.effects,
+            floor=self._floor,
+            given={*self.parameters, *rows},
+        )
+
+
+def enclose(
+    op: Op,
+    bodies: Sequence[Body],
+    entries: Sequence[Tie],
+    results: Sequence[Value],
+    fn: Callable[..., Any],
+    barrier: bool = False,
+    rows: Sequence[Value] = (),
+) -> list[Value]:
+    """Has ``fn(functions, *arrays)`` compute the tied ``results``, and returns them.
+
+    It gets a function for each body, and the arrays of ``entries``. ``rows`` are relays of the
+    arrays that a scan runs over; ``fn`` gets those last, and passes their rows on to the body.
+    """
+
+    def step(_: Sequence[Value]) -> Step:
+        schedules = [body.schedule(rows) for body in bodies]
+        used = [row for row in rows if any(row in s.read for s in schedules)]
+        passed = [need_of(tie) for tie in (*entries, *((row, 0) for row in used))]
+        keys = list(dict.fromkeys(key for s in schedules for key in s.outer))
+
+        def compute(*arrays: jax.Array) -> Any:
+            around = arrays[len(passed) :]
+            outer = dict(zip(keys, lax.optimization_barrier(around) if barrier else around))
+            pairs = zip(bodies, schedules)
+            runs = [functools.partial(_run, s, outer, [*b.parameters, *used]) for b, s in pairs]
+            return fn(runs, *arrays[: len(passed)])
+
+        # The schedules have already reported any gather of a value from around them.
+        report_gathers(passed, op.site, op.graph.policies)
+        return Step([*passed, *(Need(*key) for key in keys)], compute, may_gather=True)
+
+    # Its operands only keep alive what the bodies compute.
+    tied = [value for value, _ in (*entries, *(tie for body in bodies for tie in body.exits))]
+    effects = [effect for body in bodies for effect in body.effects]
+    at = Placement([], [], step)
+    node = Node(
+        op.site,
+        [],
+        list(results),
+        lambda _: at,
+        keeps=[*filter(None, (x.node for x in tied)), *effects],
+    )
+    node.at = node.forward = at
+    for y in results:
+        y.maker = node
+    if effects:
+        op.graph.effects.append(node)
+    return list(results)
+
+
+def _run(
+    schedule: Schedule, outer: dict[Key, jax.Array], given: Sequence[Value], *arrays: jax.Array
+) -> list[jax.Array]:
+    return schedule.run(outer | dict(zip(map(key_of, given), arrays)))

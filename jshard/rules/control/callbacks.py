@@ -1,0 +1,89 @@
+"""Pure host callbacks. A large result is cut on the host, so that a device gets only its rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jshard.exchange.local import local_rows, per_row
+from jshard.layout import Layout
+from jshard.plan.describe import Op
+from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements
+from jshard.rules.fallback import NO_RULE, on_whole
+from jshard.rules.table import rule
+
+# Takes NumPy or JAX arrays, and returns a list of them.
+Host = Callable[..., Sequence[Any]]
+
+
+@rule("pure_callback")
+def _callback(op: Op, *operands: Value) -> list[Value]:
+    host, inputs = _on_host(op.params["callback"], operands)
+    large = any(elements(aval.shape) >= LARGE for aval in op.avals)
+    # Every device calls the host, which is cheap only if there is little to send.
+    cuts = large and all(x.size < LARGE for x in inputs) and op.graph.mesh.size > 1
+
+    def place(offer: Offer) -> Placement:
+        whole = on_whole(op, given, offer)
+        outs = [layout.adding(wishes) for layout, wishes in zip(whole.results, offer.wishes)]
+        if not cuts or (given == list(operands) and not any(offer.wishes)):
+            return whole
+        compute = functools.partial(_cut_on_host, host, op.avals, outs)
+        step = lambda given: Step(list(map(Need, given, whole.operands)), compute)
+        return Placement(whole.operands, outs, step)
+
+    given = inputs if cuts else list(operands)
+    node = op.node(given, place, advice=NO_RULE)
+    node.params = {**op.params, "callback": host} if cuts else op.params
+    return node.results
+
+
+def _on_host(callback: Host, operands: Sequence[Value]) -> tuple[Host, list[Value]]:
+    """The callback and its operands, with each large operand that another callback gives made on
+    the host too. Run-time checks, such as equinox's, pass a whole field along in this way."""
+
+    def source(x: Value) -> tuple[Callable[..., Any], list[Value]]:
+        if not (x.size >= LARGE and x.node and x.node.site.op == "pure_callback"):
+            return lambda array: array, [x]
+        inner, i = x.node.params["callback"], x.node.results.index(x)
+        return lambda *arrays: inner(*arrays)[i], x.node.operands
+
+    sources = list(map(source, operands))
+
+    def host(*arrays: Any) -> Sequence[Any]:
+        rest = iter(arrays)
+        return callback(*(fn(*(next(rest) for _ in own)) for fn, own in sources))
+
+    return host, [x for _, own in sources for x in own]
+
+
+def _cut_on_host(
+    host: Host, avals: Sequence[Any], layouts: Sequence[Layout], *arrays: jax.Array
+) -> list[jax.Array]:
+    def cut(rows: Sequence[dict[int, Any]], *arrays: Any) -> list[np.ndarray]:
+        blocks = list(map(np.asarray, host(*arrays)))
+        for i, (aval, own) in enumerate(zip(avals, rows, strict=True)):
+            if blocks[i].shape != aval.shape:
+                raise ValueError(f"The callback gave shape {blocks[i].shape}, not {aval.shape}.")
+            for dim, taken in own.items():
+                blocks[i] = blocks[i].take(taken, dim, mode="clip")
+        return blocks
+
+    blocks = [jax.ShapeDtypeStruct(x.block_shape(a.shape), a.dtype) for a, x in zip(avals, layouts)]
+    rows = [{d: per_row(local_rows, p) for d, p in x.sharded.items()} for x in layouts]
+    specs = [{d: PartitionSpec(x.spec[d]) for d in x.sharded} for x in layouts]
+    call = functools.partial(jax.pure_callback, cut, blocks, vmap_method="sequential")
+    if jax.sharding.get_abstract_mesh().empty:
+        return call(rows, *arrays)
+    # A callback needs every mesh axis manual.
+    return jax.shard_map(
+        call,
+        in_specs=(specs, *[PartitionSpec()] * len(arrays)),
+        out_specs=[x.spec for x in layouts],
+        check_vma=False,
+    )(rows, *arrays)

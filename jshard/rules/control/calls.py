@@ -1,0 +1,69 @@
+"""Calls. Derivatives and batching were settled at logical shapes, so a call is just its body."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from jshard import compat
+from jshard.plan.describe import Op
+from jshard.plan.graph import Value
+from jshard.rules.control.bodies import Body, enclose, relay
+from jshard.rules.fallback import gather_and_bind
+from jshard.rules.table import rule
+from jshard.source import is_library
+
+
+@rule("jit closed_call call composite eval_jaxpr xla_metadata_call")
+@rule("custom_jvp_call custom_vjp_call custom_vmap_call")
+def _call(op: Op, *operands: Value) -> list[Value]:
+    jaxpr = next(op.params[n] for n in ("jaxpr", "call_jaxpr", "call") if n in op.params)
+    name = op.params.get("name") if op.name == "jit" else None
+    site = dataclasses.replace(op.site, calls=(*op.site.calls, name)) if name else op.site
+    # JAX caches the trace of a library function, with the traceback of its first caller.
+    file_name = compat.open_jaxpr(jaxpr)[0].debug_info.func_filename
+    return op.graph.describe(jaxpr, operands, site, bool(file_name and not is_library(file_name)))
+
+
+@rule("call_hi_primitive")
+def _high_level(op: Op, *operands: Value) -> list[Value]:
+    """A function such as ``searchsorted``, which newer JAX keeps as one equation."""
+    types = [*(x.aval for x in operands), *op.avals]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in types):
+        return gather_and_bind(op, *operands)
+    return op.expand(functools.partial(op.primitive.to_lojax, **op.params), *operands)
+
+
+@rule("custom_linear_solve")
+def _linear_solve(op: Op, *operands: Value) -> list[Value]:
+    lengths = op.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    arguments = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+    return op.graph.describe(op.params["jaxprs"].solve, arguments, op.site)
+
+
+@rule("remat2")
+def _remat(op: Op, *operands: Value) -> list[Value]:
+    def describe() -> list[Value]:
+        return op.graph.describe(op.params["jaxpr"], operands, op.site)
+
+    if not (op.params["differentiated"] and op.params["prevent_cse"]):
+        return describe()
+    # The barrier keeps XLA from merging the recomputation with the forward pass.
+    body = Body(op, describe)
+    results = [body.leave(relay(op, y)) for y in body.results]
+    return enclose(op, [body], [], results, lambda runs: runs[0](), barrier=True)
+
+
+@rule("optimization_barrier")
+def _barrier(op: Op, *operands: Value) -> list[Value]:
+    results = [relay(op, x) for x in operands]
+
+    def barrier(_: object, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return lax.optimization_barrier(arrays)
+
+    return enclose(op, [], [(y, 0) for y in results], results, barrier)

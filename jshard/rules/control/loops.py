@@ -1,0 +1,213 @@
+"""Branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard import compat
+from jshard.array.alignment import Operand
+from jshard.exchange.local import constrain
+from jshard.layout import Layout
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Node, Offer, Placement, Value
+from jshard.plan.propagate import flow_forward
+from jshard.rules.control.bodies import Body, enclose, relay
+from jshard.rules.table import rule
+
+
+def _meet(op: Op, values: Sequence[Value], layouts: Sequence[Layout], offer: Offer) -> Layout:
+    """The partitions for a value that is now one of ``values`` and now another."""
+    described = [
+        Operand(x.label or f"operand {i}", x.shape, layout, range(x.ndim))
+        for i, (x, layout) in enumerate(zip(values, layouts))
+    ]
+    agreed = op.align(described, offer)
+    in_order = {d: agreed[d] for layout in layouts for d in layout.sharded}
+    return op.graph.whole(values[0].ndim).adding(in_order)
+
+
+def _join(
+    op: Op, operands: Sequence[Value], results: Sequence[Value], forward: Callable[[Offer], Layout]
+) -> Node:
+    """Ties values that must have one layout. It only gains partitions, so a loop comes to rest."""
+
+    def place(offer: Offer) -> Placement:
+        if not (offer.forward and offer.last):
+            layout = forward(offer)
+        else:
+            layout = offer.forward.results[0]
+            for more in (
+                offer.last.results[0].sharded,
+                *(x.sharded for x in offer.layouts),
+                *offer.wishes,
+            ):
+                usable = {d: p for d, p in more.items() if offer.banned.isdisjoint(p.axes)}
+                layout = layout.adding(usable)
+        return Placement([layout] * len(operands), [layout] * len(results))
+
+    node = op.graph.add(Node(op.site, list(operands), list(results), place))
+    results[-1].born = frozenset.intersection(*(x.born for x in operands))
+    results[-1].free = all(x.free for x in operands)
+    return node
+
+
+def _whole_operand(op: Op, x: Value) -> Value:
+    """A tie by which ``x`` is needed whole and resolved."""
+    whole = [op.graph.whole(x.ndim)]
+    return op.giving(x.aval).node([x], lambda _: Placement(whole, whole)).results[0]
+
+
+@rule("cond")
+def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
+    def branch(jaxpr: Any) -> Body:
+        return Body(op, lambda: op.graph.describe(jaxpr, operands, op.site))
+
+    def join(aval: Any, choices: Sequence[Value]) -> Value:
+        def forward(offer: Offer) -> Layout:
+            partial, *others = {layout.partial for layout in offer.layouts}
+            return _meet(op, choices, offer.layouts, offer).with_partial(
+                None if others else partial
+            )
+
+        result = Value(aval, op.graph.whole(aval.ndim), op.site)
+        _join(op, choices, [result], forward)
+        for i, body in enumerate(bodies):
+            body.leave(result, i)
+        return result
+
+    def switch(runs: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
+        platforms = op.params.get("branches_platforms")
+        if platforms is None:
+            return lax.switch(index, runs)
+        chosen = {p: run for names, run in zip(platforms, runs) for p in names or ["default"]}
+        return lax.platform_dependent(**chosen)
+
+    bodies = [branch(jaxpr) for jaxpr in op.params["branches"]]
+    results = list(map(join, op.avals, zip(*(body.results for body in bodies))))
+    return enclose(op, bodies, [(_whole_operand(op, index), 0)], results, switch)
+
+
+def _carries(op: Op, inits: Sequence[Value]) -> list[Value]:
+    """The carries as a loop's body gets them. `_close` ties them."""
+    carries = [Value(x.aval, x.forward.contiguous(), op.site, born=x.born) for x in inits]
+    for carry, x in zip(carries, inits):
+        carry.free = x.free
+    return carries
+
+
+def _close(op: Op, body: Body, inits: Sequence[Value]) -> list[Value]:
+    """Ties each carry to its first and next values, and returns its last."""
+
+    def close(init: Value, carry: Value, following: Value, aval: Any) -> Value:
+        resolved = False
+
+        def forward(offer: Offer) -> Layout:
+            nonlocal resolved
+            old, partial = carry.forward, offer.layouts[1].partial
+            layouts = [old, offer.layouts[1], offer.layouts[0].contiguous()]
+            met = _meet(op, [carry, following, init], layouts, offer)
+            layout = _next_carry(old, op.graph.lengths.at_home(met))
+            resolved |= bool(
+                (old.partial and old.partial != partial) or set(partial) & set(layout.axes)
+            )
+            return layout if resolved else layout.with_partial(partial)
+
+        last = Value(aval, carry.forward, op.site)
+        _join(op, [init, following], [carry, last], forward)
+        return body.leave(last, 1)
+
+    before = [x.forward for x in body.parameters]
+    lasts = list(map(close, inits, body.parameters, body.results, op.avals))
+    changed = (x for x, layout in zip(body.parameters, before) if x.forward != layout)
+    flow_forward(user for x in changed for user in x.users)
+    return lasts
+
+
+def _next_carry(old: Layout, met: Layout) -> Layout:
+    """A carry only gains partitions, or trades derived for declared ones, so planning ends."""
+    kept = {
+        dim: new
+        if p.derived and (new := met.partitions[dim]) and not new.derived and new.axes == p.axes
+        else p
+        for dim, p in old.sharded.items()
+    }
+    return old.with_partial(None).with_partitions(kept).adding(met.sharded)
+
+
+def _constrained(arrays: Sequence[jax.Array], carries: Sequence[Value]) -> list[jax.Array]:
+    return [constrain(array, x.layout) for array, x in zip(arrays, carries)]
+
+
+@rule("scan")
+def _scan(op: Op, *operands: Value) -> list[Value]:
+    jaxpr, (first, count) = op.params["jaxpr"], compat.scan_counts(op.params)
+    consts, inits, xs = operands[:first], operands[first : first + count], operands[first + count :]
+
+    def row(x: Value, var: Any) -> Value:
+        dims = range(x.ndim)
+        return relay(op, x, var.aval, Factors([dims], [dims[1:]], whole=[0], ordered=dims))
+
+    def stack(y: Value, aval: Any) -> Value:
+        dims = range(y.ndim)
+        return body.leave(relay(op, y, aval, Factors([dims], [[None, *dims]], ordered=dims)))
+
+    rows = list(map(row, xs, compat.open_jaxpr(jaxpr)[0].invars[first + count :]))
+    carries = _carries(op, inits)
+    body = Body(op, lambda: op.graph.describe(jaxpr, [*consts, *carries, *rows], op.site), carries)
+    lasts = _close(op, body, inits)
+    stacks = list(map(stack, body.results[count:], op.avals[count:]))
+
+    def scan(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> list[jax.Array]:
+        def step(carry: Any, rows: Any) -> tuple[Any, Any]:
+            out = runs[0](*carry, *rows)
+            return _constrained(out[:count], carries), out[count:]
+
+        settings = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+        carry, ys = lax.scan(
+            step, _constrained(arrays[:count], carries), arrays[count:], **settings
+        )
+        return [*carry, *ys]
+
+    return enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
+
+
+def _where_running(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
+
+
+@rule("while")
+def _while(op: Op, *operands: Value) -> list[Value]:
+    first, last = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+    inits, describe = operands[last:], op.graph.describe
+    carries = _carries(op, inits)
+
+    def running() -> Value:
+        return describe(op.params["cond_jaxpr"], [*operands[:first], *carries], op.site)[0]
+
+    def turn() -> list[Value]:
+        results = describe(op.params["body_jaxpr"], [*operands[first:last], *carries], op.site)
+        if not op.params["cond_jaxpr"].out_avals[0].shape:
+            return results
+        # Under vmap each element has its own condition, and stops changing once that fails.
+        mask = running()
+        return [op.expand(_where_running, mask, *x)[0] for x in zip(results, carries)]
+
+    body = Body(op, turn, carries)
+    lasts = _close(op, body, inits)
+    condition = Body(op, lambda: op.expand(jnp.any, running()), carries)
+    condition.leave(_whole_operand(op, condition.results[0]))
+
+    def loop(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> Any:
+        return lax.while_loop(
+            lambda carry: runs[0](*carry)[0],
+            lambda carry: _constrained(runs[1](*carry), carries),
+            _constrained(arrays, carries),
+        )
+
+    return enclose(op, [condition, body], [(x, 0) for x in lasts], lasts, loop)

@@ -1,0 +1,1 @@
+"""The rules of the kernels in `jshard.ops`."""

@@ -1,0 +1,133 @@
+"""Convolutions: forward, transposed, and the ones that are weight gradients."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+
+from jshard.exchange.local import shifted
+from jshard.layout.sliding import Sliding
+from jshard.layout.symbols import is_symbolic
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Offer, Value
+from jshard.plan.lineage import is_backward
+from jshard.rules.lax.pooling import own_steps, sliding_link, with_halos
+from jshard.rules.table import rule
+
+# Up to this length, a result that every device holds is a kernel's gradient and not a field.
+_KERNEL = 64
+
+
+@rule("conv_general_dilated")
+def _convolution(op: Op, lhs: Value, rhs: Value) -> list[Value]:
+    params = op.params
+    specs = params["dimension_numbers"]
+    channels, whole, grouped = _channels(op, lhs, rhs)
+    spatial = list(zip(*(spec[2:] for spec in specs)))
+
+    def sliding(i: int, summed: bool) -> Sliding:
+        stride, gap = params["window_strides"][i], params["rhs_dilation"][i]
+        edge = (params["padding"][i][0], params["lhs_dilation"][i])
+        rows, window, out = (
+            shape[d] for shape, d in zip((lhs.shape, rhs.shape, op.shape), spatial[i])
+        )
+        if summed:
+            return Sliding(rows, window, (out - 1) * stride + 1, gap, *edge)
+        return Sliding(rows, out, (window - 1) * gap + 1, stride, *edge)
+
+    @functools.cache
+    def factors(summed: tuple[bool, ...]) -> Factors:
+        # In the order of the specs: batch or outputs, then features, then spatial dims.
+        names, links = [list(own) for own in channels], []
+        for i, is_summed in enumerate(summed):
+            rows, steps = ("rows", i), ("steps", i)
+            if sliding(i, is_summed).is_pointwise:
+                rows = steps
+            else:
+                links.append(sliding_link(rows, steps, sliding(i, is_summed)))
+            for own, factor in zip(
+                names, (rows, steps, None) if is_summed else (rows, None, steps)
+            ):
+                own.append(factor)
+        left, right, result = (
+            [own[spec.index(d)] for d in range(len(spec))] for own, spec in zip(names, specs)
+        )
+        return Factors([left, right], [result], whole=whole, links=links)
+
+    def compute(at: Blocks, left: jax.Array, right: jax.Array) -> jax.Array:
+        split = {}
+        for i, (_, kernel_dim, out_dim) in enumerate(spatial):
+            summed = at.factors.operands[1][kernel_dim] is not None
+            layout, dim = (at.operands[1], kernel_dim) if summed else (at.results[0], out_dim)
+            if (steps := layout.partitions[dim]) and not sliding(i, summed).is_pointwise:
+                split[i] = sliding(i, summed).reach(steps), steps, summed, dim
+        reaches = {spatial[i][0]: reach for i, (reach, *_) in split.items()}
+        left, halos = with_halos(left, at.operands[0], reaches, 0)
+
+        def convolve(left: jax.Array, right: jax.Array) -> jax.Array:
+            padding = list(params["padding"])
+            for i, (reach, steps, summed, dim) in split.items():
+                padding[i] = reach.padding
+                if summed:
+                    right = shifted(right, dim, [-n for n in reach.skips], steps.axes, reach.steps)
+            groups = {name: left.shape[dim] for name, dim in grouped.items()}
+            out = op.bind(left, right, padding=tuple(padding), **groups)
+            for reach, steps, summed, dim in split.values():
+                out = out if summed else own_steps(out, dim, reach, steps)
+            return out
+
+        return at.local(convolve, left, right, layouts=[halos, at.operands[1]])
+
+    return apply(
+        op,
+        [lhs, rhs],
+        lambda offer: factors(tuple(_slides_result(op, rhs, offer, *dims) for dims in spatial)),
+        compute,
+        reduction="sum",
+        passing=pending.singly(pending.LINEAR),
+    )
+
+
+def _channels(op: Op, lhs: Value, rhs: Value) -> tuple[list[list[Any]], list[str], dict[str, int]]:
+    """The factors of the first two dims of each spec, and those of them that are needed whole.
+
+    With a group for each channel, the last result names the param that counts a shard's channels.
+    """
+    (batch, features, *_), (outputs, *_), _ = op.params["dimension_numbers"]
+    by_feature, by_batch = op.params["feature_group_count"], op.params["batch_group_count"]
+    if by_feature == lhs.shape[features] == rhs.shape[outputs] != 1:
+        names: list[list[Any]] = [["batch", "group"], ["group", None], ["batch", "group"]]
+        return names, [], {"feature_group_count": features}
+    if by_batch == lhs.shape[batch] == rhs.shape[outputs] != 1:
+        return [["group", "in"], ["group", "in"], [None, "group"]], [], {"batch_group_count": batch}
+    if by_feature > 1:
+        return [["batch", "in"], ["out", None], ["batch", "out"]], ["in", "out"], {}
+    if by_batch > 1:
+        return [["batch", "in"], ["out", "in"], [None, "out"]], ["batch", "out"], {}
+    return [["batch", "in"], ["out", "in"], ["batch", "out"]], [], {}
+
+
+def _slides_result(op: Op, rhs: Value, offer: Offer, left: int, right: int, out: int) -> bool:
+    """Whether a spatial dim is that of a weight gradient: ``rhs`` is a field, and is summed over.
+
+    The result then plays the part of the window, and needs the same halo as the forward pass.
+    """
+    field, length = rhs.shape[right], op.shape[out]
+    if is_symbolic(field) or is_symbolic(length):
+        return is_symbolic(field)
+    if split := offer.layouts[1].partitions[right]:
+        # A halo joins neighbours along one set of mesh axes only.
+        alike = (offer.layouts[0].partitions[left] or split).axes == split.axes
+        return alike and length <= max(field // 2, _KERNEL)
+    if not offer.layouts[0].partitions[left]:
+        return False
+    if right not in rhs.born:
+        return field > max(length, _KERNEL)
+    # The gradient for the input has the flipped kernel as `rhs`; that for the kernel has not.
+    backward = is_backward(op.site) and rhs.site.op != "rev"
+    return length < field or (backward and length <= _KERNEL)

@@ -1,0 +1,135 @@
+"""Slices and updates whose start is an array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import local_offset, rows_from
+from jshard.exchange.slide import rows_at, share, slide
+from jshard.layout import Partition
+from jshard.layout.derived import settled
+from jshard.layout.symbols import is_symbolic
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors, Link
+from jshard.plan.graph import Shape, Value
+from jshard.rules.lax.shapes import true_length
+from jshard.rules.lax.slices import linked, padding_link
+from jshard.rules.table import rule
+
+
+def _known_starts(op: Op, starts: Sequence[Value], long: Shape, short: Shape) -> dict[int, int]:
+    """The clamped start of each dim that is cut, where it depends on constants alone."""
+    return {
+        d: min(max(int(op.graph.contents(start)), 0), long[d] - short[d])
+        for d, start in enumerate(starts)
+        if start.known and isinstance(long[d] - short[d], int) and long[d] != short[d]
+    }
+
+
+def _clamped(start: jax.Array, most: Any) -> jax.Array:
+    narrow = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(np.int32)
+    return jnp.minimum(narrow, true_length(most)).astype(np.int32)
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
+    sizes = op.shape
+    cut = [d for d in range(x.ndim) if sizes[d] != x.shape[d]]
+    if known := _known_starts(op, starts, x.shape, sizes):
+
+        def static_first(x: jax.Array, *starts: jax.Array) -> jax.Array:
+            for d, start in known.items():
+                x = lax.slice_in_dim(x, start, start + sizes[d], axis=d)
+            return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+
+        return op.expand(static_first, x, *starts)
+
+    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
+        def take(block: jax.Array, *starts: jax.Array) -> jax.Array:
+            # Whole dims first, since that makes what travels smaller.
+            for d in sorted(cut, key=lambda d: d in at.operands[0].sharded):
+                old, new = at.operands[0].partitions[d], at.results[0].partitions[d]
+                start = _clamped(starts[d], x.shape[d] - sizes[d])
+                if old and new and sizes[d] > old.capacity:
+                    block = slide(block, d, old, new, start)
+                    continue
+                if old:
+                    block = share(block, d, old, start, sizes[d])
+                else:
+                    block = rows_from(block, d, start, sizes[d])
+                if new:
+                    block = rows_at(block, d, local_offset(new), new.capacity)
+            return block
+
+        return at.local(take, *padded)
+
+    if not cut:
+        return [x]
+    links = [
+        Link([("old", d)], d, lambda p, n=sizes[d]: settled(n, [p]), lambda *_: None) for d in cut
+    ]
+    factors = linked(x.ndim, links, len(starts))
+    passing = pending.jointly(among=[0])
+    return apply(op, [x, *starts], factors, compute, passing=passing)
+
+
+@rule("dynamic_update_slice")
+def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Value]:
+    sizes, dims = update.shape, range(x.ndim)
+    cut = [d for d in dims if sizes[d] != x.shape[d]]
+    if 0 in sizes:
+        return [x]
+    known = _known_starts(op, starts, x.shape, sizes)
+
+    def link(d: int) -> Link:
+        def backward(_: int, p: Partition) -> Partition | None:
+            return p.balanced(sizes[d]) if sizes[d] > p.capacity else None
+
+        def forward(p: Partition) -> Partition:
+            named = is_symbolic(x.shape[d]) and op.graph.lengths.partition_of(x.shape[d])
+            return named or settled(x.shape[d], [p])
+
+        if d in known:
+            return padding_link(("update", d), d, sizes[d], x.shape[d], known[d])
+        return Link([("update", d)], d, forward, backward)
+
+    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
+        def write(block: jax.Array, patch: jax.Array, *starts: jax.Array) -> jax.Array:
+            places, masks = [jnp.int32(0)] * x.ndim, {}
+            for d in cut:
+                own, held = at.results[0].partitions[d], at.operands[1].partitions[d]
+                places[d] = start = _clamped(starts[d], x.shape[d] - sizes[d])
+                if own is None:
+                    continue
+                if held and (d in known or sizes[d] > own.capacity):
+                    patch = slide(patch, d, held, own, -known.get(d, start))
+                    places[d] = jnp.int32(0)
+                    first = local_offset(own) - start
+                else:
+                    rows = min(sizes[d], own.capacity)
+                    places[d] = jnp.clip(start - local_offset(own), 0, own.capacity - rows)
+                    first = local_offset(own) + places[d] - start
+                    whole = share(patch, d, held, 0, sizes[d]) if held else patch
+                    patch = rows_at(whole, d, first, rows)
+                row = first + lax.broadcasted_iota(np.int32, (patch.shape[d],), 0)
+                masks[d] = (row >= 0) & (row < sizes[d])
+            old = lax.dynamic_slice(block, places, patch.shape)
+            for d, mask in masks.items():
+                patch = lax.select(lax.broadcast_in_dim(mask, patch.shape, (d,)), patch, old)
+            return lax.dynamic_update_slice(block, patch, places)
+
+        return at.local(write, *padded)
+
+    names = [("update", d) if d in cut else d for d in dims]
+    factors = Factors([dims, names, *[()] * len(starts)], [dims], links=[link(d) for d in cut])
+    operands = [x, update, *starts]
+    passing = pending.jointly(among=[0, 1])
+    return apply(op, operands, factors, compute, passing=passing)

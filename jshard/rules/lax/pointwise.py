@@ -1,0 +1,128 @@
+"""Operations on each element alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jshard.layout.layout import entry_axes
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Value
+from jshard.rules.table import rule
+
+_UNCHANGING = "copy name stop_gradient random_clone"
+_INCREASING = "asinh atan cbrt ceil erf exp exp2 exp2m1 expm1 floor logistic round sinh tanh"
+_COMPLEX_PARTS = "conj imag real"
+_OTHERS = (
+    "abs acos acosh acospi add add_any and asin asinpi atan2 atan2pi atanh atanpi bessel_i0e "
+    "bessel_i1e clamp clz complex convert_element_type cos cosh cospi digamma div eq eq_to erf_inv "
+    "erfc fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log "
+    "log1p log2 log2p1 lt lt_to max min mul ne neg nextafter not one_minus_square or "
+    "polygamma polynomial population_count pow random_seed reduce_precision "
+    "regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign sin sinpi sqrt square sub tan tanpi threefry2x32 xor zeta"
+)
+_ZERO_AT_ZERO = f"{_UNCHANGING} {_COMPLEX_PARTS} abs add add_any mul neg square sub".split()
+
+
+def broadcast_factors(op: Op, operands: Sequence[Value]) -> Factors:
+    """Each result dim is a factor. Scalars and dims of length 1 broadcast."""
+    names = [[d if n == op.shape[d] else None for d, n in enumerate(x.shape)] for x in operands]
+    return Factors(names, [range(len(op.shape))] * len(op.avals))
+
+
+@rule(f"{_UNCHANGING} {_INCREASING} {_COMPLEX_PARTS} {_OTHERS}")
+def _pointwise(op: Op, *operands: Value) -> list[Value]:
+    return apply(
+        op,
+        operands,
+        broadcast_factors(op, operands),
+        passing=_passing(op.name, operands[0].dtype, op.avals[0].dtype, len(operands)),
+        keeps_zeros=op.name in _ZERO_AT_ZERO and all(x.shape == op.shape for x in operands),
+        # Only differentiation emits it, to add the cotangents of uses that never met.
+        lenient=op.name == "add_any",
+    )
+
+
+@functools.cache
+def _passing(name: str, old: np.dtype, new: np.dtype, count: int) -> list[pending.Commutes]:
+    """How pending reductions go through, from operands of dtype ``old`` to a result of ``new``."""
+    floats = all(jnp.issubdtype(t, np.floating) for t in (old, new))
+    if name in _UNCHANGING.split():
+        return pending.jointly()
+    if name == "select_n":
+        return pending.jointly(among=range(1, count))
+    if name in ("max", "min") or (name in ("and", "or") and old == np.bool_):
+        kind = {"and": "min", "or": "max"}.get(name, name)
+        return pending.jointly([kind]) + pending.singly(pending.ORDERED)
+    if name in ("not", "erfc"):
+        return pending.negated(pending.jointly(pending.ORDERED))
+    if name in (*_INCREASING.split(), "atanpi", "reduce_precision", "sign"):
+        return pending.jointly(pending.ORDERED) if floats else []
+    if name == "neg":
+        return pending.negated(pending.jointly(pending.ANY if floats else pending.LINEAR))
+    if name in ("add", "add_any", "sub", "complex", *_COMPLEX_PARTS.split()):
+        linear = pending.jointly(pending.LINEAR)
+        # Integers wrap round, which breaks their order.
+        if not floats:
+            return linear
+        second = pending.singly(pending.ORDERED, among=[1] if count > 1 else [])
+        first = pending.singly(pending.ORDERED, among=[0])
+        return linear + first + (pending.negated(second) if name == "sub" else second)
+    if name == "mul":
+        return pending.singly(pending.LINEAR) if old == new else []
+    if name == "div" and jnp.issubdtype(old, np.inexact):
+        return pending.singly(pending.LINEAR, among=[0])
+    if name == "convert_element_type" and (floats or old == new):
+        exact = old == new or new.itemsize > old.itemsize
+        return pending.jointly(pending.ANY if exact else pending.ORDERED)
+    return []
+
+
+@rule("bitcast_convert_type random_wrap random_unwrap")
+def _reinterpret(op: Op, x: Value) -> list[Value]:
+    """An element becomes several along a new last dim, or the other way round."""
+    shared = min(x.ndim, len(op.shape))
+    names = [[d if d < shared else None for d in range(n)] for n in (x.ndim, len(op.shape))]
+    return apply(op, [x], Factors(names[:1], names[1:]))
+
+
+@rule("sharding_constraint reshard")
+def _constraint(op: Op, x: Value) -> list[Value]:
+    """The user's word to XLA, which holds for the dims and mesh axes that no partition has."""
+    sharding = op.params.get("sharding") or op.params["dst_sharding"]
+    return _identity(op, x, getattr(sharding, "spec", None))
+
+
+@rule("device_put")
+def _device_put(op: Op, *operands: Value) -> list[Value]:
+    def put(x: Value, target: Any, aval: Any) -> Value:
+        single = Op(op.graph, lax.copy_p, {}, [aval], op.site, op.eqn)
+        return _identity(single, x, getattr(target, "spec", None))[0]
+
+    return list(map(put, operands, op.params["devices"], op.avals))
+
+
+def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        layout = at.results[0]
+        if spec is None or layout.partial or jax.sharding.get_abstract_mesh().empty:
+            return padded
+        entries = [*spec, *[None] * (x.ndim - len(spec))]
+        for dim, entry in enumerate(entries):
+            if layout.partitions[dim] or set(entry_axes(entry)) & set(layout.axes):
+                entries[dim] = layout.spec[dim]
+        return lax.with_sharding_constraint(padded, PartitionSpec(*entries))
+
+    factors = broadcast_factors(op, [x])
+    return apply(op, [x], factors, compute, passing=pending.jointly())

@@ -1,0 +1,37 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+
+from jshard.exchange.ring import reduce_shards
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Value
+from jshard.rules.table import rule
+
+
+@rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
+def _reduce(op: Op, x: Value) -> list[Value]:
+    kind = op.name.removeprefix("reduce_")
+    if x.dtype == bool:
+        kind = {"and": "min", "or": "max"}.get(kind, kind)
+    kept = [d for d in range(x.ndim) if d not in op.params["axes"]]
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        if at.reduced and kind in ("and", "or", "xor"):
+            # XLA has no bitwise all-reduce on every backend.
+            combine = getattr(jax.lax, f"bitwise_{kind}")
+            unreduced = dataclasses.replace(at, reduction=None)
+            return unreduced.local(lambda b: reduce_shards(combine, op.bind(b), at.reduced), padded)
+        # XLA's own all-reduce of a maximum may drop a NaN.
+        by_hand = at.reduced and kind in ("max", "min")
+        return (at.local if by_hand else at.spmd)(op.bind, padded)
+
+    passing = pending.jointly(pending.LINEAR if kind == "sum" else [kind])
+    factors = Factors([range(x.ndim)], [kept])
+    return apply(op, [x], factors, compute, reduction=kind, passing=passing)

@@ -1,0 +1,96 @@
+"""Reshapes, which move rows only where the boundaries cut through a new row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.exchange.convert import convert, reshape_blocks
+from jshard.layout import Layout, Partition
+from jshard.layout.merged import merge
+from jshard.layout.reshaping import Group, groups, unmerge
+from jshard.plan.describe import Op
+from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.table import rule
+
+
+def _flat(shape: Sequence[Any], partitions: Sequence[Partition | None], dims: range) -> Any:
+    return merge([(shape[d], partitions[d]) for d in dims])
+
+
+def _groups(x: Value, shape: Sequence[Any]) -> list[Group]:
+    """The groups, with a dim of length 1 joined to the copies that `jnp.repeat` made of it."""
+    found: list[Group] = []
+    for old, new in groups(x.shape, shape):
+        unsplit = not any(x.forward.partitions[d] for d in old)
+        if found and not found[-1][1] and old and new and unsplit and old[0] in x.born:
+            old = range(found.pop()[0].start, old.stop)
+        found.append((old, new))
+    return found
+
+
+@rule("reshape")
+def _reshape(op: Op, x: Value) -> list[Value]:
+    shape, order = op.shape, op.params["dimensions"]
+    if order is not None:
+        return op.expand(lambda x: lax.transpose(x, order).reshape(shape), x)
+    if 0 in shape:
+        return op.expand(lambda: jnp.zeros(shape, x.dtype))
+    pairs = _groups(x, shape)
+    # A sharded dim of length 1 that vanishes, or lies inside a merge, is sent to all its devices.
+    lone = [d for old, new in pairs for d in (old[1:] if new else old) if x.shape[d] == 1]
+    group_of = {d: (old, new) for old, new in pairs for d in new}
+
+    def place(offer: Offer) -> Placement:
+        (given,) = offer.layouts
+        source = given.with_partitions(dict.fromkeys(lone)) if given.sharded else given
+        partitions: list[Partition | None] = []
+        for old, new in pairs:
+            flat = _flat(x.shape, source.partitions, old)
+            partitions += unmerge(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
+        wishes = {
+            dim: p
+            for dim, p in offer.wishes[0].items()
+            if (old := group_of[dim][0]) and not any(source.partitions[d] for d in old)
+            if set(p.axes).isdisjoint(given.axes)
+        }
+        final = Layout(given.mesh, partitions, given.partial).adding(wishes)
+        before: list[Partition | None] = []
+        for old, new in pairs:
+            own, flat = source.partitions[old.start : old.stop], _flat(shape, final.partitions, new)
+            before += own if any(own) or not flat else unmerge(flat, x.shape[old.start : old.stop])
+        need = Layout(given.mesh, before, given.partial)
+        return Placement([need], [final], functools.partial(_step, op, pairs, need, final))
+
+    born = frozenset(d for d, (old, _) in group_of.items() if x.born.issuperset(old))
+    return op.node([x], place, [born]).results
+
+
+def _step(
+    op: Op, pairs: Sequence[Group], given: Layout, final: Layout, operands: Sequence[Value]
+) -> Step:
+    (x,), shape, given, final = operands, op.shape, given.declared(), final.declared()
+    flats = [
+        Layout(
+            on.mesh, [_flat(s, on.partitions, pair[side]) for pair in pairs], on.partial
+        ).declared()
+        for side, (s, on) in enumerate([(x.shape, given), (shape, final)])
+    ]
+    lengths = [math.prod(shape[d] for d in new) for _, new in pairs]
+
+    def compute(padded: jax.Array) -> jax.Array:
+        if flats[0] != flats[1]:
+            moved = convert(reshape_blocks(padded, given, flats[0], lengths), *flats)
+            return reshape_blocks(moved, flats[1], final, shape)
+        split = (pair for pair, p in zip(pairs, flats[0].partitions) if p)
+        if all(len(old) == len(new) == 1 for old, new in split):
+            return op.bind(padded, new_sizes=final.padded_shape(shape))
+        return reshape_blocks(padded, given, final, shape)
+
+    return Step([Need(x, given)], compute, keeps_zeros=flats[0] == flats[1])

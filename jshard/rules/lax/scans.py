@@ -1,0 +1,178 @@
+"""Cumulative sums and their family, searches for extremes, and reductions with any function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import fill_block, local_mask, local_rows, shard_index, where_rows
+from jshard.exchange.reduce import all_reduce, identity
+from jshard.exchange.ring import reduce_shards, rotate, scan_shards
+from jshard.layout.symbols import is_symbolic
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.emit import Schedule, key_of
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Need, Offer, Value
+from jshard.rules.lax.whole import along
+from jshard.rules.table import rule
+
+_CUMULATIVE: dict[str, tuple[Callable[..., Any], str]] = {
+    "cumsum": (jnp.add, "sum"),
+    "cumprod": (jnp.multiply, "prod"),
+    "cummax": (jnp.maximum, "max"),
+    "cummin": (jnp.minimum, "min"),
+    "cumlogsumexp": (jnp.logaddexp, "max"),
+}
+
+
+@rule(" ".join(_CUMULATIVE))
+def _cumulative(op: Op, x: Value) -> list[Value]:
+    (combine, kind), dims = _CUMULATIVE[op.name], range(x.ndim)
+    dim, reverse = op.params["axis"], op.params["reverse"]
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        partition = at.results[0].partitions[dim]
+        if partition is None:
+            return at.spmd(op.bind, padded)
+        axes = partition.axes
+
+        def scan(block: jax.Array) -> jax.Array:
+            own = op.bind(where_rows(local_mask(partition), dim, block, identity(kind, x.dtype)))
+            totals = scan_shards(combine, lax.index_in_dim(own, -(not reverse), dim), axes, reverse)
+            first = shard_index(axes) == (partition.shards - 1 if reverse else 0)
+            return jnp.where(first, own, combine(rotate(totals, axes, -1 if reverse else 1), own))
+
+        return at.local(scan, padded)
+
+    kinds = {"cumsum": pending.LINEAR, "cummax": ["max"], "cummin": ["min"]}.get(op.name, ())
+    factors = Factors([dims], [dims], ordered=dims)
+    return apply(op, [x], factors, compute, passing=pending.jointly(kinds))
+
+
+@rule("argmax argmin")
+def _argmax(op: Op, x: Value) -> list[Value]:
+    (dim,), dtype = op.params["axes"], op.avals[0].dtype
+
+    kind, last = op.name.removeprefix("arg"), np.iinfo(np.int32).max
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        own = at.operands[0].partitions[dim]
+        if own is None:
+            return at.spmd(op.bind, padded)
+
+        def search(block: jax.Array) -> jax.Array:
+            block = where_rows(local_mask(own), dim, block, identity(kind, x.dtype))
+            extreme = all_reduce(getattr(block, kind)(dim, keepdims=True), own.axes, kind)
+            rows = jnp.where(local_mask(own), local_rows(own), last)
+            rows = lax.broadcast_in_dim(rows, block.shape, (dim,))
+            first = jnp.where((block == extreme) | (block != block), rows, last).min(dim)
+            return all_reduce(first, own.axes, "min").astype(dtype)
+
+        return at.local(search, padded)
+
+    factors = Factors([range(x.ndim)], [[d for d in range(x.ndim) if d != dim]])
+    return apply(op, [x], factors, compute)
+
+
+@rule("top_k")
+def _top_k(op: Op, x: Value) -> list[Value]:
+    dim, k = op.params["axis"] % x.ndim, op.params["k"]
+    kept = [None if d == dim else d for d in range(x.ndim)]
+
+    def factors(offer: Offer) -> Factors:
+        partition = offer.layouts[0].partitions[dim]
+        # Every device holds the result, so a long one would be a gather in effect.
+        if not partition or is_symbolic(k) or k == 0 or k > max(partition.capacity, 64):
+            return along(op, [x], [dim])
+        return Factors([range(x.ndim)], [kept, kept], ordered=[dim])
+
+    def compute(at: Blocks, padded: jax.Array) -> Any:
+        if dim not in at.operands[0].sharded:
+            return at.local(op.bind, padded)
+        own, last = at.operands[0].sharded[dim], np.iinfo(np.int32).max
+
+        def merge(a: Any, b: Any) -> Any:
+            both = [jnp.concatenate(pair, -1) for pair in zip(a, b)]
+            return tuple(y[..., :k] for y in lax.sort(both, num_keys=2))
+
+        def search(block: jax.Array) -> Any:
+            keys, true = _sortable(jnp.moveaxis(block, dim, -1)), local_mask(own)
+            lowest = jnp.iinfo(keys.dtype).min
+            keys = where_rows(true, x.ndim - 1, keys, lowest)
+            missing = max(k - own.capacity, 0)
+            keys = jnp.pad(keys, [(0, 0)] * (x.ndim - 1) + [(0, missing)], constant_values=lowest)
+            keys, places = lax.top_k(keys, k)
+            rows = jnp.pad(
+                jnp.where(true, local_rows(own), last), (0, missing), constant_values=last
+            )
+            keys, rows = reduce_shards(merge, (~keys, rows[places]), own.axes)
+            return [jnp.moveaxis(y, -1, dim) for y in (_unsorted(~keys, x.dtype), rows)]
+
+        return at.local(search, padded)
+
+    return apply(op, [x], factors, compute)
+
+
+def _sortable(x: jax.Array) -> jax.Array:
+    """Integers in the order of ``top_k``, which for floats is the total one, NaNs included."""
+    if not jnp.issubdtype(x.dtype, np.floating):
+        return x.astype(np.int32) if x.dtype == bool else x
+    bits = x.view(f"int{8 * x.dtype.itemsize}")
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _unsorted(keys: jax.Array, dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, np.floating):
+        return keys.astype(dtype)
+    return _sortable(keys.view(dtype)).view(dtype)
+
+
+@rule("reduce")
+def _reduce(op: Op, *operands: Value) -> list[Value]:
+    """The initial values count once, so they cannot be the fill. A flag tells true rows instead."""
+    count, dims, summed = len(op.avals), range(operands[0].ndim), op.params["dimensions"]
+
+    def compute(at: Blocks, *padded: jax.Array) -> Any:
+        def reduce(*blocks: jax.Array) -> Sequence[jax.Array]:
+            inits = blocks[count:]
+            if not at.reduced:
+                return op.bind(*blocks)
+
+            def flagged(arrays: Sequence[jax.Array], over: Sequence[int]) -> Sequence[jax.Array]:
+                return lax.reduce(tuple(arrays), (*inits, np.False_), _skipping(op), over)
+
+            def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> Sequence[jax.Array]:
+                return flagged([jnp.stack(pair) for pair in zip(a, b)], (0,))
+
+            true = fill_block(jnp.ones(blocks[0].shape, bool), at.operands[0], False)
+            total = reduce_shards(combine, flagged([*blocks[:count], true], summed), at.reduced)
+            first = [jnp.broadcast_to(x, total[0].shape) for x in (*inits, np.True_)]
+            return combine(first, total)[:count]
+
+        return at.local(reduce, *padded)
+
+    kept = [d for d in dims if d not in summed]
+    factors = Factors([dims] * count + [()] * count, [kept] * count, ordered=dims)
+    return apply(op, operands, factors, compute)
+
+
+def _skipping(op: Op) -> Callable[..., tuple[jax.Array, ...]]:
+    """The function of a ``reduce``, for tuples whose last entry says whether the others count."""
+    # Its jaxpr is typed for the user's mesh, and a schedule runs under any.
+    scalars = [Value(aval, op.graph.whole(0), op.site) for aval in op.params["jaxpr"].in_avals]
+    results = op.graph.describe(op.params["jaxpr"], scalars, op.site)
+    schedule = Schedule([Need(y, y.layout) for y in results], op.site, op.graph.policies)
+
+    def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        both = schedule.run(dict(zip(map(key_of, scalars), [*a[:-1], *b[:-1]])))
+        chosen = (lax.select(a[-1], lax.select(b[-1], z, x), y) for x, y, z in zip(a, b, both))
+        return (*chosen, a[-1] | b[-1])
+
+    return combine

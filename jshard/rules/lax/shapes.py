@@ -1,0 +1,119 @@
+"""Operations that add, drop or reorder dims, and those that make an array from a shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.exchange.local import constrain, local_rows, on_shards, per_row
+from jshard.exchange.scope import named_sizes
+from jshard.layout import Partition, symbols
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, Description, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.table import rule
+
+
+@rule("broadcast_in_dim")
+def _broadcast(op: Op, x: Value) -> list[Value]:
+    dims = op.params["broadcast_dimensions"]
+    names = [d if n == op.shape[d] else None for d, n in zip(dims, x.shape)]
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        return at.spmd(lambda block: op.bind(block, shape=at.shape()), padded)
+
+    def place(offer: Offer) -> Placement:
+        at = usual.place(offer)
+        step = at.step
+        assert step
+        return at._replace(step=lambda given: _on_owner(op, given[0], at) or step(given))
+
+    factors = Factors([names], [range(len(op.shape))])
+    usual = Description(op, [x], factors, compute, passing=pending.jointly())
+    return op.node([x], place, usual.born_dims(), cheap=True).results
+
+
+def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
+    """Leaves a sum on the one shard that both has its rows and wants it, with no all-reduce, as in
+    the gradient of edge padding."""
+    (final,) = at.results
+    if not (x.node and x.node is x.maker and x.site.op == "reduce_sum" and final.sharded):
+        return None
+    ((terms, given),), axes = x.node.inputs, x.node.params["axes"]
+    split = [p for d, p in given.sharded.items() if d in axes]
+    if len(split) != 1 or split[0].is_dynamic or given.partial or x.layout.partial:
+        return None
+    row = Partition(split[0].axes, [min(size, 1) for size in split[0].sizes])
+    wanted = row.length == 1 and any(map(row.same_boundaries, final.sharded.values()))
+    if not wanted or x.layout.declared() != at.operands[0].declared():
+        return None
+
+    def local(block: jax.Array) -> jax.Array:
+        return op.bind(lax.reduce_sum(block, axes), shape=final.block_shape(op.shape))
+
+    return Step([Need(terms, given, 0)], lambda x: on_shards(local, [given], final)(x))
+
+
+@rule("transpose")
+def _transpose(op: Op, x: Value) -> list[Value]:
+    factors = Factors([range(x.ndim)], [op.params["permutation"]])
+    return apply(op, [x], factors, passing=pending.jointly(), keeps_zeros=True)
+
+
+@rule("squeeze")
+def _squeeze(op: Op, x: Value) -> list[Value]:
+    names = [None if d in op.params["dimensions"] else d for d in range(x.ndim)]
+    factors = Factors([names], [[d for d in names if d is not None]])
+    return apply(op, [x], factors, passing=pending.jointly(), keeps_zeros=True)
+
+
+@rule("stack")
+def _stack(op: Op, *operands: Value) -> list[Value]:
+    names: list[Any] = list(range(operands[0].ndim))
+    stacked = [*names[: op.params["axis"]], None, *names[op.params["axis"] :]]
+    factors = Factors([names] * len(operands), [stacked])
+    return apply(op, operands, factors, passing=pending.jointly(), keeps_zeros=True)
+
+
+@rule("iota")
+def _iota(op: Op) -> list[Value]:
+    dim = op.params["dimension"]
+
+    def compute(at: Blocks) -> jax.Array:
+        partition = at.results[0].partitions[dim]
+        if partition is None:
+            return constrain(op.bind(shape=at.shape()), at.results[0])
+        rows = per_row(local_rows, partition).astype(op.params["dtype"])
+        return constrain(lax.broadcast_in_dim(rows, at.shape(), (dim,)), at.results[0])
+
+    return apply(op, [], Factors([], [range(len(op.shape))]), compute, cheap=True)
+
+
+@rule("empty")
+def _empty(op: Op) -> list[Value]:
+    return op.expand(lambda: jnp.zeros(op.shape, op.avals[0].dtype))
+
+
+def true_length(length: Any) -> Any:
+    """A logical length as a number, which is traced if the sizes are run-time data."""
+    if not symbols.is_symbolic(length):
+        return length
+    return symbols.evaluate(length, lambda name: named_sizes(name).sum())
+
+
+@rule("dim_as_value")
+def _dim_as_value(op: Op) -> list[Value]:
+    aval = op.avals[0]
+
+    def compute() -> jax.Array:
+        return lax.full_like(0, true_length(op.params["dim"]), aval.dtype)
+
+    at = Placement([], [op.graph.whole(0)], lambda _: Step([], compute))
+    (length,) = op.node([], lambda _: at).results
+    length.known = False
+    return [length]

@@ -1,0 +1,196 @@
+"""Static slices, pads, joins and reversals."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.exchange.local import shifted
+from jshard.exchange.window import assemble, moved_by
+from jshard.layout import Partition
+from jshard.layout.derived import ceil_div, joined, mapped, settled
+from jshard.plan import pending
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors, Link
+from jshard.plan.graph import Value
+from jshard.rules.table import rule
+
+
+def linked(ndim: int, links: Sequence[Link], scalars: int = 0) -> Factors:
+    """The factors of one operand whose dim ``d`` is ``("old", d)`` where a link changes it."""
+    changed = {link.target for link in links}
+    old = [("old", d) if d in changed else d for d in range(ndim)]
+    return Factors([old, *[()] * scalars], [range(ndim)], links=links)
+
+
+@rule("slice")
+def _slice(op: Op, x: Value) -> list[Value]:
+    starts, strides = op.params["start_indices"], op.params["strides"] or (1,) * x.ndim
+    cut = [d for d in range(x.ndim) if op.shape[d] != x.shape[d]]
+
+    def link(d: int) -> Link:
+        return Link(
+            [("old", d)],
+            d,
+            lambda p: mapped(p, op.shape[d], lambda row: ceil_div(row - starts[d], strides[d])),
+            lambda _, p: mapped(p, x.shape[d], lambda row: starts[d] + row * strides[d]),
+        )
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        split = {d: p for d, p in at.results[0].sharded.items() if d in cut}
+
+        def take(block: jax.Array) -> jax.Array:
+            ranges = [slice(None)] * x.ndim
+            for d in cut:
+                ranges[d] = slice(starts[d], op.params["limit_indices"][d], strides[d])
+            for d, new in split.items():
+                old = at.operands[0].sharded[d]
+                firsts = [starts[d] + a * strides[d] - b for a, b in zip(new.offsets, old.offsets)]
+                used = [first for first, size in zip(firsts, new.sizes) if size] or [0]
+                shifts = [first if size else used[0] for first, size in zip(firsts, new.sizes)]
+                block = shifted(block, d, shifts, old.axes, (new.capacity - 1) * strides[d] + 1)
+                ranges[d] = slice(None, None, strides[d])
+            return lax.slice(block, *zip(*(r.indices(n) for r, n in zip(ranges, block.shape))))
+
+        return (at.local if split else at.spmd)(take, padded)
+
+    if not cut:
+        return [x]
+    factors = linked(x.ndim, [link(d) for d in cut])
+    return apply(op, [x], factors, compute, passing=pending.jointly())
+
+
+@rule("split")
+def _split(op: Op, x: Value) -> list[Value]:
+    axis, bounds = op.params["axis"], list(itertools.accumulate(op.params["sizes"], initial=0))
+    cuts = list(itertools.pairwise(bounds))
+    return op.expand(lambda x: [lax.slice_in_dim(x, *cut, axis=axis) for cut in cuts], x)
+
+
+@rule("unstack")
+def _unstack(op: Op, x: Value) -> list[Value]:
+    axis, rows = op.params["axis"], range(len(op.avals))
+    return op.expand(lambda x: [lax.index_in_dim(x, i, axis, keepdims=False) for i in rows], x)
+
+
+@rule("tile")
+def _tile(op: Op, x: Value) -> list[Value]:
+    def tile(x: jax.Array) -> jax.Array:
+        for dim, count in enumerate(op.params["reps"]):
+            if count != 1:
+                before, (length, *after) = x.shape[:dim], x.shape[dim:]
+                copies = jnp.broadcast_to(jnp.expand_dims(x, dim), (*before, count, length, *after))
+                x = copies.reshape(*before, count * length, *after)
+        return x
+
+    return op.expand(tile, x)
+
+
+def padding_link(source: Any, target: Any, old: int, new: int, low: int, step: int = 1) -> Link:
+    """The link under which row ``r`` of ``old`` rows becomes row ``low + r * step`` of ``new``."""
+    return Link(
+        [source],
+        target,
+        lambda p: settled(new, [p], mapped(p, new, lambda row: low + row * step), growth=step),
+        lambda _, p: mapped(p, old, lambda row: ceil_div(row - low, step)),
+    )
+
+
+@rule("pad")
+def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
+    config = op.params["padding_config"]
+    padded_dims = [d for d in range(x.ndim) if any(n != 0 for n in config[d])]
+
+    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
+        split = {d: p for d, p in at.results[0].sharded.items() if d in padded_dims}
+
+        def pad(block: jax.Array, fill: jax.Array) -> jax.Array:
+            for d, new in split.items():
+                low, _, interior = config[d]
+                block = _spread(block, d, at.operands[0].sharded[d], new, low, interior + 1, fill)
+            rest = [(0, 0, 0) if d in split else config[d] for d in range(x.ndim)]
+            return lax.pad(block, fill, rest)
+
+        return (at.local if split else at.spmd)(pad, *padded)
+
+    links = [
+        padding_link(("old", d), d, x.shape[d], op.shape[d], config[d][0], config[d][2] + 1)
+        for d in padded_dims
+    ]
+    passing = pending.jointly()
+    return apply(op, [x, fill], linked(x.ndim, links, 1), compute, passing=passing)
+
+
+def _spread(
+    block: jax.Array, dim: int, old: Partition, new: Partition, low: int, step: int, fill: Any
+) -> jax.Array:
+    """Moves each row ``r`` to row ``low + r * step`` of ``new``."""
+    if step > 1:
+        gaps = [(0, step - 1, step - 1) if d == dim else (0, 0, 0) for d in range(block.ndim)]
+        block = lax.pad(block, fill, gaps)
+    wanted = []
+    for lo, hi in new.intervals:
+        # From true row to true row, so that nothing travels for the sake of a gap.
+        first, last = ceil_div(lo - low, step) * step, (hi - 1 - low) // step * step
+        wanted.append([(first + low - lo, first, max(last + 1 - first, 0))])
+    held = old.derive([size * step for size in old.sizes], old.capacity * step)
+    return assemble([(block, held, wanted)], dim, new, fill)
+
+
+@rule("concatenate")
+def _concatenate(op: Op, *operands: Value) -> list[Value]:
+    dim, dims = int(op.params["dimension"]), range(len(op.shape))
+    pieces = [x for x in operands if x.shape[dim] != 0] or [operands[0]]
+    if len(pieces) == 1:
+        return pieces
+    lengths = [x.shape[dim] for x in pieces]
+    starts = list(itertools.accumulate(lengths, initial=0))
+
+    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
+        new = at.results[0].partitions[dim]
+        if new is None:
+            return at.spmd(op.bind, *padded)
+
+        def join(*blocks: jax.Array) -> jax.Array:
+            held = [layout.sharded[dim] for layout in at.operands]
+            wanted = [moved_by(new, -start) for start in starts]
+            return assemble(list(zip(blocks, held, wanted)), dim, new)
+
+        return at.local(join, *padded)
+
+    link = Link(
+        [("old", i) for i in range(len(pieces))],
+        dim,
+        lambda *parts: joined(lengths, parts),
+        lambda i, p: mapped(p, lengths[i], lambda row: row - starts[i]),
+    )
+    names = [[source if d == dim else d for d in dims] for source in link.sources]
+    factors = Factors(names, [dims], links=[link])
+    return apply(op, pieces, factors, compute, passing=pending.jointly())
+
+
+@rule("rev")
+def _reverse(op: Op, x: Value) -> list[Value]:
+    dims = list(map(int, op.params["dimensions"]))
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        split = {d: p for d, p in at.results[0].sharded.items() if d in dims}
+
+        def reverse(block: jax.Array) -> jax.Array:
+            for d, p in split.items():
+                # The mirrored rows go to the end of the block, which the reversal puts first.
+                wanted = [[(p.capacity - b + a, p.length - b, b - a)] for a, b in p.intervals]
+                block = assemble([(block, at.operands[0].sharded[d], wanted)], d, p)
+            return op.bind(block)
+
+        return (at.local if split else at.spmd)(reverse, padded)
+
+    links = [Link([("old", d)], d, lambda p: p.derive(p.sizes), lambda _, p: p) for d in dims]
+    passing = pending.jointly()
+    return apply(op, [x], linked(x.ndim, links), compute, passing=passing)
