@@ -75,7 +75,7 @@ def shard_index(axes: Sequence[str]) -> jax.Array:
     """Inside `on_shards`: which shard of ``axes`` this device holds, the first axis major."""
     places = _places.get({})
     if not places:
-        return lax.axis_index(tuple(axes))
+        return lax.axis_index(axes[0] if len(axes) == 1 else tuple(axes))
     index = places[axes[0]].reshape(())
     for axis in axes[1:]:
         index = index * lax.axis_size(axis) + places[axis].reshape(())
@@ -192,5 +192,6 @@ def shifted(block: jax.Array, dim: int, shifts: Any, axes: Sequence[str], rows: 
 def rows_from(block: jax.Array, dim: int, start: Any, rows: int) -> jax.Array:
     """``rows`` rows of ``dim`` from ``start``, which is in range and may be traced."""
     if isinstance(start, int):
-        return lax.slice_in_dim(block, start, start + rows, axis=dim)
+        whole = rows == block.shape[dim]
+        return block if whole else lax.slice_in_dim(block, start, start + rows, axis=dim)
     return lax.dynamic_slice_in_dim(block, start, rows, dim, allow_negative_indices=False)

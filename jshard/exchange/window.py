@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax import lax
 
 from jshard.exchange.local import on_shards, pick, rows_from, shifted, where_rows
 from jshard.exchange.ring import permute
-from jshard.exchange.scope import remember
+from jshard.exchange.scope import remember, spare_axes
 from jshard.layout import Layout, Partition, schedule
 from jshard.layout.merged import runs
 from jshard.layout.schedule import Copy, Run
@@ -54,9 +55,19 @@ def fetch(
     """
     held = layout.sharded[dim]
     out = layout.with_partitions({dim: window.partition(held.axes)})
-    key = (id(padded), layout.declared(), dim, window, fill)
-    wanted = window.wanted(held.length)
-    return remember(key, lambda: _exchange(padded, layout, dim, wanted, out, fill), padded), out
+    key = (layout.declared(), dim, window, fill)
+    fetched = lambda: _fetched(padded, *key, spare_axes())
+    return remember((id(padded), key), fetched, padded), out
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 6))
+def _fetched(
+    padded: jax.Array, layout: Layout, dim: int, window: Window, fill: Any, _: frozenset[str]
+) -> jax.Array:
+    """A function of its own, so that the layers of a net share one trace and one lowering."""
+    held = layout.sharded[dim]
+    out = layout.with_partitions({dim: window.partition(held.axes)})
+    return _exchange(padded, layout, dim, window.wanted(held.length), out, fill)
 
 
 def fold(
@@ -144,12 +155,19 @@ def _deliver(
         shifts = _table(devices, receivers, [b - f for b, f in zip(begins, firsts)])
         patch = shifted(message, dim, shifts, axes, rows)
         counts, place = _table(devices, receivers, [c.count for c in copies], 0), pick(places, axes)
-        row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
         old = fill if free or into is None else rows_from(into, dim, place, rows)
+        # A device that is sent nothing gets zeros.
+        zeroed = message is not block and (add or old is fill) and fill == 0
         patch = old + patch if add and into is not None else patch
-        if min(counts) < rows:
-            patch = where_rows((row >= 0) & (row < pick(counts, axes)), dim, patch, old)
-        into = patch if into is None else lax.dynamic_update_slice_in_dim(into, patch, place, dim)
+        if min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed):
+            row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
+            keep = row < pick(counts, axes)
+            patch = where_rows(keep & (row >= 0) if any(firsts) else keep, dim, patch, old)
+        if into is not None:
+            patch = lax.dynamic_update_slice_in_dim(
+                into, patch, place, dim, allow_negative_indices=False
+            )
+        into = patch
         for c in copies if written else ():
             written[c.receiver].append((c.target, c.target + c.count))
     if into is None:
