@@ -54,6 +54,12 @@ def is_tracing() -> bool:
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
 
 
+def is_transposed(name_stack: Any) -> bool:
+    """Whether JAX made the equation with this name stack by transposing another."""
+    # A user's scope of this name is an entry of another type.
+    return any(e.name == "transpose" and type(e).__name__ == "Transform" for e in name_stack.stack)
+
+
 def under_jit() -> bool:
     """Whether the caller is being staged into a jaxpr."""
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()

@@ -34,6 +34,12 @@ class AssumptionsTest(absltest.TestCase):
         error = self.error_of(lambda x: jax.jit(jnp.add)(x, Custom()))
         self.assertTrue(compat.refuses_a_custom_array(error))
 
+    def test_a_backward_pass_is_told_from_a_scope_of_its_name(self):
+        scoped = jax.named_scope("transpose")(lambda x: jax.lax.sin(x))
+        eqns = jax.make_jaxpr(jax.grad(scoped))(1.0).eqns
+        found = {e.primitive.name: compat.is_transposed(e.source_info.name_stack) for e in eqns}
+        self.assertEqual((found["cos"], found["mul"]), (False, True))
+
     def test_every_primitive_is_found(self):
         self.assertIs(compat.primitives()["sin"], jax.lax.sin_p)
         self.assertContainsSubset({"dim_as_value", "geqp3"}, compat.primitives())

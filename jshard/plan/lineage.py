@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 
 import jax
 
+from jshard import compat
 from jshard.plan.graph import Value
 from jshard.source import Site
 
@@ -19,9 +20,7 @@ Path = tuple[Hashable, ...]
 
 def is_backward(site: Site) -> bool:
     """Whether JAX made the equation by transposing another."""
-    entries = site.name_stack.stack if site.name_stack else ()
-    # A user's scope of this name is an entry of another type.
-    return any(e.name == "transpose" and type(e).__name__ == "Transform" for e in entries)
+    return bool(site.name_stack) and compat.is_transposed(site.name_stack)
 
 
 def stands_for_plain(y: Value, path: Path, inputs: Sequence[tuple[Path, Value]]) -> bool:

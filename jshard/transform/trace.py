@@ -111,7 +111,10 @@ def run_traced(
     else:
         jaxpr, closed_over = compat.hoist_tracers(jaxpr)
         named = ["a closed-over array"] * len(closed_over) + [labels[i] for i in traced]
-        program = _Traced(jaxpr, mesh, options, site, named, guarded=guarded, ledger=ledger)
+        given = [path for path, _ in jax.tree.leaves_with_path((args, kwargs), dispatch.is_sharded)]
+        results = jax.tree.leaves_with_path(structures[-1].unflatten(range(len(jaxpr.out_avals))))
+        paths = [()] * len(closed_over) + [given[i] for i in traced], [path for path, _ in results]
+        program = _Traced(jaxpr, mesh, options, site, named, None, guarded, paths, ledger)
         outputs = derivative.call(program, closed_over + inputs)
     return static.hidden(jax.tree.unflatten(structures[-1], outputs))
 

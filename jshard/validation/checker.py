@@ -20,7 +20,8 @@ from jshard.plan.policies import Policies
 from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_close, is_inexact
 from jshard.transform.trace import run_traced
-from jshard.validation.data import Round, read
+from jshard.validation import shares
+from jshard.validation.data import Trial, read
 from jshard.validation.locality import local_holdings
 from jshard.validation.placements import Case
 from jshard.validation.sample import Sample
@@ -109,6 +110,10 @@ class Checker:
             outcomes[0].incorrect = _raised(error)
         return outcomes
 
+    def excesses(self) -> list[str]:
+        """Where, at a large size, a device takes more than its share."""
+        return list(shares.excesses(self.sample, self._both, self._compile))
+
     def _trace(self, outcomes: Sequence[Outcome], gradients: bool) -> tuple[Any, list[Any]]:
         def program(arguments: Sequence[Any]) -> list[Any]:
             results = []
@@ -117,7 +122,7 @@ class Checker:
                     results.append(self._attempt(outcome, args, gradients))
             return results
 
-        first = [Round(self.sample, self.seed, 0).arguments(o.case) for o in outcomes]
+        first = [Trial(self.sample, self.seed, 0).arguments(o.case) for o in outcomes]
         return jax.jit(program, keep_unused=True).trace(first), first
 
     def _attempt(self, outcome: Outcome, args: Sequence[Any], gradients: bool) -> Any:
@@ -175,7 +180,7 @@ class Checker:
         if not running:
             return
         program = self._compile(traced.lower())
-        rounds = {i: Round.all_of(o.case, self.seed) for i, o in running.items()}
+        rounds = {i: Trial.all_of(o.case, self.seed) for i, o in running.items()}
         for number in range(max(map(len, rounds.values()))):
             due = {i: own[number] for i, own in rounds.items() if number < len(own)}
             for i, one in due.items() if number else ():
@@ -190,7 +195,7 @@ class Checker:
             if not outcome.incorrect:
                 outcome.missing = self._missing(outcome)
 
-    def _compare(self, one: Round, results: Any) -> str:
+    def _compare(self, one: Trial, results: Any) -> str:
         expected = self._expected(dataclasses.replace(one, number=one.number % 2))
         try:
             for what, ours, theirs in zip(("Result", "Gradient"), results, expected):

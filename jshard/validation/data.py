@@ -25,7 +25,7 @@ from jshard.validation.sample import Sample, grid_step
 
 
 @dataclasses.dataclass(frozen=True)
-class Round:
+class Trial:
     """One set of values for a sample. Every case runs on several, with one compilation.
 
     Odd rounds have other values and the opposite poison, and shorten the ``shorter`` factors.
@@ -37,11 +37,11 @@ class Round:
     shorter: tuple[str, ...] = ()
 
     @staticmethod
-    def all_of(case: Case, seed: int) -> list[Round]:
+    def all_of(case: Case, seed: int) -> list[Trial]:
         """Two rounds; with run-time sizes, one for each pattern of sizes at each of two lengths."""
         shorter = tuple(f for f in case.dynamic if case.sample.lengths[f] > 2)
         numbers = range(12 if case.dynamic else 2)
-        return [Round(case.sample, seed, n, shorter if n % 2 else ()) for n in numbers]
+        return [Trial(case.sample, seed, n, shorter if n % 2 else ()) for n in numbers]
 
     @property
     def lengths(self) -> Mapping[str, int]:

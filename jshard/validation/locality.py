@@ -11,7 +11,7 @@ import numpy as np
 from jshard.array import blocks
 from jshard.layout.layout import REDUCTIONS
 from jshard.testing.compare import is_close
-from jshard.validation.data import Round, contributions, reduced
+from jshard.validation.data import Trial, contributions, reduced
 from jshard.validation.placements import Case
 
 # How the devices along one mesh axis hold a result: as stretches of a dim, as contributions to a
@@ -30,7 +30,7 @@ def local_holdings(
     """
     surviving: list[list[tuple[Holding, ...]]] = []
     for number in range(_ROUNDS):
-        one = Round(case.sample, seed, number)
+        one = Trial(case.sample, seed, number)
         values = one.values(wide=number > 0)
         expected = run(*values)
         if number == 0:

@@ -19,7 +19,7 @@ from jshard.rules.custom import CLAIMS
 from jshard.testing.cases import request_devices
 from jshard.validation import placements
 from jshard.validation.checker import Checker, Outcome, compile_quickly
-from jshard.validation.data import Round
+from jshard.validation.data import Trial
 from jshard.validation.findings import Finding, Report
 from jshard.validation.sample import Sample, primitives
 from jshard.validation.samples import all_samples
@@ -148,7 +148,7 @@ def replay(name: str, layouts: Sequence[Layout], keep_partial: bool, seed: int) 
     if name not in samples:
         raise ValueError(f"No sample is called {name!r}. Register its rule first.")
     case = placements.Case(samples[name], tuple(layouts), keep_partial)
-    print(f"{name}: {case}", *Round(case.sample, seed, 0).values(), sep="\n")
+    print(f"{name}: {case}", *Trial(case.sample, seed, 0).values(), sep="\n")
     (outcome,) = Checker(case.sample, seed).check([case])
     if outcome.incorrect or outcome.missing:
         raise AssertionError(outcome.incorrect or outcome.missing)

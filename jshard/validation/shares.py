@@ -1,0 +1,84 @@
+"""Checks that a rule leaves each device only its share of memory and arithmetic.
+
+A *share* is the figure of the one-device program, divided by the number of devices. The figures are
+the compiler's, for a sample with one dim made a million rows long. Nothing runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType
+
+from jshard.array import dispatch
+from jshard.array.construct import shard
+from jshard.errors import GatherError
+from jshard.plan.policies import Policies
+from jshard.testing.cases import make_mesh
+from jshard.transform.trace import run_traced
+from jshard.validation.sample import Sample
+
+DEVICES = 8
+# It divides by 2, 3, 4 and 5, for the samples that reshape, and not by the number of devices.
+_ROWS = 1_048_500
+
+
+class Cost(NamedTuple):
+    """The bytes of a device's arguments, results and temporaries, and its operations."""
+
+    memory: float
+    arithmetic: float
+
+
+MOST = Cost(memory=2, arithmetic=3)
+
+
+def _cost(compiled: jax.stages.Compiled) -> Cost:
+    bytes_, work = compiled.memory_analysis(), compiled.cost_analysis()
+    assert bytes_ and isinstance(work, dict)
+    memory = bytes_.argument_size_in_bytes + bytes_.output_size_in_bytes + bytes_.temp_size_in_bytes
+    return Cost(memory, max(work.get("flops", 0), 0) + work.get("transcendentals", 0))
+
+
+def shares(sharded: jax.stages.Compiled, whole: jax.stages.Compiled, devices: int) -> Cost:
+    """How many shares of the one-device program ``whole`` a device of ``sharded`` takes.
+
+    The compiler counts nothing for moving a number, and some operations for masking it. So a
+    program is taken to do at least one operation for each word that it holds.
+    """
+    ours, theirs = _cost(sharded), _cost(whole)
+    work = max(theirs.arithmetic, theirs.memory / 4)
+    return Cost(devices * ours.memory / theirs.memory, devices * ours.arithmetic / work)
+
+
+def excesses(
+    sample: Sample, fn: Any, compile: Callable[[jax.stages.Lowered], jax.stages.Compiled]
+) -> Iterator[str]:
+    """A sentence for each way in which ``fn``, the sample under ``jax.jit``, takes too much."""
+    mesh = make_mesh([DEVICES], (AxisType.Auto if sample.auto else AxisType.Explicit,))
+    for factor in sample.focused if not sample.gathers else ():
+        lengths = {**sample.lengths, factor: _ROWS}
+        types = [
+            jax.ShapeDtypeStruct([lengths[f] for f in term], arg.dtype)
+            for term, arg in zip(sample.terms, sample.operands)
+        ]
+        split = [
+            shard(x, jax.NamedSharding(mesh, jax.P(*[None] * term.index(factor), "x")))
+            if factor in term
+            else x
+            for x, term in zip(types, sample.terms)
+        ]
+        program = jax.jit(lambda *xs: run_traced(fn, Policies(on_gather="raise"), False, xs, {}))
+        try:
+            lowered = program.lower(*split)
+        except GatherError:
+            # The user is told, and the table of operations says so.
+            continue
+        with dispatch.inside_program(True):
+            whole = fn.lower(*types)
+        taken = shares(compile(lowered), compile(whole), DEVICES)
+        for what, count, most in zip(Cost._fields, taken, MOST):
+            if count > most:
+                yield f"With {factor} long and split, a device takes {count:.1f} shares of {what}."
