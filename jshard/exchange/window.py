@@ -157,7 +157,7 @@ def _deliver(
         counts, place = _table(devices, receivers, [c.count for c in copies], 0), pick(places, axes)
         old = fill if free or into is None else rows_from(into, dim, place, rows)
         # A device that is sent nothing gets zeros.
-        zeroed = message is not block and (add or old is fill) and fill == 0
+        zeroed = message is not block and (add or old is fill) and _is_zero(fill)
         patch = old + patch if add and into is not None else patch
         if min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed):
             row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
@@ -173,6 +173,10 @@ def _deliver(
     if into is None:
         return jnp.full((*block.shape[:dim], width, *block.shape[dim + 1 :]), fill, block.dtype)
     return into
+
+
+def _is_zero(fill: Any) -> bool:
+    return not isinstance(fill, jax.Array) and bool(fill == 0)
 
 
 def _table(

@@ -46,10 +46,10 @@ def shares(sharded: jax.stages.Compiled, whole: jax.stages.Compiled, devices: in
     """How many shares of the one-device program ``whole`` a device of ``sharded`` takes.
 
     The compiler counts nothing for moving a number, and some operations for masking it. So a
-    program is taken to do at least one operation for each word that it holds.
+    program is taken to do at least one operation for each byte that it holds.
     """
     ours, theirs = _cost(sharded), _cost(whole)
-    work = max(theirs.arithmetic, theirs.memory / 4)
+    work = max(theirs.arithmetic, theirs.memory)
     return Cost(devices * ours.memory / theirs.memory, devices * ours.arithmetic / work)
 
 
@@ -72,13 +72,20 @@ def excesses(
         ]
         program = jax.jit(lambda *xs: run_traced(fn, Policies(on_gather="raise"), False, xs, {}))
         try:
+            with dispatch.inside_program(True):
+                whole = fn.lower(*types)
+        except (TypeError, ValueError):
+            # As for the rows of an update, the sample's other lengths bound this one.
+            continue
+        try:
             lowered = program.lower(*split)
         except GatherError:
             # The user is told, and the table of operations says so.
             continue
-        with dispatch.inside_program(True):
-            whole = fn.lower(*types)
         taken = shares(compile(lowered), compile(whole), DEVICES)
         for what, count, most in zip(Cost._fields, taken, MOST):
             if count > most:
-                yield f"With {factor} long and split, a device takes {count:.1f} shares of {what}."
+                yield (
+                    f"With {factor} long and split in {sample.name}, a device takes "
+                    f"{count:.1f} shares of {what}."
+                )

@@ -23,6 +23,7 @@ from jshard.validation.data import Trial
 from jshard.validation.findings import Finding, Report
 from jshard.validation.sample import Sample, primitives
 from jshard.validation.samples import all_samples
+from jshard.validation.shares import DEVICES
 
 MESHES = ((4,), (2, 2), (2, 2, 2))
 # Names by which users know some rules.
@@ -52,7 +53,8 @@ def sweep(
     Args:
       *ops: primitives, their names, or globs such as ``"reduce_*"``; by default every rule,
         those from `jshard.register_rule` included.
-      meshes: the shapes of the meshes, of 1 to 3 axes.
+      meshes: the shapes of the meshes, of 1 to 3 axes. If one has 8 devices or more, each sample is
+        also compiled at a large size, where a device must hold and compute only its share.
       seed: draws the values, and picks where there are too many combinations.
       progress: gets a line of text as each sample ends.
 
@@ -86,7 +88,13 @@ def sweep(
             checker = Checker(sample, seed, compile_meanwhile)
             batches = (placements.cases(sample, shape, seed) for shape in meshes)
             outcomes = [o for cases in batches for o in checker.check(cases)]
-        return outcomes, _findings(checker, outcomes)
+            findings = _findings(checker, outcomes)
+            if any(math.prod(shape) >= DEVICES for shape in meshes) and not any(
+                f.kind == "incorrect" for f in findings
+            ):
+                name = sample.ops.split()[0]
+                findings += [Finding("missing", name, text) for text in checker.excesses()]
+        return outcomes, findings
 
     pool = concurrent.futures.ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 6))
     try:

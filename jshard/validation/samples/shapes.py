@@ -44,17 +44,17 @@ SAMPLES = [
         static="*",
     ),
     Sample(
-        "reshape", lambda x: x.reshape(4, 2, x.shape[1]), "cut columns", label="split", static="cut"
+        "reshape", lambda x: x.reshape(-1, 2, x.shape[1]), "cut columns", label="split", static="cut"
     ),
-    _variant("reshape", lambda x: x.reshape(6, 4), "both", "cut merged", static="*"),
+    _variant("reshape", lambda x: x.reshape(-1, 4), "both", "cut merged", static="*"),
     _variant("reshape", _merged_and_back, "and back", "batch rows columns", focus="rows"),
     _variant(
-        "reshape", lambda x: lax.reshape(x, (24,), (1, 0)), "transposed", "cut merged", static="*"
+        "reshape", lambda x: lax.reshape(x, (x.size,), (1, 0)), "transposed", "cut merged", static="*"
     ),
     Sample("slice", lambda x: x[1:7], "cut columns", static="cut"),
     _variant("slice", lambda x: x[2::3, 1:], "strided", "cut cut_too", static="*"),
     _variant("slice", lambda x: x[5], "one row", "cut columns", static="cut"),
-    Sample("split", lambda x: lax.split(x, (3, 1, 4)), "cut columns", static="cut"),
+    Sample("split", lambda x: jnp.split(x, [3, 4]), "cut columns", static="cut"),
     Sample("tile", lambda x: lax.tile(x, (2, 1)), "tiled columns", static="tiled"),
     Sample("pad", _pad((2, 1, 0), (0, 0, 0)), "padded columns, ", static="padded", effort=PRODUCT),
     _variant("pad", _pad((-1, 3, 1), (1, -1, 0)), "interior", "padded padded_too, ", static="*"),
