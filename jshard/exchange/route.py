@@ -30,9 +30,6 @@ class GhostRound(NamedTuple):
     rows: int
 
 
-Round = GhostRound
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The static part of a route: the partition that it serves, and the rounds over mesh ``axes``.

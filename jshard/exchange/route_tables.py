@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jshard.exchange.route import Round
+from jshard.exchange.route import GhostRound
 from jshard.layout import Partition, schedule
 
 
 class Tables(NamedTuple):
     """The rounds, slots and table of a `Route`, and the most rows that one message must hold."""
 
-    rounds: tuple[Round, ...]
+    rounds: tuple[GhostRound, ...]
     slots: dict[int, np.ndarray]
     table: np.ndarray
     largest: int
@@ -86,22 +86,22 @@ def _peers(into: Partition, axes: Mapping[str, int]) -> tuple[np.ndarray, np.nda
     return own, groups[group]
 
 
-def _by_size(counts: np.ndarray, peers: np.ndarray) -> tuple[Round, ...]:
+def _by_size(counts: np.ndarray, peers: np.ndarray) -> tuple[GhostRound, ...]:
     """Rounds in which messages of like size travel together, so that little of it is padding."""
     copies = [
         schedule.Copy(int(peers[user, shard]), 0, int(user), 0, int(counts[user, shard]))
         for user, shard in np.argwhere(counts)
     ]
     return tuple(
-        Round(tuple((c.sender, c.receiver) for c in group), max(c.count for c in group))
+        GhostRound(tuple((c.sender, c.receiver) for c in group), max(c.count for c in group))
         for group in schedule.rounds(copies, len(counts))
     )
 
 
-def _by_offset(own: np.ndarray, peers: np.ndarray, width: int) -> tuple[Round, ...]:
+def _by_offset(own: np.ndarray, peers: np.ndarray, width: int) -> tuple[GhostRound, ...]:
     """Rounds in which every shard hears from every other."""
     users, shards = np.arange(len(own)), peers.shape[1]
     return tuple(
-        Round(tuple(zip(peers[users, (own + k) % shards].tolist(), users.tolist())), width)
+        GhostRound(tuple(zip(peers[users, (own + k) % shards].tolist(), users.tolist())), width)
         for k in range(1, shards)
     )

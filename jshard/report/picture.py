@@ -13,14 +13,14 @@ from jshard.array import ShardArray
 from jshard.layout import Layout
 from jshard.layout.request import request
 from jshard.report import svg, text
-from jshard.report.shards import Split
+from jshard.report.shards import Drawing
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Picture:
     """A drawing of shards. It prints as text, and a notebook shows it as HTML."""
 
-    splits: tuple[Split, ...]
+    splits: tuple[Drawing, ...]
 
     @staticmethod
     def of(x: ShardArray) -> Picture:
@@ -55,16 +55,16 @@ def visualize(*arrays: Any, **named: Any) -> Picture:
     return Picture(tuple(_split(name, x) for name, x in items))
 
 
-def _sharded(name: str, x: ShardArray, layout: Layout) -> Split:
-    return Split(name, str(x), layout, {d: p.name for d, p in x.layout.sharded.items() if p.name})
+def _sharded(name: str, x: ShardArray, layout: Layout) -> Drawing:
+    return Drawing(name, str(x), layout, {d: p.name for d, p in x.layout.sharded.items() if p.name})
 
 
-def _split(name: str, x: Any) -> Split:
+def _split(name: str, x: Any) -> Drawing:
     if isinstance(x, ShardArray):
         return _sharded(name, x, x._static_layout if x._seal_is_concrete else x.layout)
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
-            "visualize got a traced array, whose layout is not settled yet. Return it from the "
+            "visualize got a traced array, whose layout is not chosen yet. Return it from the "
             "jitted function and draw the result, or the result of `.eval_shape`."
         )
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
@@ -78,4 +78,4 @@ def _split(name: str, x: Any) -> Split:
             {d: p.descending_from(p) for d, p in layout.sharded.items()}
         )
     how = f"split evenly as {layout.spec}" if layout.sharded else "not split"
-    return Split(name, f"a plain {x.dtype}[{','.join(map(str, x.shape))}], {how}", layout, {})
+    return Drawing(name, f"a plain {x.dtype}[{','.join(map(str, x.shape))}], {how}", layout, {})

@@ -17,7 +17,7 @@ from jshard.layout.layout import same_mesh
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Drawing:
     """An array without its data. ``layout`` has today's run-time sizes, if they were read."""
 
     name: str
@@ -92,7 +92,7 @@ class Comparison(NamedTuple):
         return all(not p.is_dynamic and p.length for p in self.partitions)
 
 
-def comparisons(splits: Sequence[Split]) -> Iterator[Comparison]:
+def comparisons(splits: Sequence[Drawing]) -> Iterator[Comparison]:
     """Compares each array with the first."""
     first = splits[0]
     for other in splits[1:]:

@@ -6,7 +6,7 @@ import html
 import itertools
 from collections.abc import Sequence
 
-from jshard.report.shards import Comparison, Split, comparisons, filled, size_label
+from jshard.report.shards import Comparison, Drawing, comparisons, filled, size_label
 
 _WIDTH, _GRID_HEIGHT, _BAR, _LINE, _CHARACTER = 720, 300, 26, 15, 6.7
 _MOST_CELLS = 32
@@ -14,7 +14,7 @@ _COLOURS = ("#4c8ed9", "#e9973e", "#58b368", "#a97bd1", "#3fb6bd", "#d9c23e", "#
 _PADDING, _DIFFERENCE = "#8883", "#d33"
 
 
-def draw(splits: Sequence[Split]) -> str:
+def draw(splits: Sequence[Drawing]) -> str:
     """Each array's shards, then where their boundaries differ."""
     parts = [*map(_array, splits), *map(_comparison, comparisons(splits))]
     boxes = "".join(f'<div style="margin:4px 0 12px">{part}</div>' for part in parts)
@@ -44,7 +44,7 @@ def _text(x: float, y: float, text: str, room: float) -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}">{html.escape(text)}</text>' if fits else ""
 
 
-def _array(split: Split) -> str:
+def _array(split: Drawing) -> str:
     views = split.views(_MOST_CELLS)
     parts = [_line(split.title)]
     for dims in views:
@@ -52,7 +52,7 @@ def _array(split: Split) -> str:
     return "".join(parts + [_line(split.padding, "opacity:.7")] * bool(views))
 
 
-def _blocks(split: Split, dims: Sequence[int]) -> str:
+def _blocks(split: Drawing, dims: Sequence[int]) -> str:
     """Each device's block in grey, and over it its true rows. Two dims share one scale."""
     partitions = [split.layout.sharded[d] for d in dims]
     down, across = partitions[0], partitions[-1]

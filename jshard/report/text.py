@@ -5,19 +5,19 @@ from __future__ import annotations
 import string
 from collections.abc import Iterator, Sequence
 
-from jshard.report.shards import Comparison, Split, comparisons, filled, owner, size_label
+from jshard.report.shards import Comparison, Drawing, comparisons, filled, owner, size_label
 
 _BAR, _GRID_WIDTH, _GRID_HEIGHT, _RULER = 32, 64, 12, 64
 _MOST_BARS, _MOST_CELLS = 16, 4
 
 
-def draw(splits: Sequence[Split]) -> str:
+def draw(splits: Sequence[Drawing]) -> str:
     """Each array's shards, then where their boundaries differ."""
     parts = [*map(_array, splits), *map(_comparison, comparisons(splits))]
     return "\n\n".join("\n".join(line.rstrip() for line in part) for part in parts)
 
 
-def _array(split: Split) -> Iterator[str]:
+def _array(split: Drawing) -> Iterator[str]:
     yield split.title
     views = split.views(_MOST_CELLS)
     for dims in views:
@@ -33,7 +33,7 @@ def _cells(capacity: int, room: int) -> int:
     return capacity * (room // capacity) or room
 
 
-def _bars(split: Split, dims: Sequence[int]) -> Iterator[str]:
+def _bars(split: Drawing, dims: Sequence[int]) -> Iterator[str]:
     (dim,) = dims
     p = split.layout.sharded[dim]
     hidden = range(_MOST_BARS - 4, p.shards - 3) if p.shards > _MOST_BARS else range(0)
@@ -48,7 +48,7 @@ def _bars(split: Split, dims: Sequence[int]) -> Iterator[str]:
         yield f"{name:<{width}}  {bar}  {size}  {rows}"
 
 
-def _grid(split: Split, dims: Sequence[int]) -> Iterator[str]:
+def _grid(split: Drawing, dims: Sequence[int]) -> Iterator[str]:
     down, across = partitions = [split.layout.sharded[d] for d in dims]
     height = min(down.capacity + 1, max(_GRID_HEIGHT // down.shards, 3))
     height = _cells(down.capacity, height)
