@@ -97,6 +97,7 @@ def primitives() -> dict[str, core.Primitive]:
 
 
 _SYMBOL = type(jax.export.symbolic_shape("n")[0])
+_TOP_K_SHAPE_RULES = ("_top_k_abstract_eval", "_top_k_shape_rule")
 
 
 def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> None:
@@ -104,14 +105,23 @@ def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> N
 
     It is called as ``overrule(method, caller's frame, result, *operands)``, and so too for the
     methods behind ``jax.core.max_dim`` and ``min_dim``. JAX has no hook for this, and refuses a
-    subclass as an array operand.
+    subclass as an array operand. The result is ``None`` where the shape rule of ``top_k`` cannot
+    tell whether a length reaches ``k``; if ``overrule`` returns that, JAX's error is raised.
     """
 
     def intercept(method: str, depth: int) -> None:
         original = getattr(_SYMBOL, method, lambda self: True)
 
         def intercepted(*operands: Any) -> Any:
-            return overrule(method, sys._getframe(depth), original(*operands), *operands)
+            caller = sys._getframe(depth)
+            try:
+                result = original(*operands)
+            except core.InconclusiveDimensionOperation:
+                checks_k = caller.f_code.co_name in _TOP_K_SHAPE_RULES
+                if not checks_k or (result := overrule(method, caller, None, *operands)) is None:
+                    raise
+                return result
+            return overrule(method, caller, result, *operands)
 
         setattr(_SYMBOL, method, intercepted)
 

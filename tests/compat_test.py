@@ -64,6 +64,13 @@ class AssumptionsTest(absltest.TestCase):
                 self.assertEqual(ask(n), [True, False, True, True, True, False, False, n])
             self.assertLen(ledger.answers, count)
 
+    def test_top_k_is_granted_its_rows_for_our_symbols_and_no_others(self):
+        def best(n):
+            return jax.eval_shape(lambda x: jax.lax.top_k(x, 3), jax.ShapeDtypeStruct((n,), "f4"))
+
+        self.assertEqual(best(symbols.symbol("points"))[0].shape, (3,))
+        self.assertRaisesRegex(Exception, "inconclusive", best, *jax.export.symbolic_shape("n"))
+
     def test_the_text_of_an_expression_can_be_read(self):
         def length(n, m):
             return jax.core.min_dim(n**2 // m, 7 - n) - 2 * (n % m) * jax.core.max_dim(n, m)

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from jshard import compat
+from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
 from jshard.layout.symbols import Length
 from jshard.source import Site, is_framework
@@ -96,12 +97,25 @@ def _is_ours(x: Any) -> bool:
     return hasattr(type(x), "__index__") and not isinstance(x, jax.Array) and not jax.numpy.ndim(x)
 
 
+def _lacks_rows(ledger: Ledger | None, length: Length, k: Length) -> bool:
+    """Answers ``top_k``'s check that ``length < k``: no, or an error for a sample that short."""
+    site = Site.here("top_k")
+    if ledger and not ledger.ask(length - k, False, True, site):
+        raise RunTimeSizeError(
+            f"{site} takes k={k} of a dim of run-time length {length}, and this sample has fewer "
+            "rows. Use a smaller k, or leave such samples out."
+        )
+    return False
+
+
 def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: Any = 0) -> Any:
     """What ``a.method(b)`` gives in place of JAX's ``answer``.
 
     JAX's and jshard's own questions choose between ways to one result, and keep their answers.
     """
     ledger = recording.value
+    if answer is None:
+        return _lacks_rows(ledger, a, b) if method == "__lt__" and _is_ours(a) else None
     if ledger is None or a is b or is_framework(caller.f_globals.get("__file__") or ""):
         return answer
     if method == "__rpow__" and symbols.is_symbolic(b):
