@@ -23,9 +23,9 @@ class Sharded:
     """The base of ``ShardArray``, by which the layers below its methods know it."""
 
 
-def is_sharded(x: Any) -> bool:
-    """Whether ``x`` is a ``ShardArray``; the ``is_leaf`` that keeps one whole."""
-    return isinstance(x, Sharded)
+# Whether its argument is a ``ShardArray``; the ``is_leaf`` that keeps one whole. A call may ask
+# this of every leaf, so it is `isinstance` with no Python frame around it.
+is_sharded: Callable[[object], bool] = type.__instancecheck__.__get__(Sharded)
 
 
 def operation(static: Any, *arrays: Any) -> Any:

@@ -127,7 +127,7 @@ class ShardArray(ArrayMethods):
     def _is_concrete(self) -> bool:
         return _has_values(self._padded)
 
-    @property
+    @functools.cached_property
     def _seal_is_concrete(self) -> bool:
         return all(map(_has_values, jax.tree.leaves(self._seal)))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,53 @@ from jshard import transform
 
 
 def _is_object(x: object) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
+    return isinstance(x, nnx.Variable) or nnx.graph.is_graph_node(x)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass
+class _FlatObject:
+    """An nnx object as a flat pytree of its values. A nested ``State`` costs a call far more."""
+
+    graph: nnx.GraphDef
+    paths: tuple[tuple[Hashable, ...], ...]
+    values: list[Any]
+
+    def tree_flatten(self) -> tuple[list[Any], Hashable]:
+        return self.values, (self.graph, self.paths)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
+        keys = (jax.tree_util.GetAttrKey(".".join(map(str, p)) or "value") for p in self.paths)
+        return list(zip(keys, self.values)), (self.graph, self.paths)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, values: Iterable[Any]) -> _FlatObject:
+        return cls(static[0], static[1], list(values))
+
+
+def _flattened(tree: Any, tag: Hashable) -> Any:
+    def flat(x: Any) -> Any:
+        if not _is_object(x):
+            return x
+        graph, state = context.flatten(x)
+        values = [
+            v.get_raw_value() if issubclass(type(v), nnx.Variable) else v for v in state.leaves
+        ]
+        return _FlatObject(graph, tuple(state.paths), values)
+
+    with nnx.split_context(tag) as context:
+        return jax.tree.map(flat, tree, is_leaf=_is_object)
+
+
+def _rebuilt(tree: Any, tag: Hashable, inside: bool) -> Any:
+    def is_flat(x: object) -> bool:
+        return isinstance(x, _FlatObject)
+
+    def whole(x: Any) -> Any:
+        return context.unflatten(x.graph, x.values) if is_flat(x) else x
+
+    with nnx.merge_context(tag, inside) as context:
+        return jax.tree.map(whole, tree, is_leaf=is_flat)
 
 
 class StatefulJitted:
@@ -25,18 +72,18 @@ class StatefulJitted:
 
         @functools.wraps(fn, updated=())
         def pure(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = nnx.from_tree((args, kwargs), ctxtag=self, is_inner=True)
+            args, kwargs = _rebuilt((args, kwargs), self, inside=True)
             out = fn(*args, **kwargs)
             objects = list(filter(_is_object, jax.tree.leaves((args, kwargs), _is_object)))
-            return nnx.to_tree((objects, out), ctxtag=self)
+            return _flattened((objects, out), self)
 
         out_shardings = (None, options.get("out_shardings"))
         self.pure = transform.jit(pure, **{**options, "out_shardings": out_shardings})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with nnx.update_context(self):
-            args, kwargs = nnx.to_tree((args, kwargs), ctxtag=self)
-            return nnx.from_tree(self.pure(*args, **kwargs), ctxtag=self, is_inner=False)[1]
+            args, kwargs = _flattened((args, kwargs), self)
+            return _rebuilt(self.pure(*args, **kwargs), self, inside=False)[1]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -48,15 +95,15 @@ class StatefulJitted:
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """The traced ``pure`` function."""
         with nnx.update_context(self):
-            args, kwargs = nnx.to_tree((args, kwargs), ctxtag=self)
+            args, kwargs = _flattened((args, kwargs), self)
             return self.pure.trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The abstract results. The arguments are left as they are."""
         with nnx.update_context(self):
-            args, kwargs = nnx.to_tree(nnx.clone((args, kwargs)), ctxtag=self)
+            args, kwargs = _flattened(nnx.clone((args, kwargs)), self)
             out = self.pure.eval_shape(*args, **kwargs)
-            return nnx.from_tree(out, ctxtag=self, is_inner=False)[1]
+            return _rebuilt(out, self, inside=False)[1]
 
     def clear_cache(self) -> None:
         """Forgets this function's traces and compiled programs."""

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import itertools
 import numbers
 import operator
 import types
@@ -30,22 +31,30 @@ from jshard.transform.trace import labelled_leaves, run_traced
 _T = TypeVar("_T")
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
+# An argument's index, or its keyword.
+Position = int | str
 
-# The questions that the sample in hand answers unusually. It is part of the key of JAX's caches.
-_unusual = jax.make_user_context(frozenset())
-# The sample's run-time lengths, which are not.
-_lengths: contextvars.ContextVar[Mapping[str, int]] = contextvars.ContextVar("jshard_lengths")
+
+# The arrays with seals, and the untraced arguments, of a call that has checked those seals.
+_running: contextvars.ContextVar[tuple[Sequence[ShardArray], Args, Kwargs]] = (
+    contextvars.ContextVar("jshard_call", default=((), (), {}))
+)
+_NO_QUESTIONS: frozenset[Question] = frozenset()
 
 
 class _Again(Exception):
     """Ends a trace which has found that the call needs more preparation than it had."""
 
 
+class _Uncommitted(_Again):
+    """The next try has other types, so the same compiled function can serve it."""
+
+
 class Jitted:
     """A function under `jit`.
 
     A call goes straight to ``jax.jit``. Arguments that need more are noticed when they are first
-    traced, and only from then on does this function look for their like.
+    traced, and only from then on does this function look for their like, in those positions.
     """
 
     def __init__(
@@ -58,37 +67,48 @@ class Jitted:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options, self._out_shardings = fn, options, out_shardings
         self._static = _static_arguments(fn, jit_options)
-        self._meets_seals = self._meets_static_leaves = False
-        self._questions: frozenset[Question] = frozenset()
+        self._meets_static_leaves = False
+        # The arguments that have ever held a seal or a route, and those that last held an array
+        # which was not committed to its devices. A call reads the leaves of no others.
+        self._sealed: frozenset[Position] = frozenset()
+        self._uncommitted: frozenset[Position] = frozenset()
+        self._questions = _NO_QUESTIONS
+        self._jit_options = jit_options
+        self._checked, self._guarded = self._compiled(False), self._compiled(True)
+        # For calls that have checked their seals, by the questions that they answer unusually.
+        self._variants: dict[frozenset[Question], Any] = {}
 
-        def compiled(guarded: bool) -> Any:
-            @functools.wraps(fn, updated=())
-            def program(*args: Any, **kwargs: Any) -> Any:
-                return self._program(guarded, args, kwargs)
+    def _compiled(self, guarded: bool, unusual: frozenset[Question] = _NO_QUESTIONS) -> Any:
+        @functools.wraps(self._fn, updated=())
+        def program(*args: Any, **kwargs: Any) -> Any:
+            return self._program(guarded, unusual, args, kwargs)
 
-            # An unused argument may be the only one that says which devices to run on.
-            return jax.jit(program, **{"keep_unused": True, **jit_options})
+        # An unused argument may be the only one that says which devices to run on.
+        return jax.jit(program, **{"keep_unused": True, **self._jit_options})
 
-        self._checked, self._guarded = compiled(False), compiled(True)
-
-    def _program(self, guarded: bool, args: Args, kwargs: Kwargs) -> Any:
-        sharded = _sharded(_leaves((args, kwargs)))
+    def _program(
+        self, guarded: bool, unusual: frozenset[Question], args: Args, kwargs: Kwargs
+    ) -> Any:
         if dispatch.inside_program.value:
             # The policies of the `jit` around this one apply.
-            for x in sharded:
+            for x in _sharded(_leaves((args, kwargs))):
                 reject(x)
             return static.hidden(self._placed(self._fn(*args, **kwargs)))
-        if not self._meets_seals and any(x._seal or x._route for x in sharded):
-            self._meets_seals = True
+        sealed, given, named = _running.get()
+        if new := _holding(_is_sealed, _by_position(args, kwargs)) - self._sealed:
+            self._sealed |= new
             raise _Again
-        ledger = Ledger(_unusual.value)
+        if new := _holding(_is_uncommitted, _by_position(given, named)) - self._uncommitted:
+            self._uncommitted |= new
+            raise _Uncommitted
+        ledger = Ledger(unusual)
         try:
             return run_traced(self._fn, self._options, guarded, args, kwargs, ledger, self._placed)
         finally:
             # Also after an error, which may lie on a branch that this sample does not take.
             asked = ledger.hand_over()
             self._questions |= asked
-            if any(q.is_unusual(_lengths.get({})) for q in asked - _unusual.value):
+            if _unusual(asked - unusual, sealed):
                 raise _Again
 
     def _placed(self, out: Any) -> Any:
@@ -140,32 +160,59 @@ class Jitted:
         return positional, {name: hide(x, name) for name, x in kwargs.items()}
 
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        if not self._meets_seals:
+        if not self._sealed:
             return self._checked(*args, **kwargs)
-        leaves = _leaves((args, kwargs))
-        sharded = _sharded(leaves)
-        routed = list(filter(route.is_readable, sharded))
-        if any(route.without_stale_route(x) is not x for x in routed):
-            return self._call(*_each(route.without_stale_route, (args, kwargs)))
-        sealed = [x for x in sharded if x._seal]
-        sealed += [found for x in routed for _, found in route.owners("", x)]
-        if not all(x._seal_is_concrete for x in sealed) or any(map(route.is_traced, routed)):
+        sealed, routed = [], []
+        for at in self._sealed:
+            given = kwargs.get(at) if isinstance(at, str) else args[at : at + 1]
+            for x in filter(dispatch.is_sharded, _leaves(given)):
+                if x._seal:
+                    sealed.append(x)
+                if x._route and route.is_readable(x):
+                    routed.append(x)
+        for x in routed:
+            if route.without_stale_route(x) is not x:
+                return self._call(*_each(route.without_stale_route, (args, kwargs)))
+            sealed += [found for _, found in route.owners("", x)]
+        if not all(map(_has_concrete_seal, sealed)) or any(map(route.is_traced, routed)):
             return self._guarded(*args, **kwargs)
-        if not sealed:
+        if not (sealed or routed):
             return self._checked(*args, **kwargs)
-        site = Site(getattr(self._fn, "__name__", "jshard.jit"))
-        check_run_time_sizes(sealed, site, lambda: self._labelled(args, kwargs))
-        if not _all_committed(leaves):
-            args, kwargs = _each(
-                functools.partial(_committed, sealed[0].layout.mesh), (args, kwargs)
-            )
-        lengths = {name: sum(sizes) for x in sealed for name, sizes in x._run_time_sizes.items()}
-        token = _lengths.set(lengths)
+        sizes = list(map(_read_sizes, sealed))
+        if sizes[1:] != sizes[:-1]:
+            site = Site(getattr(self._fn, "__name__", "jshard.jit"))
+            check_run_time_sizes(sealed, site, functools.partial(self._labelled, args, kwargs))
+        if sealed and self._uncommitted:
+            args, kwargs = self._on_mesh(sealed[0].layout.mesh, args, kwargs)
+        unusual = self._questions and _unusual(self._questions, sealed)
+        if unusual not in self._variants:
+            self._variants[unusual] = self._compiled(False, unusual)
+        token = _running.set((sealed, args, kwargs) if sealed else ((), (), {}))
         try:
-            with _unusual(frozenset(q for q in self._questions if q.is_unusual(lengths))):
-                return self._checked(*args, **kwargs)
+            return self._variants[unusual](*args, **kwargs)
+        except _Uncommitted:
+            raise
+        except _Again:
+            # Once a trace has raised, JAX serves those types by its slow path for good.
+            self._variants[unusual] = self._compiled(False, unusual)
+            raise
         finally:
-            _lengths.reset(token)
+            _running.reset(token)
+
+    def _on_mesh(
+        self, mesh: Mesh | AbstractMesh, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs]:
+        """Commits fresh arrays, or JAX would compile again when they come back from a step."""
+
+        def commit(x: Any) -> Any:
+            fresh = _is_uncommitted(x)
+            return jax.device_put(x, NamedSharding(mesh, PartitionSpec())) if fresh else x
+
+        given = _by_position(args, kwargs)
+        suspects = {at: x for at, x in given.items() if at in self._uncommitted}
+        self._uncommitted = found = _holding(_is_uncommitted, suspects)
+        given |= {at: _each(commit, given[at]) for at in found}
+        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
 
     def _labelled(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
         labelled = labelled_leaves(self._fn, args, kwargs)
@@ -194,6 +241,8 @@ class Jitted:
         """Forgets this function's traces and compiled programs."""
         self._checked.clear_cache()
         self._guarded.clear_cache()
+        while self._variants:
+            self._variants.popitem()[1].clear_cache()
 
 
 def _static_arguments(fn: Callable[..., Any], jit_options: Kwargs) -> set[int | str]:
@@ -213,7 +262,7 @@ def _as_tuple(keys: Any) -> tuple[int | str, ...]:
 
 
 def _leaves(tree: Any) -> list[Any]:
-    return jax.tree.leaves(tree, dispatch.is_sharded)
+    return jax.tree_util.tree_leaves(tree, dispatch.is_sharded)
 
 
 def _sharded(leaves: Sequence[Any]) -> list[ShardArray]:
@@ -224,14 +273,31 @@ def _each(fn: Callable[[Any], Any], tree: _T) -> _T:
     return jax.tree.map(fn, tree, is_leaf=dispatch.is_sharded)
 
 
-def _all_committed(leaves: Sequence[Any]) -> bool:
-    return all(isinstance(x, jax.core.Tracer) or getattr(x, "committed", True) for x in leaves)
+def _by_position(args: Args, kwargs: Kwargs) -> dict[Position, Any]:
+    return dict(itertools.chain(enumerate(args), kwargs.items()))
 
 
-def _committed(mesh: Mesh | AbstractMesh, x: Any) -> Any:
-    """A fresh array on the mesh, or JAX would compile again when it comes back from a step."""
-    fresh = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
-    return jax.device_put(x, NamedSharding(mesh, PartitionSpec())) if fresh else x
+def _holding(test: Callable[[Any], bool], arguments: Mapping[Position, Any]) -> frozenset[Position]:
+    """The positions of the arguments that have a leaf which passes ``test``."""
+    return frozenset(at for at, x in arguments.items() if any(map(test, _leaves(x))))
+
+
+def _is_sealed(x: Any) -> bool:
+    return isinstance(x, ShardArray) and bool(x._seal or x._route)
+
+
+def _is_uncommitted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
+
+
+_has_concrete_seal = operator.attrgetter("_seal_is_concrete")
+_read_sizes = operator.attrgetter("_run_time_sizes")
+
+
+def _unusual(questions: frozenset[Question], sealed: Sequence[ShardArray]) -> frozenset[Question]:
+    """The questions to which the run-time lengths of ``sealed`` give the other answer."""
+    lengths = {name: sum(sizes) for x in sealed for name, sizes in x._run_time_sizes.items()}
+    return frozenset(q for q in questions if q.is_unusual(lengths))
 
 
 def jit(

@@ -93,11 +93,14 @@ class ArithmeticTest(parameterized.TestCase):
 
     def test_an_integer_that_does_not_fit_raises_as_with_static_sizes(self):
         step = jshard.jit(lambda x: (x > 0).sum() + x.shape[0] ** 2)
+        outer = jax.jit(step)
         self.assertEqual(step(ones(40_000)), 40_000 + 40_000**2)
         with self.assertRaisesRegex(ValueError, r"lengths_test.py:\d+.*does not fit"):
             step(ones(MANY))
         with self.assertRaisesRegex(Exception, r"int32\(points\^2\).*50000 rows"):
-            jax.block_until_ready(jax.jit(step)(ones(MANY)))
+            jax.block_until_ready(outer(ones(MANY)))
+        # JAX waits at exit for the last call that had effects, and would print its error again.
+        self.assertEqual(outer(ones(3)), 12)
 
 
 @jax.jit
@@ -155,9 +158,40 @@ class BranchTest(parameterized.TestCase):
         step = jshard.jit(lambda x: 1.0 if x.shape[0] > 0 else 0.0)
         some, none = self.points(5, auto), self.points(0, auto)
         for call in (jax.jit(step), step.lower(some).compile()):
-            self.assertEqual(call(some), 1)
             with self.assertRaisesRegex(Exception, r"`p > 0` at .*lengths_test.py.*is empty"):
                 jax.block_until_ready(call(none))
+            self.assertEqual(call(some), 1)
+
+    @parameterized.parameters(False, True)
+    def test_top_k(self, auto):
+        def best(x):
+            return lax.top_k(x[:, 0], 2), lax.top_k(x, 7, axis=0)
+
+        def both(x):
+            return best(x), jax.grad(lambda x: jnp.sin(best(x)[1][0]).sum())(x)
+
+        step = jshard.jit(both, on_gather="raise")
+        for length in (6, 17, 0, 7):
+            if length >= 7:
+                assert_close(step(self.points(length, auto)), jax.jit(both)(normal(length, 2)))
+                continue
+            with self.assertRaisesRegex(ValueError, r"`top_k` at .*lengths_test.py:\d+.*smaller k"):
+                step(self.points(length, auto))
+
+    def test_top_k_under_an_outer_gradient(self):
+        loss = lambda x: lax.top_k(x[:, 0], 3)[0].prod()
+        gradient = jax.jit(jax.value_and_grad(jshard.jit(loss)))
+        with self.assertRaisesRegex(Exception, r"`top_k` at .*lengths_test.py.*has 2 rows"):
+            jax.block_until_ready(gradient(self.points(2)))
+        assert_close(gradient(self.points(9)), jax.jit(jax.value_and_grad(loss))(normal(9, 2)))
+
+    def test_run_time_sizes_are_read_from_any_argument(self):
+        step = jshard.jit(lambda a, b=None: [x.sum() / max(x.shape[0], 1) for x in (a, b)])
+        plain, empty = np.ones(2, np.float32), self.points(0)
+        self.assertEqual(step(empty, plain), [0, 1])
+        self.assertEqual(step(plain, empty), [1, 0])
+        self.assertEqual(step(plain, b=empty), [1, 0])
+        self.assertRaises(jshard.ShardAlignmentError, step, self.points(5), b=empty)
 
     @parameterized.named_parameters(
         ("len", lambda x: x / len(x)),

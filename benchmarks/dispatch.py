@@ -1,0 +1,75 @@
+"""What one call costs with 300 small leaves, beside ``jax.jit`` and ``nnx.jit``."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jshard
+from benchmarks import harness
+
+LEAVES = 300
+
+
+def least_times(calls: Mapping[str, Callable[[], Any]], rounds: int = 300) -> dict[str, float]:
+    """The least seconds of each call. They take turns, and are too short for a steady median."""
+    least = dict.fromkeys(calls, float("inf"))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.process_time()
+            jax.block_until_ready(call())
+            least[name] = min(least[name], time.process_time() - start)
+    return least
+
+
+def main() -> None:
+    harness.simulate_devices()
+    mesh = harness.line_mesh(2)
+    rows, everywhere = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
+    data = np.ones((16, 4), np.float32)
+    plain, fixed = jax.device_put(data, rows), jshard.shard(data[:15], rows)
+    points = jshard.shard(data[:15], rows, jshard.Dynamic("points", 8))
+    weights = jax.device_put({f"w{i}": data[0] for i in range(LEAVES)}, everywhere)
+
+    def step(weights: Any, x: jax.Array) -> Any:
+        return jax.tree.map(lambda w: w * x.mean(), weights)
+
+    def loss(weights: Any, x: jax.Array) -> jax.Array:
+        return (sum(weights.values()) * x).mean()
+
+    for what, fn in (("a step", step), ("a loss", loss)):
+        theirs, ours, also_ours = jax.jit(fn), jshard.jit(fn), jshard.jit(fn)
+        times = least_times(
+            {
+                "jax.jit": lambda fn=theirs: fn(weights, plain),
+                "static": lambda fn=ours: fn(weights, fixed),
+                "run-time": lambda fn=also_ours: fn(weights, points),
+            }
+        )
+        for sizes in ("static", "run-time"):
+            harness.report(f"{what}, {sizes} sizes", times[sizes] / times["jax.jit"], at_most=1.1)
+
+    def update(model: Any, x: jax.Array) -> jax.Array:
+        for w in model:
+            w[...] *= x.mean()
+        return x.sum()
+
+    model = nnx.List(map(nnx.Param, weights.values()))
+    theirs, ours, also_ours = nnx.jit(update), jshard.nn.jit(update), jshard.nn.jit(update)
+    times = least_times(
+        {
+            "nnx.jit": lambda: theirs(model, plain),
+            "static": lambda: ours(model, fixed),
+            "run-time": lambda: also_ours(model, points),
+        },
+        rounds=100,
+    )
+    for sizes in ("static", "run-time"):
+        harness.report(f"an nnx step, {sizes} sizes", times[sizes] / times["nnx.jit"], at_most=1.1)
+
+
+if __name__ == "__main__":
+    main()
