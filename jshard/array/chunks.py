@@ -15,7 +15,8 @@ Box = tuple[slice, ...]
 Cuts = Sequence[Sequence[int]]
 
 # A tile has this many chunks, so that a store can fetch them at once, or more if they are tiny.
-_TILE_CHUNKS = 4
+# Decoding holds two copies of it.
+_TILE_CHUNKS = 3
 _TILE_BYTES = 1 << 20
 
 

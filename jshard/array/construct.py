@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ def shard(
 def shard_in(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
     """`shard` into the memory of that kind, of which a `Layout` says nothing."""
     if isinstance(x, np.ma.MaskedArray) or not hasattr(x, "shape"):
-        with together(_spans_processes(sharding)):
+        with _in_step(sharding):
             x = sources.unmasked(x)
     if isinstance(x, ShardArray | jax.core.Tracer) or dispatch.inside_program.value:
         return _resharded(x, sharding, sizes, kind)
@@ -80,17 +81,21 @@ def shard_in(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> 
         if split or wanted.layout.partial:
             return _resharded(x, sharding, sizes, kind)
         source = sources.open_source(np.asarray(x))
-    with together(_spans_processes(sharding)):
+    with _in_step(sharding):
         padded = blocks.read_padded(source, dtype, wanted.static_layout.with_partial(None), kind)
     x = sealed(padded, wanted.with_partial(None))
     return _resharded(x, sharding, sizes, kind) if wanted.layout.partial else x
 
 
-def _spans_processes(sharding: ShardingLike) -> bool:
-    if dispatch.inside_program.value:
-        return False
-    mesh = mesh_and_axes(sharding, _MOST_DIMS)[0]
-    return isinstance(mesh, Mesh) and mesh.is_multi_process
+def _shared_mesh(sharding: ShardingLike) -> Mesh | None:
+    """The mesh of ``sharding``, if several processes have devices in it."""
+    mesh = None if dispatch.inside_program.value else mesh_and_axes(sharding, _MOST_DIMS)[0]
+    return mesh if isinstance(mesh, Mesh) and mesh.is_multi_process else None
+
+
+def _in_step(sharding: ShardingLike) -> contextlib.AbstractContextManager[None]:
+    mesh = _shared_mesh(sharding)
+    return together(mesh) if mesh else contextlib.nullcontext()
 
 
 def _device_dtype(dtype: Any) -> Any:
@@ -159,9 +164,10 @@ def _shard_by_name(
     if not many:
         return one(x)
     arrays = {}
-    for name, variable in x.data_vars.items():
+    # Zarr lists a group's arrays as their files arrive, so in another order in each process.
+    for name in sorted(x.data_vars, key=str):
         try:
-            arrays[name] = one(variable)
+            arrays[name] = one(x[name])
         except Exception as error:
             error.add_note(f"That is the variable {name!r}. To leave it out, use `drop_vars`.")
             raise
@@ -170,18 +176,19 @@ def _shard_by_name(
 
 def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes: Sizes) -> None:
     """Processes with different layouts would run different programs, and hang or be wrong."""
-    if not _spans_processes(sharding):
+    if not (mesh := _shared_mesh(sharding)):
         return
     try:
         ours = f"{dtype}{list(shape)} in {request(shape, sharding, sizes).static_layout.partitions}"
     except ValueError as error:
         ours = f"the error '{error}'"
-    first, *others = from_every_process(ours)
-    for process, theirs in enumerate(others, 1):
+    (lowest, first), *others = from_every_process(ours, mesh).items()
+    for process, theirs in others:
         if theirs != first:
             raise ShardAlignmentError(
-                f"jshard.shard gives {first} on process 0, but {theirs} on process {process}. Pass "
-                "the whole array and the same sizes on every process, or use jshard.from_shards."
+                f"jshard.shard gives {first} on process {lowest}, but {theirs} on process "
+                f"{process}. Pass the whole array and the same sizes on every process, or use "
+                "jshard.from_shards."
             )
 
 
@@ -221,7 +228,7 @@ def from_shards(
             "from_shards takes concrete pieces, but got a tracer. Call it outside jit and grad, "
             "or join the pieces with jnp.concatenate and call jshard.shard."
         )
-    with together(_spans_processes(sharding)):
+    with _in_step(sharding):
         arrays = [_whole(p) for p in pieces]
     mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
     if isinstance(sharding, Layout) and partial is None:
@@ -282,7 +289,7 @@ def _describe_all(mesh: Any, arrays: Sequence[np.ndarray], copied: bool) -> list
 
     described = {jax.process_index(): [describe(x) for x in arrays]}
     if mesh.is_multi_process:
-        described = dict(enumerate(from_every_process(described[jax.process_index()])))
+        described = from_every_process(described[jax.process_index()], mesh)
     owners = [device.process_index for device in mesh.devices.flat]
     for process, pieces in described.items():
         if len(pieces) != owners.count(process):
@@ -325,7 +332,8 @@ def _dim_sizes(
             why = f"both hold shard {number} of it" if axes else "it is not sharded"
             raise ValueError(
                 f"Piece {i} has shape {shape} and piece {j} has shape {other}. They must agree "
-                f"in dim {dim}, since {why}. Fix the pieces, or split that dim in the spec."
+                f"in dim {dim}, since {why}. Fix the pieces, or split that dim in the spec. For "
+                "a batch of samples of different sizes, use jshard.shard_samples."
             )
     return tuple(first[n][1][dim] for n in range(shard_count(mesh, axes)))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 
@@ -19,34 +19,49 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if compat.is_tracing() else jax.set_mesh(None)
 
 
-def from_every_process(value: Any) -> list[Any]:
-    """Each process's ``value``, which is JSON data."""
-    if jax.process_count() == 1:
-        return [json.loads(json.dumps(value))]
-    text = json.dumps(value).encode()
-    with without_mesh():
-        lengths = multihost_utils.process_allgather(np.int32(0 if value is None else len(text)))
-        if not (longest := int(lengths.max())):
-            return [None] * jax.process_count()
-        # Each new length costs a compilation.
-        padded = np.frombuffer(text.ljust(max(1 << longest.bit_length(), 256)), np.uint8)
-        return [json.loads(text.tobytes()) for text in multihost_utils.process_allgather(padded)]
+def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
+    """The stacked ``x`` of the processes that have devices in ``mesh``, or of all, in order.
+
+    Only those processes make the call. JAX's ``process_allgather`` needs every one.
+    """
+    devices = _one_device_each(mesh)
+    if len(devices) == 1:
+        return np.asarray(x)[None]
+    line = Mesh(np.array(list(devices.values())), ("processes",))
+    with without_mesh(), jax.ensure_compile_time_eval():
+        split = NamedSharding(line, PartitionSpec("processes"))
+        own = jax.device_put(np.asarray(x)[None], devices[jax.process_index()])
+        stacked = jax.make_array_from_single_device_arrays((len(devices), *x.shape), split, [own])
+        return np.asarray(jax.device_put(stacked, NamedSharding(line, PartitionSpec())))
+
+
+def _one_device_each(mesh: Mesh | None) -> dict[int, jax.Device]:
+    devices = jax.devices() if mesh is None else mesh.devices.flat
+    return dict(sorted({device.process_index: device for device in devices}.items()))
+
+
+def from_every_process(value: Any, mesh: Mesh | None = None) -> dict[int, Any]:
+    """The ``value``, which is JSON data, of each process of ``mesh``, or of all."""
+    text, processes = json.dumps(value).encode(), _one_device_each(mesh)
+    lengths = allgather(np.array(0 if value is None else len(text), np.int32), mesh)
+    if not (longest := int(lengths.max())):
+        return dict.fromkeys(processes)
+    # Each new length costs a compilation.
+    padded = np.frombuffer(text.ljust(max(1 << longest.bit_length(), 256)), np.uint8)
+    return {p: json.loads(text.tobytes()) for p, text in zip(processes, allgather(padded, mesh))}
 
 
 @contextlib.contextmanager
-def together(collective: bool = True) -> Iterator[None]:
-    """Waits until every process has run the block. If it raises in one, it raises in all.
+def together(mesh: Mesh | None = None) -> Iterator[None]:
+    """Waits until each process of ``mesh``, or all, has run the block. If one raises, all do.
 
     Otherwise the others would wait for that process in their next collective.
     """
-    if not collective:
-        yield
-        return
     try:
         yield
     except Exception as error:
-        from_every_process(f"{type(error).__name__}: {error}")
+        from_every_process(f"{type(error).__name__}: {error}", mesh)
         raise
-    for process, failure in enumerate(from_every_process(None)):
+    for process, failure in from_every_process(None, mesh).items():
         if failure:
             raise ValueError(f"Process {process} failed with {failure}")

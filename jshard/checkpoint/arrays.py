@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jshard.array import ShardArray, blocks
 from jshard.array.construct import in_memory
 from jshard.array.relayout import reshard
+from jshard.array.writing import chunk_shape
 from jshard.layout import Partition
 from jshard.layout.request import request
 
@@ -52,23 +53,12 @@ class Pieces:
         sharding = getattr(x, "sharding", None)
         if isinstance(x, jax.Array) and isinstance(sharding, NamedSharding):
             x = x if x.is_fully_replicated else ShardArray(x, request(x.shape, sharding).layout)
-        self.chunk = _chunk(x)
+        self.chunk = chunk_shape(x, _CHUNK_BYTES)
         self.parts: list[tuple[Any, np.ndarray]] = []
         if isinstance(x, ShardArray) and not x.padded.is_fully_addressable:
             self.parts = _first_copies(_on_whole_chunks(x, self.chunk))
         elif jax.process_index() == 0:
             self.parts = _first_copies(x) if isinstance(x, ShardArray) else [(..., np.asarray(x))]
-
-
-def _chunk(x: Any) -> list[int]:
-    """The shape that one file holds: an even shard, or a part of it if that is large."""
-    chunk = list(x.shape)
-    for dim, p in x.layout.sharded.items() if isinstance(x, ShardArray) else ():
-        chunk[dim] = -(-chunk[dim] // p.shards)
-    for dim in range(len(chunk)):
-        while chunk[dim] > 1 and math.prod(chunk) * x.dtype.itemsize > _CHUNK_BYTES:
-            chunk[dim] = -(-chunk[dim] // 2)
-    return chunk
 
 
 def _on_whole_chunks(x: ShardArray, chunk: Sequence[int]) -> ShardArray:

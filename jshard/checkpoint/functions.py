@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jshard.array.dispatch import is_sharded
 from jshard.array.processes import from_every_process, together, without_mesh
@@ -61,10 +60,9 @@ def take_apart(tree: Any) -> tuple[manifest.Manifest, dict[str, arrays.Pieces]]:
                 records.append({"path": structure.key_names(keys), **record})
                 if array is not None and array.size:
                     stored[str(number)] = array
-        digests = from_every_process(
-            zlib.crc32(json.dumps([r | {"value": None} for r in records]).encode())
-        )
-        if others := np.flatnonzero(np.not_equal(digests, digests[0])).tolist():
+        text = json.dumps([r | {"value": None} for r in records])
+        digests = from_every_process(zlib.crc32(text.encode()))
+        if others := [process for process, digest in digests.items() if digest != digests[0]]:
             raise ValueError(
                 f"The trees of processes {others} differ from that of process 0, in keys, shapes, "
                 "dtypes or layouts. Give every process the same tree to save."
@@ -92,7 +90,7 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     root = _root(path)
     while True:
         text = manifest.read(root)
-        if len(set(from_every_process(zlib.crc32(text or b"")))) > 1:
+        if len(set(from_every_process(zlib.crc32(text or b"")).values())) > 1:
             if _changed(root, text):
                 continue
             raise ValueError(
@@ -111,7 +109,7 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
 
 
 def _changed(root: Path, text: bytes | None) -> bool:
-    return any(from_every_process(manifest.read(root) != text))
+    return any(from_every_process(manifest.read(root) != text).values())
 
 
 def _put_together(root: Path, found: manifest.Manifest, like: Any) -> Any:

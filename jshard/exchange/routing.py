@@ -6,11 +6,11 @@ import operator
 import warnings
 
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jshard.array import ShardArray, blocks, dispatch
 from jshard.array.alignment import check_meshes
 from jshard.array.construct import shard
+from jshard.array.processes import allgather
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route, checksum
 from jshard.exchange.route_tables import tabulate
@@ -54,8 +54,7 @@ def route(
     pieces = {numbers[device]: piece for device, (_, piece) in local.items()}
 
     def merge(x: np.ndarray) -> np.ndarray:
-        alone = len(numbers) == mesh.size
-        return x if alone else multihost_utils.process_allgather(x).max(0)
+        return allgather(x, mesh).max(0)
 
     if merge(np.array(any((i != i.astype(np.int32)).any() for i in pieces.values()))):
         raise ValueError(
