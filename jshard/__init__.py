@@ -6,18 +6,21 @@ from typing import Any
 from jshard.array import ShardArray
 from jshard.array.construct import from_shards, shard
 from jshard.array.relayout import align, reshard, unshard
+from jshard.array.writing import write
 from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
 from jshard.exchange.routing import route
 from jshard.layout import Dynamic, Layout, Partition
 from jshard.layout.buckets import capacity_buckets
 from jshard.rules.custom import register_rule
 from jshard.transform import jit
+from jshard.transform.samples import Batch, map_samples, shard_samples
 from jshard.transform.stencil import map_shards
 from jshard.validation import validate_aligned_sharding
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Dynamic",
     "GatherError",
     "GatherWarning",
@@ -30,14 +33,17 @@ __all__ = [
     "explain",
     "from_shards",
     "jit",
+    "map_samples",
     "map_shards",
     "register_rule",
     "reshard",
     "route",
     "shard",
+    "shard_samples",
     "unshard",
     "validate_aligned_sharding",
     "visualize",
+    "write",
 ]
 
 _SUBMODULES = ("checkpoint", "examples", "graph", "nn", "ops", "report", "testing")

@@ -2,8 +2,11 @@
 
 A graph partitioner splits the mesh into uneven shards. The model is ordinary flax, with plain
 indexing and `segment_sum`; only `shard_graph` and the decorator of `train_step` know of jshard.
+With `--batch`, it trains on several meshes of different sizes at once, in groups of devices.
 """
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,16 +70,30 @@ class MeshGraphNet(nnx.Module):
         return self.decode(nodes)
 
 
-def update(model: MeshGraphNet, optimizer: nnx.Optimizer, graph: Graph) -> jax.Array:
-    def error(model: MeshGraphNet) -> jax.Array:
-        return jnp.square(model(graph) - graph.flow).mean()
+def error(model: MeshGraphNet, graph: Graph) -> jax.Array:
+    return jnp.square(model(graph) - graph.flow).mean()
 
-    loss, gradients = nnx.value_and_grad(error)(model)
+
+def update(model: MeshGraphNet, optimizer: nnx.Optimizer, graph: Graph) -> jax.Array:
+    loss, gradients = nnx.value_and_grad(error)(model, graph)
     optimizer.update(model, gradients)
     return loss
 
 
 train_step = jshard.nn.jit(update, on_gather="raise")
+each_gradient = jshard.map_samples(nnx.value_and_grad(error), on_gather="raise")
+
+
+def mean_gradient(model: MeshGraphNet, graphs: jshard.Batch) -> tuple[jax.Array, nnx.State]:
+    """The mean of the meshes' errors, and its gradient."""
+    return jax.tree.map(lambda x: x.mean(0), each_gradient(model, graphs))
+
+
+@nnx.jit
+def batch_step(model: MeshGraphNet, optimizer: nnx.Optimizer, graphs: jshard.Batch) -> jax.Array:
+    loss, gradients = mean_gradient(model, graphs)
+    optimizer.update(model, gradients)
+    return loss
 
 
 def _polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,19 +111,57 @@ def make_graph(cells: TriangleMesh) -> Graph:
     return Graph(nodes, edges, senders, receivers, flow)
 
 
-def shard_graph(graph: Graph, mesh: Mesh) -> tuple[Graph, np.ndarray]:
-    """The graph split over every device of ``mesh``, and the old id of each of its nodes."""
-    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    parts = jshard.graph.partition(graph.senders, graph.receivers, len(graph.nodes), mesh.size)
+class Capacities(NamedTuple):
+    """The most nodes and edges that a shard may hold, and the most nodes it may ask of another."""
+
+    nodes: int
+    edges: int
+    ghosts: int
+
+
+def cut(graph: Graph, shards: int) -> jshard.graph.GraphPartition:
+    return jshard.graph.partition(graph.senders, graph.receivers, len(graph.nodes), shards)
+
+
+def shard_graph(
+    graph: Graph, mesh: Mesh, room: Capacities | None = None
+) -> tuple[Graph, np.ndarray]:
+    """The graph split over every device of ``mesh``, and the old id of each of its nodes.
+
+    With ``room``, its sizes are run-time data.
+    """
+    rows, parts = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), cut(graph, mesh.size)
+    node_sizes = jshard.Dynamic("nodes", room.nodes, parts.node_sizes) if room else parts.node_sizes
+    edge_sizes = jshard.Dynamic("edges", room.edges, parts.edge_sizes) if room else parts.edge_sizes
     nodes, flow = (
-        jshard.shard(x[parts.node_order], rows, parts.node_sizes) for x in (graph.nodes, graph.flow)
+        jshard.shard(x[parts.node_order], rows, node_sizes) for x in (graph.nodes, graph.flow)
     )
     edges, senders, receivers = (
-        jshard.shard(x, rows, parts.edge_sizes)
+        jshard.shard(x, rows, edge_sizes)
         for x in (graph.edges[parts.edge_order], parts.senders, parts.receivers)
     )
-    senders, receivers = jshard.route(senders, nodes), jshard.route(receivers, nodes)
+    # An edge is in its receiver's shard, so only senders are ever remote.
+    senders = jshard.route(senders, nodes, ghost_capacity=room.ghosts if room else None)
+    receivers = jshard.route(receivers, nodes, ghost_capacity=1 if room else None)
     return Graph(nodes, edges, senders, receivers, flow), parts.node_order
+
+
+def shard_graphs(graphs: Sequence[Graph], mesh: Mesh) -> jshard.Batch:
+    """The graphs shared out along the mesh's first axis, and each split over its others."""
+    needs = []
+    for graph in graphs:
+        parts = cut(graph, mesh.devices[0].size)
+        owners = np.repeat(np.arange(len(parts.node_sizes)), parts.node_sizes)
+        users, named = np.unique([owners[parts.receivers], parts.senders], axis=1)
+        pairs = (users * len(parts.node_sizes) + owners[named])[users != owners[named]]
+        ghosts = int(np.bincount(pairs).max(initial=1))
+        needs.append((max(parts.node_sizes), max(parts.edge_sizes), ghosts))
+    room = Capacities(*np.max(needs, 0).tolist())
+    return jshard.shard_samples(
+        lambda graph, group: shard_graph(graph, group, room)[0],
+        graphs,
+        NamedSharding(mesh, PartitionSpec(mesh.axis_names[0])),
+    )
 
 
 def new_model(mesh: Mesh | None, steps: int, **sizes: int) -> tuple[MeshGraphNet, nnx.Optimizer]:
@@ -150,8 +205,7 @@ def draw(cells: TriangleMesh, owners: Any, solved: Any, predicted: Any, path: st
     figure.savefig(path)
 
 
-def run(mesh: Mesh, wall_nodes: int, steps: int, output: str, **sizes: int) -> float:
-    """Trains, draws, and returns the prediction's error as a share of the wing's disturbance."""
+def train_on_one(mesh: Mesh, wall_nodes: int, steps: int, **sizes: int) -> MeshGraphNet:
     whole = make_graph(make_mesh(wall_nodes))
     graph, _ = shard_graph(whole, mesh)
     print(f"Node sizes: {graph.nodes.sizes(0)}\nEdge sizes: {graph.edges.sizes(0)}")
@@ -160,18 +214,51 @@ def run(mesh: Mesh, wall_nodes: int, steps: int, output: str, **sizes: int) -> f
     plain_step, plain = nnx.jit(update), new_model(None, steps, **sizes)
     expected = [float(plain_step(*plain, whole)) for _ in losses[:_COMPARED_STEPS]]
     common.print_difference(losses, expected)
+    return model
+
+
+def train_on_many(mesh: Mesh, wall_nodes: Sequence[int], steps: int, **sizes: int) -> MeshGraphNet:
+    wholes = [make_graph(make_mesh(count)) for count in wall_nodes]
+    graphs = shard_graphs(wholes, mesh)
+    print(f"Meshes of {[len(graph.nodes) for graph in wholes]} nodes, on {dict(mesh.shape)}")
+    model, optimizer = new_model(mesh, steps, **sizes)
+    losses = common.train(lambda _: batch_step(model, optimizer, graphs), range(steps))
+
+    @nnx.jit
+    def plain_step(model: MeshGraphNet, optimizer: nnx.Optimizer) -> jax.Array:
+        in_a_loop = lambda model: sum(error(model, graph) for graph in wholes) / len(wholes)
+        loss, gradients = nnx.value_and_grad(in_a_loop)(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    plain = new_model(None, steps, **sizes)
+    common.print_difference(losses, [float(plain_step(*plain)) for _ in losses[:_COMPARED_STEPS]])
+    return model
+
+
+def run(
+    mesh: Mesh, wall_nodes: int, steps: int, output: str, batch: int = 1, **sizes: int
+) -> float:
+    """Trains, draws, and returns the prediction's error as a share of the wing's disturbance.
+
+    A ``batch`` of several meshes is shared out along the first axis of ``mesh``.
+    """
+    if batch == 1:
+        model = train_on_one(mesh, wall_nodes, steps, **sizes)
+    else:
+        model = train_on_many(mesh, range(wall_nodes, wall_nodes + 4 * batch, 4), steps, **sizes)
 
     cells = make_mesh(wall_nodes + 2)
     graph, node_order = shard_graph(make_graph(cells), mesh)
     old_order = np.argsort(node_order)
     predicted = np.asarray(jshard.nn.jit(MeshGraphNet.__call__)(model, graph))[old_order]
     solved = np.asarray(graph.flow)[old_order]
-    error = np.linalg.norm(predicted - solved) / np.linalg.norm(solved - WIND)
-    print(f"Error on a new mesh: {error:.1%} of the change that the wing makes to the wind")
+    share = np.linalg.norm(predicted - solved) / np.linalg.norm(solved - WIND)
+    print(f"Error on a new mesh: {share:.1%} of the change that the wing makes to the wind")
     owners = np.repeat(np.arange(mesh.size), graph.nodes.sizes(0))[old_order]
     draw(cells, owners, solved, predicted, output)
     print(f"Saved {output}")
-    return float(error)
+    return float(share)
 
 
 def main(argv: list[str]) -> None:
@@ -181,12 +268,17 @@ def main(argv: list[str]) -> None:
     devices = common.choose_devices()
     print(f"Running on {common.describe(devices)}")
     given = flags.FLAGS
-    run(jax.make_mesh((len(devices),), ("x",)), given.wall_nodes, given.steps, given.output)
+    mesh = jax.make_mesh((len(devices),), ("x",))
+    if given.batch > 1:
+        groups = math.gcd(given.batch, len(devices), 2)
+        mesh = jax.make_mesh((groups, len(devices) // groups), ("batch", "x"))
+    run(mesh, given.wall_nodes, given.steps, given.output, given.batch)
 
 
 if __name__ == "__main__":
     flags.DEFINE_integer("steps", STEPS, "Training steps.", lower_bound=1)
     flags.DEFINE_integer("wall_nodes", WALL_NODES, "Mesh nodes round the wing.", lower_bound=8)
+    flags.DEFINE_integer("batch", 1, "Meshes of different sizes in each step.", lower_bound=1)
     flags.DEFINE_string("output", "airflow.png", "Where to save the picture.")
     flags.register_validator(
         "output",

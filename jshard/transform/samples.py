@@ -1,0 +1,306 @@
+"""A batch of samples of different sizes: `shard_samples` makes one, and `map_samples` uses it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from jshard import transform
+from jshard.array import ShardArray, dispatch, sources
+from jshard.array.processes import from_every_process, together, without_mesh
+from jshard.layout import Layout
+from jshard.layout.layout import same_mesh
+from jshard.layout.request import mesh_and_axes
+from jshard.transform.groups import Groups, over_samples
+
+_Item = TypeVar("_Item")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """Samples of different sizes, each on one group of devices. Make one with `shard_samples`.
+
+    It is a pytree, so it passes through ``jax.jit``. ``len(batch)`` counts the samples, and
+    ``batch[i]`` is one of them, on the mesh of its group.
+    """
+
+    # Each leaf of a sample, with the samples along a new first dim.
+    _leaves: Sequence[jax.Array]
+    _tree: PyTreeDef = dataclasses.field(metadata={"static": True})
+    _groups: Groups = dataclasses.field(metadata={"static": True})
+
+    def __len__(self) -> int:
+        return len(self._leaves[0])
+
+    def __getitem__(self, sample: int) -> Any:
+        if any(isinstance(x, jax.core.Tracer) for x in self._leaves):
+            raise TypeError("Under jit or grad, reach a Batch's samples with jshard.map_samples.")
+        number = range(len(self))[operator.index(sample)]
+        group, place = divmod(number, len(self) // self._groups.count)
+        mesh = self._groups[group]
+        if not mesh.local_devices:
+            raise ValueError(f"Sample {number} is on the devices of other processes. Use it there.")
+
+        def part(x: jax.Array) -> jax.Array:
+            spec = self._groups.within(_of_one(x))
+            x = jax.device_put(x, NamedSharding(self._groups.mesh, _led(self._groups.axes, spec)))
+            own = [s.data[place] for s in x.addressable_shards if s.device in mesh.local_devices]
+            sharding = NamedSharding(mesh, spec)
+            return jax.make_array_from_single_device_arrays(x.shape[1:], sharding, own)
+
+        with without_mesh():
+            return _on_mesh(self._tree.unflatten(map(part, self._leaves)), mesh)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        count = np.shape(self._leaves[0])[:1] or ("?",)
+        return f"Batch({count[0]} samples over {self._groups.axes})"
+
+
+def shard_samples(
+    load: Callable[[_Item, Mesh], Any],
+    items: Iterable[_Item],
+    sharding: NamedSharding | PartitionSpec,
+) -> Batch:
+    """Makes a batch of one sample for each of ``items``, shared out among groups of devices.
+
+    Args:
+      load: ``load(item, mesh)`` gives one sample, as a pytree of ``ShardArray``s on ``mesh`` and of
+        plain arrays and numbers. ``mesh`` has one group's devices, and lacks the batch axis. A
+        process loads only the samples of its own groups. Lengths that differ between samples need
+        `Dynamic` sizes, and their routes a ``ghost_capacity``.
+      items: anything that tells the samples apart, such as file names. Each group takes as many,
+        in order.
+      sharding: a ``NamedSharding``, or a ``PartitionSpec`` under ``jax.set_mesh``, whose only entry
+        is the batch axis.
+
+    >>> def load(n, mesh):
+    ...     points = jshard.Dynamic("points", capacity=8)
+    ...     return jshard.shard(np.arange(n), NamedSharding(mesh, P("x")), points)
+    >>> grid = jax.make_mesh((2, 4), ("batch", "x"))
+    >>> batch = jshard.shard_samples(load, [5, 17], NamedSharding(grid, P("batch")))
+    >>> batch[1].sizes(0), jshard.map_samples(jnp.mean)(batch).tolist()
+    ((5, 4, 4, 4), [2.0, 8.0])
+    """
+    mesh, (axes,) = mesh_and_axes(sharding, 1)
+    if not isinstance(mesh, Mesh) or not 0 < len(axes) < len(mesh.axis_names):
+        raise ValueError(
+            f"Got {sharding}. Give a mesh of devices, and a spec that names its batch axis and "
+            "leaves another to split each sample."
+        )
+    groups, items = Groups(mesh, axes), list(items)
+    each, extra = divmod(len(items), groups.count)
+    if extra or not each:
+        raise ValueError(
+            f"Got {len(items)} samples for the {groups.count} groups of devices along {axes}. Give "
+            "each group as many. To fill a last batch, repeat a sample and give it no weight."
+        )
+    with together(mesh):
+        first: dict[str, str] = {}
+        stacks = []
+        for group in range(groups.count):
+            if (own := groups[group]).local_devices:
+                numbers = range(group * each, (group + 1) * each)
+                with together(own), jax.set_mesh(own):
+                    samples = [_checked(load(items[i], own), own, i) for i in numbers]
+                for number, sample in zip(numbers, samples):
+                    first = first or _described(sample) | {"": str(number)}
+                    _check_alike(first, _described(sample) | {"": str(number)})
+                tree = jax.tree.structure(_on_mesh(samples[0], mesh))
+                stacks.append(_stacked([jax.tree.leaves(sample) for sample in samples], own))
+    described = list(from_every_process(first, mesh).values())
+    for other in described[1:]:
+        _check_alike(described[0], other)
+
+    def joined(*parts: jax.Array) -> jax.Array:
+        spec = _led(axes, _of_one(parts[0]))
+        own = [s.data for x in parts for s in x.addressable_shards]
+        shape = (len(items), *parts[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), own)
+
+    return Batch(list(map(joined, *stacks)), tree, groups)
+
+
+def _of_one(stacked: jax.Array) -> PartitionSpec:
+    """The spec of one sample of a stack."""
+    assert isinstance(stacked.sharding, NamedSharding)
+    return PartitionSpec(*stacked.sharding.spec[1:])
+
+
+def _led(axes: tuple[str, ...] | None, spec: PartitionSpec) -> PartitionSpec:
+    """``spec`` after one more entry, in the one spelling that makes all batches compile alike."""
+    entries = [axes, *spec]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries)
+
+
+def _checked(sample: Any, mesh: Mesh, number: int) -> Any:
+    """``sample`` with its plain leaves as arrays, once all are known to be fit for a batch."""
+
+    def leaf(path: Any, x: Any) -> Any:
+        where = f"`sample{jax.tree_util.keystr(path)}` of sample {number}"
+        if isinstance(x, ShardArray):
+            if not x._is_concrete or not same_mesh(x.layout.mesh, mesh):
+                raise ValueError(
+                    f"{where} is not on the devices of its group. Split it over the mesh that "
+                    "`load` is given."
+                )
+            return x
+        if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(f"{where} is a {type(x).__name__}. Give only arrays and numbers.")
+        return x if isinstance(x, jax.Array) else jnp.asarray(sources.unmasked(x))
+
+    if not jax.tree.leaves(sample):
+        raise ValueError(f"`load` returned {sample!r} for sample {number}. Return its arrays.")
+    return jax.tree.map_with_path(leaf, sample, is_leaf=dispatch.is_sharded)
+
+
+def _described(sample: Any) -> dict[str, str]:
+    """All that a compiled program depends on, in words, for each array of a sample."""
+
+    def words(x: Any) -> str:
+        if not isinstance(x, ShardArray):
+            return f"{x.dtype}{list(x.shape)}"
+        dims = [p or n for n, p in zip(x.padded.shape, x.layout.partitions)]
+        text = f"{x.dtype}{dims}" + f" pending {x.layout.partial}" * bool(x.layout.partial)
+        if plan := x._route and x._route.plan:
+            # With a ghost capacity, the rounds follow from it.
+            rounds = "" if plan.ghost_capacity else f" and the rounds {plan.rounds}"
+            text += (
+                f" with a route into {plan.into} of ghost_capacity={plan.ghost_capacity}{rounds}"
+            )
+        return text
+
+    leaves = jax.tree.leaves_with_path(sample, dispatch.is_sharded)
+    found = {f"`sample{jax.tree_util.keystr(path)}`": words(x) for path, x in leaves}
+    return {"The tree": str(jax.tree.structure(sample, dispatch.is_sharded)), **found}
+
+
+def _check_alike(first: dict[str, str], other: dict[str, str]) -> None:
+    for key, ours in first.items():
+        if key and other.get(key) != ours:
+            raise ValueError(
+                f"{key} is {ours} in sample {first['']}, but {other.get(key)} in sample "
+                f"{other['']}. Samples may differ only in run-time sizes and values: shard each "
+                "with the same jshard.Dynamic name and capacity, and route each with the same "
+                "ghost_capacity."
+            )
+
+
+def _stacked(samples: list[list[jax.Array]], mesh: Mesh) -> list[jax.Array]:
+    """The leaves of one group's samples, stacked on its devices."""
+
+    def placed(x: jax.Array) -> jax.Array:
+        here = isinstance(x.sharding, NamedSharding) and x.sharding.mesh == mesh
+        return x if here else jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+
+    with jax.set_mesh(mesh):
+        samples = jax.tree.map(placed, samples)
+        specs = tuple(_led(None, x.sharding.spec) for x in samples[0])
+        return list(jax.jit(_stack, out_shardings=specs)(samples))
+
+
+def _stack(samples: list[list[jax.Array]]) -> tuple[jax.Array, ...]:
+    return tuple(map(jnp.stack, zip(*samples)))
+
+
+def _on_mesh(tree: Any, mesh: Mesh) -> Any:
+    """``tree`` with another mesh in its layouts. Its leaves stay as they are."""
+
+    def moved(x: Any) -> Any:
+        if not isinstance(x, ShardArray):
+            return x
+        layout = Layout(mesh, x.layout.partitions, x.layout.partial)
+        return ShardArray(x.padded, layout, x._seal, _on_mesh(x._route, mesh))
+
+    return jax.tree.map(moved, tree, is_leaf=dispatch.is_sharded)
+
+
+def _is_batch(x: Any) -> bool:
+    return isinstance(x, Batch)
+
+
+def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Maps a function of one sample over a `Batch`, with one compilation for all sizes.
+
+    ``fn`` runs under `jshard.jit` with ``options``, and gets one sample in place of each ``Batch``
+    among its arguments. Other arguments are the same for all samples. A plain result comes back
+    stacked along a new first dim, and a sharded one as a ``Batch``. Use it alone, or under
+    ``jax.jit``, ``nnx.jit`` and ``jax.grad``. `shard_samples` has an example.
+    """
+    one = transform.jit(fn, **options)
+
+    @functools.partial(jax.jit, **{k: v for k, v in options.items() if k.startswith("static_")})
+    @functools.wraps(fn, updated=())
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        units, structure = jax.tree.flatten((args, kwargs), _is_batch)
+        groups = _common_groups((args, kwargs))
+        # What is no tracer here is static.
+        parts = [x._leaves if _is_batch(x) else [x] * isinstance(x, jax.core.Tracer) for x in units]
+        leaves = [x for part in parts for x in part]
+        stacked = [_is_batch(x) for x, part in zip(units, parts) for _ in part]
+        results: list[Any] = []
+
+        def flat(*leaves: jax.Array) -> list[jax.Array]:
+            rest = iter(leaves)
+
+            def of_one_sample(x: Any, part: Sequence[jax.Array]) -> Any:
+                if _is_batch(x):
+                    return x._tree.unflatten(next(rest) for _ in part)
+                return next(rest) if part else x
+
+            args, kwargs = jax.tree.unflatten(structure, map(of_one_sample, units, parts))
+            out, tree = jax.tree.flatten(one(*args, **kwargs), dispatch.is_sharded)
+            results[:] = tree, [jax.tree.structure(_on_mesh(x, groups.mesh)) for x in out]
+            return jax.tree.leaves(out)
+
+        jaxpr = jax.make_jaxpr(flat)(*map(groups.sample_type, leaves, stacked))
+        out = iter(over_samples(groups, jaxpr, leaves, stacked, [False] * len(jaxpr.out_avals)))
+        return results[0].unflatten(
+            next(out)
+            if jax.tree_util.treedef_is_leaf(tree)
+            else Batch([next(out) for _ in range(tree.num_leaves)], tree, groups)
+            for tree in results[1]
+        )
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if dispatch.inside_program.value:
+            raise TypeError(
+                "jshard.map_samples applies jshard.jit to each sample, so it cannot run inside it. "
+                "Compile the code around it with jax.jit or nnx.jit."
+            )
+        args, kwargs = one._hidden(args, kwargs)
+        return compiled(*args, **kwargs)
+
+    return mapped
+
+
+def _common_groups(arguments: Any) -> Groups:
+    units = jax.tree.leaves(arguments, lambda x: _is_batch(x) or dispatch.is_sharded(x))
+    batches = list(filter(_is_batch, units))
+    if not batches:
+        raise TypeError("jshard.map_samples got no Batch. Make one with jshard.shard_samples.")
+    first = batches[0]
+    for x in units:
+        if _is_batch(x) and (x._groups, len(x)) != (first._groups, len(first)):
+            raise ValueError(f"Got {first} and {x}. Give batches of one length, on one mesh.")
+        if dispatch.is_sharded(x) and set(first._groups.axes) & set(x.layout.axes):
+            raise ValueError(
+                f"All samples share {x}, but it is split over the batch axis. Split it over the "
+                "other axes only, or make it a part of each sample."
+            )
+    return first._groups
