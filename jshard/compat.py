@@ -141,3 +141,26 @@ def needs_a_number(error: Exception) -> bool:
 def refuses_a_custom_array(error: Exception) -> bool:
     """Whether JAX raised ``error`` for an operand's ``__jax_array__``, and did not call it."""
     return "__jax_array__" in str(error)
+
+
+def pull_back_through_cudnn(pull_back: Any, cotangent: Any) -> Any:
+    """``pull_back(cotangent)``, with cuDNN's attention asked for no gradient that goes unused.
+
+    JAX 0.10 asks it for that of every mask, and later versions still for that of a constant bias.
+    It has an entry for each pair of a query and a key, and XLA cannot drop part of a custom call.
+    """
+    closed, shapes = jax.make_jaxpr(pull_back, return_shape=True)(cotangent)
+    jaxpr, _, consts = open_jaxpr(closed)
+    used = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
+
+    def trimmed(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if eqn.primitive.name != "dot_product_attention_bwd_wrapper":
+            return eqn
+        if len(eqn.outvars) == 3 or id(eqn.outvars[3]) in used:
+            return eqn
+        params = {**eqn.params, "variadic_args": (True, False)}
+        return eqn.replace(outvars=eqn.outvars[:3], params=params)
+
+    jaxpr = jaxpr.replace(eqns=[trimmed(eqn) for eqn in jaxpr.eqns])
+    out = jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(cotangent))
+    return jax.tree.unflatten(jax.tree.structure(shapes), out)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,22 @@ Types = Mapping[str, ShapedArray]
 Names = tuple[str, ...]
 Static = tuple[tuple[str, Hashable], ...]
 
+_DERIVATIVE = re.compile(r"^d\d*_")
+
+
+def primal_of(name: str) -> str:
+    """The operand's name: "query" for "query", "d_query", "d2_query" and so on."""
+    return _DERIVATIVE.sub("", name)
+
+
+def directions_of(names: Iterable[str]) -> list[dict[str, str]]:
+    """For each direction that a pass is given: the name of each operand's part of it."""
+    found: dict[str, dict[str, str]] = {}
+    for name in sorted(names):
+        if (primal := primal_of(name)) not in (name, "out"):
+            found.setdefault(name.removesuffix(primal), {})[primal] = name
+    return list(found.values())
+
 
 class Passes:
     """The kernels ``jshard_<name>``, ``jshard_<name>_tangent`` and ``jshard_<name>_backward``.
@@ -30,6 +47,11 @@ class Passes:
     - The tangent pass takes all those, and "d_<operand>" for some operands. It gives "d_out".
     - The backward pass takes them too, and "d_out". It gives "d_<operand>" for some operands.
 
+    For a higher derivative, both also take further directions: "d2_<operand>", "d3_<operand>" and
+    so on. The tangent pass differentiates along each in turn, and the backward pass is still its
+    transpose in the first. The order of the directions does not matter, so the derivative or the
+    transpose of either pass is again one of the two.
+
     ``results(types, **static)`` gives the abstract values of the forward pass's outputs.
     ``run(arrays, outputs, layouts, types, **static)`` computes ``outputs``. Outside the transform
     its layouts split nothing, all mesh axes are Auto, and only the types tell of Explicit splits.
@@ -38,15 +60,15 @@ class Passes:
     def __init__(
         self, name: str, *, results: Callable[..., Types], run: Callable[..., Arrays]
     ) -> None:
-        self.name, self._results, self._run = name, results, run
+        self._results, self._run = results, run
         self._forward, self._tangent, self._backward = (
             Kernel(name + suffix, results=self._types, run=self._unsplit, multiple_results=True)
             for suffix in ("", "_tangent", "_backward")
         )
         ad.primitive_jvps[self._forward.primitive] = self._jvp
-        for ours, other in itertools.permutations((self._tangent, self._backward)):
-            ad.primitive_jvps[ours.primitive] = functools.partial(self._linear_jvp, ours)
-            ad.primitive_transposes[ours.primitive] = functools.partial(_transpose, other)
+        for kernel in (self._tangent, self._backward):
+            ad.primitive_jvps[kernel.primitive] = functools.partial(self._higher_jvp, kernel)
+            ad.primitive_transposes[kernel.primitive] = self._transpose
 
     def __call__(self, operands: Mapping[str, jax.Array | None], **static: Hashable) -> Arrays:
         """The "out" of the kernel and its residuals. Operands that are ``None`` are left out."""
@@ -60,7 +82,7 @@ class Passes:
         types: Types = dict(zip(inputs, avals))
         if "out" not in types:
             types = self._results(types, **dict(static))
-        return [types[name.removeprefix("d_")].update(weak_type=False) for name in outputs]
+        return [types[primal_of(name)].update(weak_type=False) for name in outputs]
 
     def _unsplit(
         self, lowering: Lowering, *args: jax.Array, inputs: Names, outputs: Names, static: Static
@@ -76,42 +98,72 @@ class Passes:
     ) -> Any:
         operands = dict(zip(inputs, primals))
         results = _bind(self._forward, operands, outputs, static)
-        moved = {f"d_{name}": t for name, t in zip(inputs, tangents) if type(t) is not ad.Zero}
-        out: dict[str, Any] = {
-            name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()
-        }
-        if moved:
-            out["out"] = _bind(self._tangent, operands | results | moved, ("d_out",), static)[
-                "d_out"
-            ]
+        out: dict[str, Any] = {name: _zero(x) for name, x in results.items()}
+        if moved := _nonzero(inputs, tangents):
+            out["out"] = self._derivative(operands | results, [moved], ("out",), static)["out"]
         return list(results.values()), list(out.values())
 
-    def _linear_jvp(self, kernel: Kernel, primals: Any, tangents: Any, **params: Any) -> Any:
-        """The derivative of a derivative along its own tangents or cotangents."""
-        moved = {n: t for n, t in zip(params["inputs"], tangents) if type(t) is not ad.Zero}
-        if _fixed(moved):
-            raise NotImplementedError(
-                f"jshard.ops.{self.name} has first derivatives only. For higher ones, write that "
-                "step with jax.numpy operations."
-            )
-        arrays = _fixed(dict(zip(params["inputs"], primals))) | moved
-        out = _bind(kernel, arrays, params["outputs"], params["static"])
-        return kernel(*primals, **params), list(out.values())
+    def _derivative(
+        self, fixed: Arrays, linear: Sequence[Arrays], wanted: Names, static: Static
+    ) -> Arrays:
+        """The tangent of "out", or the cotangents of some operands, under their own names.
+
+        A derivative is linear in each of ``linear``: directions, and perhaps a cotangent of "out".
+        """
+        tangent = wanted == ("out",)
+        numbers = itertools.count(1 if tangent else 2)
+        arrays = dict(fixed)
+        for part in linear:
+            number = 1 if "out" in part else next(numbers)
+            arrays |= {f"d{number if number > 1 else ''}_{name}": x for name, x in part.items()}
+        outputs = tuple(f"d_{name}" for name in wanted)
+        found = _bind(self._tangent if tangent else self._backward, arrays, outputs, static)
+        return dict(zip(wanted, found.values()))
+
+    def _higher_jvp(self, kernel: Kernel, primals: Any, tangents: Any, **params: Any) -> Any:
+        inputs, wanted = params["inputs"], tuple(map(primal_of, params["outputs"]))
+        fixed, linear = _by_role(dict(zip(inputs, primals)))
+        moved, moved_linear = _by_role(_nonzero(inputs, tangents))
+        terms = [[*(linear | {prefix: part}).values()] for prefix, part in moved_linear.items()]
+        # The residuals follow from the operands, so one more direction covers them too.
+        residuals = self._results(jax.tree.map(jax.typeof, fixed), **dict(params["static"]))
+        if direction := {name: t for name, t in moved.items() if name not in residuals}:
+            terms.append([*linear.values(), direction])
+        found = [self._derivative(fixed, term, wanted, params["static"]) for term in terms]
+        out = kernel(*primals, **params)
+        return out, [
+            functools.reduce(ad.add_tangents, (term[name] for term in found), _zero(x))
+            for name, x in zip(wanted, out)
+        ]
+
+    def _transpose(
+        self, cts: Sequence[Any], *args: Any, inputs: Names, outputs: Names, static: Static
+    ) -> list[jax.Array | None]:
+        """The results' cotangents take the place of the part that is sought."""
+        sought = [name for name, x in zip(inputs, args) if ad.is_undefined_primal(x)]
+        fixed, linear = _by_role(dict(zip(inputs, args)))
+        del linear[sought[0].removesuffix(primal_of(sought[0]))]
+        if not (given := _nonzero(map(primal_of, outputs), cts)):
+            return [None] * len(inputs)
+        wanted = tuple(map(primal_of, sought))
+        found = self._derivative(fixed, [given, *linear.values()], wanted, static)
+        return [found[primal_of(name)] if name in sought else None for name in inputs]
 
 
-def _fixed(arrays: Arrays) -> Arrays:
-    """The arrays in which the tangent and backward passes are not linear."""
-    return {name: x for name, x in arrays.items() if not name.startswith("d_")}
+def _by_role(arrays: Arrays) -> tuple[Arrays, dict[str, Arrays]]:
+    """The operands and residuals, and the parts in which a pass is linear, by their prefixes."""
+    parts: dict[str, Arrays] = {}
+    for name, x in arrays.items():
+        parts.setdefault(name.removesuffix(primal_of(name)), {})[primal_of(name)] = x
+    return parts.pop("", {}), parts
 
 
-def _transpose(
-    other: Kernel, cts: Sequence[Any], *args: Any, inputs: Names, outputs: Names, static: Static
-) -> list[jax.Array | None]:
-    """The tangent and the backward pass are each other's transposes."""
-    given = {name: ct for name, ct in zip(outputs, cts) if type(ct) is not ad.Zero}
-    wanted = tuple(name for name, x in zip(inputs, args) if ad.is_undefined_primal(x))
-    found = _bind(other, _fixed(dict(zip(inputs, args))) | given, wanted, static) if given else {}
-    return [found.get(name) for name in inputs]
+def _nonzero(names: Iterable[str], tangents: Sequence[Any]) -> Arrays:
+    return {name: t for name, t in zip(names, tangents) if type(t) is not ad.Zero}
+
+
+def _zero(x: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
 def _bind(kernel: Kernel, arrays: Arrays, outputs: Names, static: Static) -> Arrays:

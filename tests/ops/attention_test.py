@@ -263,9 +263,23 @@ class TransformationsTest(parameterized.TestCase):
         found = [jax.grad(functools.partial(squared_norm, f), 1) for f in (attention, dense)]
         assert_close(*(jax.jit(f)(x, direction) for f in found))
 
-    def test_second_derivative_raises(self):
-        with self.assertRaisesRegex(NotImplementedError, "first derivatives only"):
-            jax.eval_shape(jax.hessian(lambda x: attention(x, x, x).sum()), normal(3, 1, 2))
+    def test_gradient_of_a_tangent_on_the_ring(self):
+        def use(attend, *args):
+            options = {"is_causal": True, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+            direction = jax.tree.map(jnp.sin, args)
+            return jax.jvp(functools.partial(attend, **options), args, direction)[1]
+
+        args = on_ring(*inputs(7, 6, batch=1, key_heads=1), (5, 0, 2), (1, 5, 0))
+        compare(use, *args, split(normal(2, 1, 6), (1, 5, 0), 2), tol=5e-5)
+
+    def test_third_derivative_by_reverse_and_forward_mode(self):
+        def third(attend, x):
+            force = jax.grad(lambda x: attend(x, x, x)[0, 0, 0])
+            return jax.jvp(jax.grad(lambda x: (force(x) ** 2).sum()), (x,), (jnp.cos(x),))[1]
+
+        x = normal(4, 1, 2)
+        found = [jax.jit(functools.partial(third, f))(x) for f in (attention, dense)]
+        assert_close(*found, 5e-5)
 
 
 class CostTest(parameterized.TestCase):
@@ -278,6 +292,14 @@ class CostTest(parameterized.TestCase):
         program, block = compiled(tokens), -(-tokens // 8) * 4 * 64 * 4
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 14 * block)
         self.assertEqual(moved(program), {"collective-permute": 2 * (7 + 8 + 8) * block})
+
+    def test_second_derivatives_take_linear_memory(self):
+        x = jshard.shard(jax.ShapeDtypeStruct((1, 80_003, 1, 16), np.float32), on(8, None, "x"))
+        curvature = lambda x: jax.jvp(jax.grad(lambda x: attention(x, x, x).sum()), (x,), (x,))[1]
+        program = build(curvature, x, on_gather="raise")
+        self.assertEqual(list(moved(program)), ["collective-permute"])
+        # One block of scores would be 625 times a block of rows.
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 50 * 10_001 * 16 * 4)
 
     def test_masked_blocks_are_skipped(self):
         # A block that was computed and then masked would give 0 * NaN.

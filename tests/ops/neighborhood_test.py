@@ -174,6 +174,19 @@ class NumericsTest(absltest.TestCase):
 
         check(program, split(normal(2, 17, 1, 4), dim=1), normal(2), grad=False)
 
+    def test_second_derivatives_with_padded_heads(self):
+        def program(na, query, key, extra):
+            def attend(query, key, extra):
+                options = {"periodic": True, "key_mask": np.arange(7) != 2}
+                return na(query, key, jnp.sin(key), 3, 1, 1, False, None, extra, extra, **options)
+
+            args = query, key, extra
+            return jax.jvp(attend, args, jax.tree.map(jnp.cos, args))[1]
+
+        query = jshard.shard(normal(1, 7, 3, 2), on((2, 2), None, "x", "y"), {1: (1, 6)})
+        key = jshard.shard(normal(1, 7, 1, 2), on((2, 2), None, "x"), (1, 6))
+        check(program, poison(query), poison(key), normal(1, 2, 1, 2), tol=5e-5)
+
     def test_shard_arrays_outside_jit_and_their_gradient(self):
         x = normal(1, 17, 1, 4)
         ours = jax.grad(lambda x: na1d(x, x, x, [5]).sum())(split(x, dim=1))
@@ -201,18 +214,6 @@ class FusedKernelTest(absltest.TestCase):
             out = jshard.jit(support.with_gradients(ours))(*(split(x, (530,), 1) for x in args))
         theirs = support.with_gradients(functools.partial(dense, kernel_size=520))
         support.assert_close(out, jax.jit(theirs)(*args))
-
-    def test_cudnn_tiles_with_xla_standing_in(self):
-        stock, asked = jax.nn.dot_product_attention, []
-
-        def stand_in(query, key, *args, implementation, **kwargs):
-            asked.append((implementation, query.shape[1] % 8, key.shape[1] % 8, key.shape[3] % 8))
-            return stock(query, key, *args, **kwargs)
-
-        args = [split(x.astype(jnp.bfloat16), (1, 8), 1) for x in operands(1, 9, 5, 1, 4)]
-        with mock.patch.object(jax.nn, "dot_product_attention", stand_in):
-            check(self.program("cudnn"), *args, tol=2**-5)
-        self.assertEqual(set(asked), {("cudnn", 0, 0, 0)})
 
 
 class CostTest(absltest.TestCase):
@@ -276,8 +277,3 @@ class BadInputTest(parameterized.TestCase):
         x = jshard.shard(normal(1, 9, 1, 4), on(2, None, "x"), jshard.Dynamic("points", 8))
         with self.assertRaisesRegex(Exception, "(?s)'points'.*static sizes"):
             na1d(x, x, x, 3)
-
-    def test_second_derivative(self):
-        x = normal(1, 5, 1, 4)
-        with self.assertRaisesRegex(NotImplementedError, "first derivatives only"):
-            jax.eval_shape(jax.hessian(lambda x: na1d(x, x, x, 3).sum()), x)

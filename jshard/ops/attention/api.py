@@ -1,6 +1,6 @@
 """`jshard.ops.attention`."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.attention import arguments, sharded
 from jshard.ops.attention.operands import result_types
 from jshard.ops.derivatives import Passes
+from jshard.ops.fused import Implementation
 from jshard.ops.primitive import AnyArray
 
 _PASSES = Passes("attention", results=result_types, run=sharded.run)
@@ -29,7 +30,7 @@ def attention(
     query_seq_lengths: AnyArray | None = None,
     key_value_seq_lengths: AnyArray | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-    implementation: Literal["xla", "pallas", "cudnn"] | None = None,
+    implementation: Implementation = None,
     return_residual: bool = False,
     segment_ids: AnyArray | tuple[AnyArray, AnyArray] | None = None,
     dropout_rate: float = 0.0,
@@ -55,7 +56,8 @@ def attention(
         local_window_size: `(left, right)`, or one number for both. Query `t` sees the keys from
             `t - left` to `t + right`, and only that halo moves between devices.
         implementation: "xla", the default, runs anywhere. "pallas" is a fused TPU kernel.
-            "cudnn" is a fused GPU kernel, which needs the keys whole on each device.
+            "tokamax" and "cudnn" are fused GPU kernels; "cudnn" needs the keys whole on each
+            device.
         return_residual: also return each row's log-sum-exp, `[*batch, queries, heads]`, which
             has no gradient.
         segment_ids: integers `[*batch, length]`, or a tuple of the queries' and the keys'. Only

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.layout.layout import entry_axes, shard_count
+from jshard.ops import fused
 from jshard.ops.attention.operands import DIMS, AttentionOptions
-from jshard.ops.attention.passes import BLOCK_KERNELS
 from jshard.ops.derivatives import Arrays
 from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.primitive import AnyArray
@@ -179,24 +179,17 @@ def options(
     precision: lax.PrecisionLike,
     implementation: str | None,
 ) -> AttentionOptions:
-    dtype = x["query"].dtype
-    if implementation not in (None, *BLOCK_KERNELS):
-        raise ValueError(
-            f"Unknown implementation {implementation!r}. Use None or one of {tuple(BLOCK_KERNELS)}."
-        )
+    fused.check_implementation("attention", implementation)
+    fused.check_dtype("attention", implementation, x["query"].dtype)
     if isinstance(rate, jax.core.Tracer) or not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be a Python number in [0, 1), got {rate!r}.")
-    dtypes = {"cudnn": ("bfloat16", "float16"), "pallas": ("bfloat16", "float32")}
-    if dtype.name not in dtypes.get(implementation or "xla", [dtype.name]):
+    if implementation in ("cudnn", "tokamax") and rate:
         raise ValueError(
-            f"implementation={implementation!r} takes {' or '.join(dtypes[str(implementation)])}, "
-            f"got {dtype}. Cast the inputs, or use implementation='xla'."
+            f"implementation={implementation!r} has no dropout that is the same in every layout, "
+            f"got dropout_rate={rate}. Use implementation='xla'."
         )
-    if implementation == "cudnn" and rate:
-        raise ValueError(
-            f"implementation='cudnn' has no dropout that is the same in every layout, got "
-            f"dropout_rate={rate}. Use implementation='xla'."
-        )
+    # The kernel is traced later, perhaps outside the caller's `jax.default_matmul_precision`.
+    precision = jax.default_matmul_precision.value if precision is None else precision
     empty = any(0 in a.shape for a in x.values())
     return AttentionOptions(
         1 / math.sqrt(max(1, x["query"].shape[-1])) if scale is None else float(scale),

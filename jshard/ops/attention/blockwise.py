@@ -4,7 +4,6 @@ Each pass adds a block's share to running sums, so that the blocks can come in a
 are laid out keys by queries: three of the backward pass's products then read them untransposed.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -12,17 +11,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.ops.attention.operands import AttentionOptions, Place, accumulator_dtype
-from jshard.ops.attention.tiles import Columns, Rows, TileStep, sweep
+from jshard.ops.attention.sweep import sweep
+from jshard.ops.attention.tiles import Columns, Rows, TileStep
 from jshard.ops.derivatives import Arrays
+from jshard.ops.platforms import for_platform
+from jshard.ops.primitive import Platform
 
 # Takes the operands, the running sums, the place and the options. Returns the new sums.
 BlockKernel = Callable[[Arrays, Arrays, Place, AttentionOptions], Arrays]
 
 
-class _Products:
+class Products:
     """The three matrix products of a query tile, summed in float32 or wider."""
 
-    def __init__(self, rows: Rows, platform: str):
+    def __init__(self, rows: Rows, platform: Platform):
         self.options = rows.options
         self.sum_dtype = accumulator_dtype(rows.x["query"].dtype)
         # CPUs multiply narrow floats slower than they widen them.
@@ -56,14 +58,16 @@ def _merge(x: jax.Array) -> jax.Array:
     return lax.collapse(x, -2)
 
 
-def _scores(products: jax.Array, columns: Columns) -> jax.Array:
+def scores_of(products: jax.Array, columns: Columns, bias: jax.Array | None = None) -> jax.Array:
+    """The scaled products plus `bias`, by default the tile's own, and -inf where none attend."""
     scores = products * columns.rows.options.scale
     if "bias" in columns.rows.x:
-        scores += columns["bias"].astype(scores.dtype)
+        scores += (columns["bias"] if bias is None else bias).astype(scores.dtype)
     return jnp.where(columns.allowed(), scores, -jnp.inf)
 
 
-def _spread(x: jax.Array) -> jax.Array:
+def spread(x: jax.Array) -> jax.Array:
+    """A number for each query, `[g, t]`, as `[1, g, t]`."""
     return x[..., None, :, :]
 
 
@@ -72,44 +76,39 @@ def reciprocal(total: jax.Array) -> jax.Array:
     return jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
 
 
-def _block_kernel(begin: Callable[[Rows, _Products], TileStep]) -> BlockKernel:
+def block_kernel(begin: Callable[[Rows, Products], TileStep]) -> BlockKernel:
     """Makes a pass over a block from what it does with one tile of queries."""
 
     def on(
-        platform: str, options: AttentionOptions, x: Arrays, sums: Arrays, place: Place
+        platform: Platform, x: Arrays, sums: Arrays, place: Place, options: AttentionOptions
     ) -> Arrays:
         def begin_rows(rows: Rows) -> TileStep:
-            return begin(rows, _Products(rows, platform))
+            return begin(rows, Products(rows, platform))
 
         return sweep(begin_rows, x, sums, place, options, platform)
 
-    def kernel(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-        cpu, other = (functools.partial(on, name, options) for name in ("cpu", "accelerator"))
-        return lax.platform_dependent(x, sums, place, cpu=cpu, default=other)
-
-    kernel.__name__ = f"attention_{begin.__name__}"
-    return jax.jit(kernel, static_argnums=3)
+    return lambda x, sums, place, options: for_platform(on, sums, x, sums, place, options)
 
 
-@_block_kernel
-def forward(rows: Rows, dot: _Products) -> TileStep:
+@block_kernel
+def forward(rows: Rows, dot: Products) -> TileStep:
     """One step of the online softmax: updates "peak", "total" and the undivided "out"."""
     with_query = dot.against(rows["query"])
 
     def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
-        scores = _scores(with_query(columns["key"]), columns)
+        scores = scores_of(with_query(columns["key"]), columns)
         peak = jnp.maximum(old["peak"], scores.max(-3))
-        weights = jnp.exp(scores - _spread(peak))
+        weights = jnp.exp(scores - spread(peak))
         decay = jnp.exp(old["peak"] - peak)
         part = dot.over_keys(columns.dropout()(weights), columns["value"])
         total = old["total"] * decay + weights.sum(-3)
-        return {"out": old["out"] * _spread(decay) + part, "peak": peak, "total": total}, {}
+        return {"out": old["out"] * spread(decay) + part, "peak": peak, "total": total}, {}
 
     return step
 
 
-@_block_kernel
-def tangent(rows: Rows, dot: _Products) -> TileStep:
+@block_kernel
+def tangent(rows: Rows, dot: Products) -> TileStep:
     """Adds to "d_out", given any of "d_query", "d_key", "d_value" and "d_bias"."""
     given, scale = rows.x.keys(), rows.options.scale
     with_query = dot.against(rows["query"])
@@ -118,7 +117,7 @@ def tangent(rows: Rows, dot: _Products) -> TileStep:
 
     def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
         key, drop = columns["key"], columns.dropout()
-        weights = jnp.exp(_scores(with_query(key), columns) - _spread(peak))
+        weights = jnp.exp(scores_of(with_query(key), columns) - spread(peak))
         d_scores = jnp.zeros_like(weights)
         if with_d_query:
             d_scores += with_d_query(key) * scale
@@ -128,28 +127,28 @@ def tangent(rows: Rows, dot: _Products) -> TileStep:
             d_scores += jnp.where(columns.allowed(), columns["d_bias"], 0).astype(peak.dtype)
         d_weights = weights * d_scores
         part = dot.over_keys(drop(d_weights), columns["value"])
-        part -= _spread(d_weights.sum(-3)) * out.astype(part.dtype)
+        part -= spread(d_weights.sum(-3)) * out.astype(part.dtype)
         if "d_value" in given:
             part += dot.over_keys(drop(weights), columns["d_value"])
-        return {"d_out": old["d_out"] + part * _spread(share)}, {}
+        return {"d_out": old["d_out"] + part * spread(share)}, {}
 
     return step
 
 
-@_block_kernel
-def backward(rows: Rows, dot: _Products) -> TileStep:
+@block_kernel
+def backward(rows: Rows, dot: Products) -> TileStep:
     """Adds to any of "d_query", "d_key", "d_value" and "d_bias", given "d_out" and "mean"."""
     query, peak, scale = rows["query"], rows["peak"], rows.options.scale
     # Dividing the cotangent by the total spares dividing every weight.
     share = reciprocal(rows["total"])
-    d_out, mean = rows["d_out"].astype(peak.dtype) * _spread(share), rows["mean"] * share
+    d_out, mean = rows["d_out"].astype(peak.dtype) * spread(share), rows["mean"] * share
     with_query, with_d_out = dot.against(query), dot.against(d_out)
     onto_query, onto_d_out = dot.onto(query), dot.onto(d_out)
 
     def step(columns: Columns, old: Arrays) -> tuple[Arrays, Arrays]:
         key, drop = columns["key"], columns.dropout()
-        weights = jnp.exp(_scores(with_query(key), columns) - _spread(peak))
-        d_scores = weights * (drop(with_d_out(columns["value"])) - _spread(mean))
+        weights = jnp.exp(scores_of(with_query(key), columns) - spread(peak))
+        d_scores = weights * (drop(with_d_out(columns["value"])) - spread(mean))
         d_query = dot.over_keys(d_scores, key) * scale
         return {name: a + d_query for name, a in old.items()}, {
             "d_key": onto_query(d_scores) * scale,

@@ -8,18 +8,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from jshard import compat
+from jshard.ops import fused
 from jshard.ops.attention import blockwise
-from jshard.ops.attention.operands import AttentionOptions, Place, empty_softmax
+from jshard.ops.attention.operands import (
+    AttentionOptions,
+    Place,
+    as_4d,
+    empty_softmax,
+    is_always,
+    is_whole,
+)
 from jshard.ops.derivatives import Arrays
 
 _INPUTS = ("query", "key", "value")
-
-
-def _is_always(x: Any, value: int) -> bool:
-    return not isinstance(x, jax.Array) and bool(np.all(x == value))
 
 
 def _dense_mask(x: Arrays, place: Place, options: AttentionOptions, live: Arrays) -> jax.Array:
@@ -35,15 +39,6 @@ def _dense_mask(x: Arrays, place: Place, options: AttentionOptions, live: Arrays
     return mask
 
 
-def _as_4d(of_pairs: jax.Array, query_shape: tuple[int, ...], keys: int) -> jax.Array:
-    """`[*batch, k, g, t, s]` as `[batch or 1, heads or 1, t, s]`, as cuDNN broadcasts."""
-    *batch, queries, heads, groups, _ = query_shape
-    batch = batch if np.prod(of_pairs.shape[:-4]) > 1 else [1] * len(batch)
-    both = (heads, groups) if of_pairs.shape[-4:-2] != (1, 1) else (1, 1)
-    full = jnp.broadcast_to(of_pairs, (*batch, *both, queries, keys))
-    return full.reshape(-1, both[0] * both[1], queries, keys)
-
-
 def round_up(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
     """`x` with zeros after each dim, up to a multiple of its entry in `multiples`."""
     return jnp.pad(x, [(0, -n % m) for n, m in zip(x.shape, multiples, strict=True)])
@@ -57,26 +52,32 @@ def _attend(x: Arrays, place: Place, options: AttentionOptions) -> tuple[jax.Arr
         "query": jnp.arange(queries) < x["query_limit"][..., None],
         "key": jnp.arange(keys) < x["key_limit"][..., None],
     }
-    whole = _is_always(x["query_limit"], queries) and _is_always(x["key_limit"], keys)
-    windowed = options.before is not None or options.after is not None
-    causal = options.after == 0 and options.before is None and _is_always(place.query_offset, 0)
+    whole = is_whole(x)
+    causal = options.after == 0 and options.before is None and is_always(place.query_offset, 0)
     arguments: dict[str, Any] = {}
-    step = 1
-    if {"bias", "mask", "key_segments"} & x.keys() or (windowed and not causal):
-        # With a mask, cuDNN reads rows of 16 bytes. Its backward pass loses a wholly masked row
-        # to rounding, so such a row sees every key and is dropped afterwards.
-        step = 8
+    masked = {"bias", "mask", "key_segments"} & x.keys() or (options.windowed and not causal)
+    # JAX refuses to differentiate any call with an odd length. With a mask, cuDNN reads rows of
+    # 16 bytes.
+    step = 8 if masked else 2
+
+    def of_pairs(a: jax.Array) -> jax.Array:
+        a = jnp.broadcast_to(a, (*a.shape[:-2], queries, keys))
+        return round_up(as_4d(a, shape), (1, 1, step, step))
+
+    if masked:
+        # The backward pass loses a wholly masked row to rounding, so such a row sees every key and
+        # is dropped afterwards.
         mask = _dense_mask(x, place, options, live)
         attends = live["query"] & mask.any(-1)
         if "bias" in x:
             bias = jnp.where(mask & live["query"][..., None], x["bias"], 0).astype(x["key"].dtype)
-            arguments["bias"] = round_up(_as_4d(bias, shape, keys), (1, 1, step, step))
-        mask = round_up(_as_4d(mask, shape, keys), (1, 1, step, step))
+            arguments["bias"] = of_pairs(bias)
+        mask = of_pairs(mask)
         arguments["mask"] = mask | ~mask.any(-1, keepdims=True)
     else:
         attends = live["query"] & live["key"].any(-1)[..., None, None]
         arguments["is_causal"] = causal
-        if not whole:
+        if not whole or queries % step or keys % step:
             # A length of 0 is refused by some versions of cuDNN.
             limits = x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)
             lengths = [jnp.broadcast_to(jnp.maximum(n, 1), batch).ravel() for n in limits]
@@ -98,7 +99,7 @@ def _attend(x: Arrays, place: Place, options: AttentionOptions) -> tuple[jax.Arr
     )
     out = out[:, :queries, :, :value_features].reshape(*shape[:-1], value_features)
     peak = peak[:, :queries].reshape(shape[:-1]).astype(jnp.float32)
-    if whole and step == 1:
+    if whole and not masked:
         return out, {"peak": peak, "total": jnp.ones_like(peak)}
     total = jnp.broadcast_to(attends, peak.shape).astype(jnp.float32)
     return jnp.where(attends[..., None], out, 0), {"peak": peak, "total": total}
@@ -115,10 +116,19 @@ def _with_exact_softmax(x: Arrays, place: Place, options: AttentionOptions) -> A
     return x | {"peak": sums["peak"], "total": sums["total"]}
 
 
-def forward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    # Under `jax.vjp` this is the very call that `backward` makes, so XLA can make it once.
+def _forward(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
+    # Under `jax.vjp` this is the very call that `_backward` makes, so XLA can make it once.
     out, _, softmax = _vjp(x, place, options)
-    return {"out": out.astype(sums["out"].dtype), **softmax}
+    return {"out": out, **softmax}
+
+
+def _backward(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
+    return compat.pull_back_through_cudnn(_vjp(x, place, options)[1], x["d_out"])[0]
+
+
+def forward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
+    found = fused.enter(_forward, x, place, options)
+    return {name: found[name].astype(a.dtype) for name, a in sums.items()}
 
 
 def tangent(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
@@ -129,5 +139,5 @@ def backward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -
     if "d_bias" in sums:
         # For most shapes of bias, cuDNN's gradient is silently zero.
         return blockwise.backward(_with_exact_softmax(x, place, options), sums, place, options)
-    (grads,) = _vjp(x, place, options)[1](x["d_out"])
+    grads = fused.enter(_backward, x, place, options)
     return {name: grads[name.removeprefix("d_")].astype(a.dtype) for name, a in sums.items()}

@@ -18,7 +18,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
-from jshard.ops.derivatives import Arrays, Types
+from jshard.ops.derivatives import Arrays, Types, primal_of
 
 Index = int | np.integer | jax.Array  # a position or a count, static or traced
 Dim = int | str  # a batch dim's position, or a letter
@@ -43,24 +43,30 @@ DIMS = {
     "total": "tkg",
     # The mean of a row's weights' cotangents under the weights themselves: `d_out . out`.
     "mean": "tkg",
+    # What a higher derivative sums over the keys, as `higher` describes.
+    "moments": "tkge",
+    "moments_cotangent": "tkge",
     # How many of a block's first rows count: neither padding nor past the sequence's length.
     "query_limit": "kg",
     "key_limit": "k",
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias")
-# "d_" marks a tangent or a cotangent.
-DIMS |= {f"d_{name}": DIMS[name] for name in (*DIFFERENTIABLE, "out")}
+
+
+def letters_of(name: str) -> str:
+    """The dims of the array `name` after its batch dims. A derivative has its primal's."""
+    return DIMS[primal_of(name)]
 
 
 def dims_of(name: str, ndim: int) -> tuple[Dim, ...]:
     """The names of all the dims of the array `name`."""
-    return (*range(ndim - len(DIMS[name])), *DIMS[name])
+    return (*range(ndim - len(letters_of(name))), *letters_of(name))
 
 
 def varying_dims(name: str, shape: Sequence[int]) -> tuple[Dim | None, ...]:
     """Like `dims_of`, with None for each dim along which the array broadcasts."""
     dims = dims_of(name, len(shape))
-    if name.removeprefix("d_") in ("query", "key", "value", "out", "peak", "total"):
+    if primal_of(name) in ("query", "key", "value", "out", "peak", "total"):
         return dims
     return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
 
@@ -84,6 +90,35 @@ def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
 def as_int32(n: Index) -> Index:
     """A static number stays static."""
     return n.astype(jnp.int32) if isinstance(n, jax.Array) else np.int32(n)
+
+
+def is_always(x: Index | np.ndarray, value: int) -> bool:
+    """Whether `x` is static, and all of it is `value`."""
+    return not isinstance(x, jax.Array) and bool(np.all(x == value))
+
+
+def is_whole(x: Arrays) -> bool:
+    """Whether every query and key of the blocks is known to count."""
+    queries, keys = x["query"].shape[-4], x["key"].shape[-3]
+    return is_always(x["query_limit"], queries) and is_always(x["key_limit"], keys)
+
+
+def live_rows(x: Arrays) -> tuple[jax.Array, jax.Array]:
+    """Which queries of the blocks count, `[*batch, t, k, g]`, and which keys, `[*batch, s, k]`."""
+    queries, keys = x["query"].shape[-4], x["key"].shape[-3]
+    return (
+        jnp.arange(queries)[:, None, None] < x["query_limit"][..., None, :, :],
+        jnp.arange(keys)[:, None] < x["key_limit"][..., None, :],
+    )
+
+
+def as_4d(of_pairs: jax.Array, query_shape: Sequence[int]) -> jax.Array:
+    """`[*batch, k, g, t, s]` as `[batch or 1, heads or 1, t, s]`, as fused kernels broadcast."""
+    *batch, _, heads, groups, _ = query_shape
+    batch = batch if np.prod(of_pairs.shape[:-4]) > 1 else [1] * len(batch)
+    both = (heads, groups) if of_pairs.shape[-4:-2] != (1, 1) else (1, 1)
+    full = jnp.broadcast_to(of_pairs, (*batch, *both, *of_pairs.shape[-2:]))
+    return full.reshape(-1, both[0] * both[1], *of_pairs.shape[-2:])
 
 
 def empty_softmax(x: Arrays) -> Arrays:
@@ -113,6 +148,10 @@ class AttentionOptions:
         """Whether the block kernel cannot add to running sums, and so cannot run on a ring."""
         return self.implementation == "cudnn"
 
+    @property
+    def windowed(self) -> bool:
+        return self.before is not None or self.after is not None
+
     def in_window(self, ahead: jax.Array) -> jax.Array | bool:
         """Whether a key that lies `ahead` of its query by so many rows is in its window."""
         inside: jax.Array | bool = True
@@ -130,3 +169,4 @@ class Place(NamedTuple):
     key_offset: Index
     query_length: Index
     key_length: Index
+    on_ring: bool  # Only there can a whole block be out of a window's reach.

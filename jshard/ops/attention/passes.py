@@ -1,7 +1,9 @@
 """One device's share of the forward, tangent or backward pass. With no partitions, all of it."""
 
+import dataclasses
+import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +13,8 @@ from jax import lax
 
 from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
-from jshard.exchange.ring import rotate
-from jshard.ops.attention.blockwise import reciprocal
+from jshard.ops.attention import higher
+from jshard.ops.attention.blockwise import BlockKernel, reciprocal
 from jshard.ops.attention.division import Division
 from jshard.ops.attention.operands import (
     DIMS,
@@ -25,11 +27,19 @@ from jshard.ops.attention.operands import (
     dims_of,
     empty_softmax,
 )
-from jshard.ops.attention.tiles import Lengths, Tile, repeat
-from jshard.ops.derivatives import Arrays
+from jshard.ops.attention.ring import Visit, circulate, circulate_with_sums
+from jshard.ops.attention.sweep import repeat
+from jshard.ops.attention.tiles import Lengths, Tile
+from jshard.ops.derivatives import Arrays, directions_of, primal_of
 
-# The module with the block kernels of each implementation. Pallas is slow to import.
-BLOCK_KERNELS = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn"}
+# The module with the block kernels of each implementation. Pallas and tokamax are slow to import.
+_MODULES = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn", "tokamax": "flash"}
+
+
+def _kernel(kind: str, options: AttentionOptions) -> BlockKernel:
+    return getattr(
+        importlib.import_module(f"{__package__}.{_MODULES[options.implementation]}"), kind
+    )
 
 
 def _limit(x: Arrays, side: str, offset: Index, size: Index, division: Division) -> Any:
@@ -62,14 +72,14 @@ def _pad_for_cuts(name: str, x: jax.Array, division: Division, capacities: Lengt
     return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
 
-Visit = Callable[[Index, Arrays, Arrays], Arrays]
-
-
 def _visitor(
-    kind: str, x: Arrays, division: Division, capacities: Lengths, options: AttentionOptions
+    kernel: BlockKernel,
+    x: Arrays,
+    division: Division,
+    capacities: Lengths,
+    options: AttentionOptions,
 ) -> Visit:
     """The function that adds to the sums the key block that is here after `step` rotations."""
-    module = importlib.import_module(f"{__package__}.{BLOCK_KERNELS[options.implementation]}")
     lengths = [division.length(dim, capacity) for dim, capacity in capacities.items()]
 
     def meet(halves: dict[Dim, Index], step: Index, arrays: Arrays, sums: Arrays) -> Arrays:
@@ -85,8 +95,9 @@ def _visitor(
         arrays["query_limit"] = _limit(x, "query", query_offset, query_size, division)
         arrays["key_limit"] = _limit(x, "key", key_offset, key_size, division)
         ours = {name: block.cut(name, a) for name, a in sums.items()}
-        place = Place(*map(as_int32, (query_offset, key_offset, *lengths)))
-        ours = getattr(module, kind)(arrays, ours, place, options)
+        offsets_and_lengths = map(as_int32, (query_offset, key_offset, *lengths))
+        place = Place._make([*offsets_and_lengths, bool(division.ring)])
+        ours = kernel(arrays, ours, place, options)
         return {name: block.paste(name, a, ours[name]) for name, a in sums.items()}
 
     def visit(step: Index, visiting: Arrays, sums: Arrays) -> Arrays:
@@ -98,43 +109,8 @@ def _visitor(
     return visit
 
 
-def _circulate(visit: Visit, keys: Arrays, sums: Arrays, ring: tuple[str, ...]) -> Arrays:
-    """Visits every key block. No transfer depends on the visit that it runs beside."""
-
-    def hop(step: jax.Array, carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        keys, sums = carry
-        return rotate(keys, ring), visit(step, keys, sums)
-
-    hops = lax.axis_size(ring) - 1
-    return visit(hops, *repeat(hops, hop, (keys, sums)))
-
-
-def _circulate_with_sums(
-    visit: Visit, keys: Arrays, sums: Arrays, zeros: Arrays, ring: tuple[str, ...]
-) -> Arrays:
-    """Like `_circulate`, with sums of the shape of `zeros` that belong to each key block.
-
-    They follow their block one step behind, and the last visit is to this device's own block, so
-    that their transfers too have a visit to run beside.
-    """
-    hops = lax.axis_size(ring) - 1
-
-    def add(step: Index, keys: Arrays, sums: Arrays, arriving: Arrays) -> tuple[Arrays, Arrays]:
-        new = visit(step, keys, sums | zeros)
-        return {name: new[name] for name in sums}, {n: new[n] + arriving[n] for n in zeros}
-
-    def hop(step: jax.Array, carry: tuple[Arrays, Arrays, Arrays]) -> tuple[Arrays, ...]:
-        keys, sums, leaving = carry
-        arriving = rotate(leaving, ring) if hops > 1 else zeros
-        return rotate(keys, ring), *add(step + 1, keys, sums, arriving)
-
-    _, sums, leaving = repeat(hops, hop, (rotate(keys, ring), sums, zeros))
-    sums, of_keys = add(0, keys, sums, rotate(leaving, ring))
-    return sums | of_keys
-
-
 def _sum_blocks(
-    kind: str, x: Arrays, sums: Arrays, division: Division, options: AttentionOptions
+    kernel: BlockKernel, x: Arrays, sums: Arrays, division: Division, options: AttentionOptions
 ) -> Arrays:
     shapes = {name: a.shape for name, a in sums.items()}
     capacities: Lengths = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
@@ -145,22 +121,22 @@ def _sum_blocks(
         for group in (x, sums)
     )
     x = division.trade_halves(x)
-    visit = _visitor(kind, x, division, capacities, options)
+    visit = _visitor(kernel, x, division, capacities, options)
     if not division.ring or lax.axis_size(division.ring) == 1:
         sums = visit(0, {}, sums)
     else:
         keys = {name: a for name, a in x.items() if "s" in division.sharded[name]}
         zeros = {name: sums.pop(name) for name in shapes if "s" in division.sharded[name]}
         if zeros:
-            sums = _circulate_with_sums(visit, keys, sums, zeros, division.ring)
+            sums = circulate_with_sums(visit, keys, sums, zeros, division.ring)
         else:
-            sums = _circulate(visit, keys, sums, division.ring)
+            sums = circulate(visit, keys, sums, division.ring)
     sums = division.trade_halves(sums)
     return {name: lax.slice(sums[name], [0] * len(shape), shape) for name, shape in shapes.items()}
 
 
 def _forward(x: Arrays, division: Division, options: AttentionOptions) -> Arrays:
-    sums = _sum_blocks("forward", x, empty_softmax(x), division, options)
+    sums = _sum_blocks(_kernel("forward", options), x, empty_softmax(x), division, options)
     out, peak, total = sums["out"], sums["peak"], sums["total"]
     if axes := division.axes_to_sum("out"):
         ours, peak = peak, lax.pmax(peak, axes)
@@ -169,19 +145,51 @@ def _forward(x: Arrays, division: Division, options: AttentionOptions) -> Arrays
     return {"out": out * reciprocal(total)[..., None], "peak": peak, "total": total}
 
 
+def _like_rows(division: Division, *names: str) -> Division:
+    """`division` with further arrays that are split like the queries."""
+    rows = dict.fromkeys(names, division.sharded["total"])
+    return division._replace(sharded={**division.sharded, **rows})
+
+
+def _backward(x: Arrays, zeros: Arrays, division: Division, options: AttentionOptions) -> Arrays:
+    dtype = x["total"].dtype
+    x = x | {"mean": (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)}
+    if options.implementation != "tokamax":
+        del x["out"]
+    kernel = _kernel("backward", options)
+    return _sum_blocks(kernel, x, zeros, _like_rows(division, "mean"), options)
+
+
+def _higher(x: Arrays, zeros: Arrays, division: Division, options: AttentionOptions) -> Arrays:
+    """A derivative of the second order or above, which no fused kernel has."""
+    division = _like_rows(division, "moments", "moments_cotangent")
+    d_out, x = x.get("d_out"), {name: a for name, a in x.items() if primal_of(name) != "out"}
+    if options.implementation == "cudnn":
+        # Its log-sum-exp comes rounded to 16 bits, so a large score less that may overflow exp.
+        exact = _forward(x, division, dataclasses.replace(options, implementation="xla"))
+        x |= {"peak": exact["peak"], "total": exact["total"]}
+    empty = jnp.zeros_like(x["total"], shape=(*x["total"].shape, higher.width(x)))
+    moments = _sum_blocks(higher.moments, x, {"moments": empty}, division, options)["moments"]
+    moments = all_reduce(moments, division.axes_to_sum("moments"))
+    output = functools.partial(higher.output, order=len(directions_of(x)))
+    if d_out is None:
+        return {"d_out": output(moments)}
+    (x["moments_cotangent"],) = jax.vjp(output, moments)[1](d_out.astype(moments.dtype))
+    return _summed(_sum_blocks(higher.backward, x, zeros, division, options), division)
+
+
+def _summed(sums: Arrays, division: Division) -> Arrays:
+    return {name: all_reduce(a, division.axes_to_sum(name)) for name, a in sums.items()}
+
+
 def run(x: Arrays, outputs: Sequence[str], division: Division, options: AttentionOptions) -> Arrays:
     """This device's blocks of `outputs`, in float32 or wider, by the pass that gives them."""
     if "out" in outputs:
         return _forward(x, division, options)
     dtype = accumulator_dtype(x["query"].dtype)
-    zeros = {name: jnp.zeros_like(x[name.removeprefix("d_")], dtype) for name in outputs}
-    if "d_out" in outputs:
-        sums = _sum_blocks("tangent", x, zeros, division, options)
-    else:
-        mean = (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)
-        x = {name: a for name, a in x.items() if name != "out"} | {"mean": mean}
-        division = division._replace(
-            sharded={**division.sharded, "mean": division.sharded["total"]}
-        )
-        sums = _sum_blocks("backward", x, zeros, division, options)
-    return {name: all_reduce(a, division.axes_to_sum(name)) for name, a in sums.items()}
+    zeros = {name: jnp.zeros_like(x[primal_of(name)], dtype) for name in outputs}
+    if len(directions_of(x)) + ("d_out" in x) > 1:
+        return _higher(x, zeros, division, options)
+    if "d_out" in x:
+        return _summed(_backward(x, zeros, division, options), division)
+    return _summed(_sum_blocks(_kernel("tangent", options), x, zeros, division, options), division)

@@ -17,8 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jshard.ops.attention import blockwise, dropout
-from jshard.ops.attention.operands import DIMS, AttentionOptions, Dim, Place
+from jshard.ops.attention.operands import AttentionOptions, Dim, Place, letters_of, live_rows
 from jshard.ops.derivatives import Arrays
+from jshard.ops.fused import pallas
 
 _LANES = 128
 _TILE = 512
@@ -142,34 +143,31 @@ def _to_kernel(x: jax.Array, dims: str, name: str, grid: _Grid) -> jax.Array:
 def _from_kernel(x: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
     if "1" in _DIMS[name]:
         x = x.squeeze(-2)
-    x = jnp.einsum(f"...{_DIMS[name].replace('1', '')}->...{DIMS[name]}", x)
+    x = jnp.einsum(f"...{_DIMS[name].replace('1', '')}->...{letters_of(name)}", x)
     return lax.slice(x, (0,) * x.ndim, shape)
 
 
 def _inputs(x: Arrays, names: tuple[str, ...], grid: _Grid) -> Arrays:
     """The kernel's arrays, with zeros in dead rows: a weight of 0 would not cancel a NaN."""
-    live = {
-        "t": jnp.arange(grid.queries)[:, None, None] < x["query_limit"][..., None, :, :],
-        "s": jnp.arange(grid.keys)[:, None] < x["key_limit"][..., None, :],
-    }
+    live = dict(zip("ts", live_rows(x)))
     inputs = {}
     for name in names:
         source = name.removesuffix("_transposed")
-        dims = DIMS["total" if name == "share" else source]
+        dims = letters_of("total" if name == "share" else source)
         alive = live[dims[0]][..., None] if dims[-1] in "de" else live[dims[0]]
         inputs[name] = _to_kernel(jnp.where(alive, x[source], 0), dims, name, grid)
     if "bias" in x or "mask" in x:
         bias = x["bias"].astype(jnp.float32) if "bias" in x else jnp.float32(0)
         bias = jnp.where(x.get("mask", True), bias, -jnp.inf)
-        inputs["bias"] = _to_kernel(bias, DIMS["bias"], "bias", grid)
+        inputs["bias"] = _to_kernel(bias, letters_of("bias"), "bias", grid)
     for name in ("query_segments", "key_segments"):
         if name in x:
-            inputs[name] = _to_kernel(x[name].astype(jnp.int32), DIMS[name], name, grid)
+            inputs[name] = _to_kernel(x[name].astype(jnp.int32), letters_of(name), name, grid)
     return inputs
 
 
 def _table(x: Arrays, place: Place, grid: _Grid) -> jax.Array:
-    columns = [*place, x["query_limit"], x["key_limit"][..., None]]
+    columns = [*place[:4], x["query_limit"], x["key_limit"][..., None]]
     if grid.options.dropout_rate:
         columns += [x["stream"], x["seed"][..., 0, None, None], x["seed"][..., 1, None, None]]
     shape = tuple(grid.heads.values())
@@ -195,14 +193,7 @@ class _Step:
 
     def dot(self, a: jax.Array, b: jax.Array, b_axis: int = 0) -> jax.Array:
         dtype = self.refs["query"].dtype
-        return lax.dot_general(
-            a.astype(dtype),
-            b.astype(dtype),
-            (((1,), (b_axis,)), ((), ())),
-            # Mosaic refuses a higher precision for bfloat16, whose products are exact anyway.
-            precision=self.options.precision if dtype == jnp.float32 else lax.Precision.DEFAULT,
-            preferred_element_type=jnp.float32,
-        )
+        return pallas.dot(a.astype(dtype), b.astype(dtype), (1, b_axis), self.options.precision)
 
     def scores(self) -> jax.Array:
         scores = self.dot(self.refs["key"][...], self.refs["query"][...]) * self.options.scale
@@ -281,11 +272,13 @@ def _call(
     def specs(arrays: Arrays) -> dict[str, pl.BlockSpec]:
         return {name: grid.spec(name, x.shape) for name, x in arrays.items()}
 
-    before = {name: _to_kernel(x, DIMS[name], name, grid) for name, x in sums.items()}
+    before = {name: _to_kernel(x, letters_of(name), name, grid) for name, x in sums.items()}
     semantics: Any = ["arbitrary" if dim in tuple(summed) else "parallel" for dim in grid.counts]
-    call = functools.partial(
-        pl.pallas_call,
+    (after,) = pallas.call(
         kernel,
+        table,
+        inputs,
+        before,
         out_shape=[{name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in before.items()}],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -296,15 +289,6 @@ def _call(
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
         name=f"jshard_attention{visit.__name__}",
     )
-
-    def run(*args: Any) -> Any:
-        return lax.platform_dependent(*args, tpu=call(), default=call(interpret=True))
-
-    # XLA cannot partition a Pallas kernel, even over mesh axes that split nothing.
-    if rest := set(jax.sharding.get_abstract_mesh().auto_axes):
-        whole = jax.P()
-        run = jax.shard_map(run, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False)
-    (after,) = run(table, inputs, before)
     return {name: _from_kernel(x, name, sums[name].shape) for name, x in after.items()}
 
 

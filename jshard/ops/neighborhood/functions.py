@@ -1,7 +1,7 @@
 """`na1d`, `na2d` and `na3d`: checks at logical shapes, then one primitive."""
 
 import numbers
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,12 @@ from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.attention.arguments import key_head_copies
+from jshard.ops.fused import Implementation, check_dtype, check_implementation
 from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.neighborhood.local import Inputs, NeighborhoodOptions
 from jshard.ops.neighborhood.sharded import PASSES
 from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
 from jshard.ops.primitive import AnyArray
-
-Implementation = Literal["xla", "pallas", "cudnn"] | None
 
 
 @accepts_shard_arrays
@@ -83,7 +82,8 @@ def na2d(
         periodic: Whether the window wraps around the dim and does not shift.
         key_mask: Booleans that broadcast to `[batch, rows, columns]`. Keys and values under False
             are ignored, even if NaN. A query left with no key gives zeros.
-        implementation: "xla" (the default), "pallas" for TPUs or "cudnn" for NVIDIA GPUs.
+        implementation: "xla" (the default), "pallas" for TPUs, or "tokamax" or "cudnn" for
+            NVIDIA GPUs.
 
     Returns:
         `[batch, rows, columns, heads, value_dim]`, split like the query.
@@ -139,11 +139,7 @@ def _checked_call(
     windows = make_windows(op, inputs.query.shape[1:-2], *window)
     dtype = _common_dtype(op, inputs)
     check_implementation(op, implementation)
-    if implementation == "cudnn" and dtype not in (jnp.bfloat16, jnp.float16):
-        raise ValueError(
-            f"{op}: implementation='cudnn' takes bfloat16 or float16, not {dtype}. Cast the "
-            "operands, or use implementation='xla'."
-        )
+    check_dtype(op, implementation, dtype)
     if key_mask is not None:
         key_mask = jnp.asarray(key_mask)
         _check_key_mask(op, key_mask, inputs.key.shape[:-2])
@@ -155,7 +151,11 @@ def _checked_call(
             "differently, multiply the query."
         )
     static = isinstance(scale, numbers.Real)
-    spec = NeighborhoodOptions(windows, float(scale) if static else 1.0, implementation or "xla")
+    # The kernel is traced later, perhaps outside the caller's `jax.default_matmul_precision`.
+    precision = jax.default_matmul_precision.value
+    spec = NeighborhoodOptions(
+        windows, float(scale) if static else 1.0, implementation or "xla", precision
+    )
     return _attend(inputs, key_mask, None if static else scale, spec=spec, dtype=dtype)
 
 
@@ -188,13 +188,6 @@ def _attend(
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
     return PASSES(operands, spec=spec)["out"].reshape(shape)
-
-
-def check_implementation(op: str, implementation: str | None) -> None:
-    if implementation not in (None, "xla", "pallas", "cudnn"):
-        raise ValueError(
-            f"{op}: unknown implementation {implementation!r}. Use 'xla', 'pallas' or 'cudnn'."
-        )
 
 
 def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:

@@ -24,9 +24,10 @@ from jshard.ops.neighborhood.tiling import (
     read_boxes,
 )
 from jshard.ops.neighborhood.window import Neighborhood
+from jshard.ops.primitive import Platform
 
 _CPU = Tuning(lanes=16, key_cost=16, chunk_elements=1_200_000)
-_GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26)
+_GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26, counted=True)
 _TPU = Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24)
 
 
@@ -37,6 +38,7 @@ class NeighborhoodOptions:
     windows: tuple[Neighborhood, ...]
     scale: float
     implementation: str
+    precision: str | None = None
 
 
 class Inputs(NamedTuple):
@@ -52,7 +54,7 @@ class Inputs(NamedTuple):
 class GridPlace(NamedTuple):
     """Where a device's blocks lie in the whole arrays. None stands for a dim that is whole."""
 
-    platform: str
+    platform: Platform
     batch_sizes: Sequence[Index | None]
     extents: Sequence[BlockRange | None]
 
@@ -91,7 +93,7 @@ class _Sweep:
             inputs.query.shape,
             [n + sum(wrap) for n, wrap in zip(inputs.key.shape, self.wraps, strict=True)],
             0 if inputs.additional_keys is None else inputs.additional_keys.shape[rank],
-            _tuning(spec.implementation, placement.platform),
+            {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}[placement.platform],
         )
         self.query_box = self.tiling.grouped_box(self.tiling.query_box)
         self.key_box = self.tiling.grouped_box(self.tiling.key_box)
@@ -180,14 +182,8 @@ def _split_heads(tiles: jax.Array, heads: int) -> jax.Array:
     return tiles.reshape(*tiles.shape[:2], heads, tiles.shape[2] // heads)
 
 
-def _tuning(implementation: str, platform: str) -> Tuning:
-    if implementation == "pallas" or platform == "tpu":
-        return _TPU
-    return _CPU if platform == "cpu" else _GPU
-
-
 def _tile_kernel(spec: NeighborhoodOptions) -> Any:
-    # Imported late, since Pallas is slow to load.
+    # Imported late, since Pallas and tokamax are slow to load.
     return importlib.import_module(f"jshard.ops.neighborhood.tile_{spec.implementation}")
 
 
@@ -216,21 +212,30 @@ def forward(
     return _fill_queries(sweep, inputs, compute)
 
 
+def _along(
+    sweep: _Sweep, chunk: Chunk, mask: jax.Array, scale: float, directions: Sequence[Inputs]
+) -> Callable[[tile_xla.Tiles], jax.Array]:
+    """The derivative of a chunk's output along each of the grouped `directions` in turn."""
+    if not directions:
+        return functools.partial(tile_xla.forward, mask=mask, scale=scale)
+    lower = _along(sweep, chunk, mask, scale, directions[1:])
+    return lambda tiles: jax.jvp(lower, [tiles], [sweep.read(directions[0], chunk)])[1]
+
+
 def tangent(
     spec: NeighborhoodOptions,
     placement: GridPlace,
     inputs: Inputs,
     key_mask: jax.Array | None,
-    d_inputs: Inputs,
+    directions: Sequence[Inputs],
 ) -> jax.Array:
-    """The derivative of `forward` along `d_inputs`. The fused kernels have none, so it is XLA's."""
+    """The derivative of `forward` along `directions`. No fused kernel has one, so it is XLA's."""
     sweep = _Sweep(spec, placement, inputs, key_mask)
-    grouped, d_grouped = sweep.group(inputs), sweep.group(d_inputs)
+    grouped, *directions = map(sweep.group, (inputs, *directions))
 
     def compute(chunk: Chunk) -> jax.Array:
-        mask = sweep.mask(grouped, chunk)
-        attend = functools.partial(tile_xla.forward, mask=mask, scale=spec.scale)
-        return jax.jvp(attend, [sweep.read(grouped, chunk)], [sweep.read(d_grouped, chunk)])[1]
+        derivative = _along(sweep, chunk, sweep.mask(grouped, chunk), spec.scale, directions)
+        return derivative(sweep.read(grouped, chunk))
 
     return _fill_queries(sweep, inputs, compute)
 
@@ -240,17 +245,25 @@ def backward(
     placement: GridPlace,
     inputs: Inputs,
     key_mask: jax.Array | None,
+    directions: Sequence[Inputs],
     d_out: jax.Array,
 ) -> Inputs:
-    """The cotangents of `forward`'s `inputs`, halo included. They may be wider than the inputs."""
+    """The cotangents of `inputs`, for `forward` or its derivative along `directions`.
+
+    They include the halo, and may be wider than the inputs.
+    """
     sweep = _Sweep(spec, placement, inputs, key_mask)
-    grouped, d_out = sweep.group(inputs), sweep.tiling.group(d_out)
+    grouped, *directions = map(sweep.group, (inputs, *directions))
+    d_out = sweep.tiling.group(d_out)
 
     def step(chunk: Chunk, sums: Inputs) -> Inputs:
         tiles, mask = sweep.read(grouped, chunk), sweep.mask(grouped, chunk)
-        d_tiles = _tile_kernel(spec).backward(
-            tiles, sweep.read_queries(d_out, chunk), mask, spec.scale
-        )
+        d_rows = sweep.read_queries(d_out, chunk)
+        if directions:
+            rows, pull_back = jax.vjp(_along(sweep, chunk, mask, spec.scale, directions), tiles)
+            (d_tiles,) = pull_back(d_rows.astype(rows.dtype))
+        else:
+            d_tiles = _tile_kernel(spec).backward(tiles, d_rows, mask, spec.scale)
         return sweep.add(sums, chunk, d_tiles)
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, sweep.wide), inputs)

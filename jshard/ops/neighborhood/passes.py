@@ -4,13 +4,23 @@ Query, output and their derivatives are `[*batch, *spatial, kv_heads, group, dim
 counts the query heads that share a key head. Key and value are `[*batch, *spatial, kv_heads, dim]`.
 """
 
+import contextlib
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jshard.ops.derivatives import Arrays
+from jshard.ops.attention.operands import Index
+from jshard.ops.derivatives import Arrays, directions_of, primal_of
 from jshard.ops.neighborhood import local
 from jshard.ops.neighborhood.local import GridPlace, Inputs, NeighborhoodOptions
+from jshard.ops.neighborhood.tiling import BlockRange
+from jshard.ops.platforms import for_platform
+from jshard.ops.primitive import Platform
+
+# A fused kernel's tiles have the shape that suits its own platform, wherever it runs.
+_HOME: dict[str, Platform] = {"pallas": "tpu", "cudnn": "gpu", "tokamax": "gpu"}
 
 WHOLE = ("dim", "value dim", "additional keys")
 
@@ -28,7 +38,7 @@ def factors(name: str, query_ndim: int, spec: NeighborhoodOptions) -> list[str]:
         "additional_keys": [*batch, "additional keys", "heads", "dim"],
         "additional_values": [*batch, "additional keys", "heads", "value dim"],
         "key_mask": grid,
-    }[name.removeprefix("d_")]
+    }[primal_of(name)]
 
 
 def _merge_heads(x: jax.Array) -> jax.Array:
@@ -44,23 +54,50 @@ def _inputs(arrays: Arrays) -> Inputs:
     return inputs._replace(query=_merge_heads(inputs.query))
 
 
-def forward(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
-    out = local.forward(spec, placement, _inputs(arrays), arrays.get("key_mask"))
-    return {"out": _split_heads(out, arrays["query"])}
+def _direction(arrays: Arrays, names: dict[str, str]) -> Inputs:
+    """The direction whose parts have these names, with zeros for the other operands."""
+    zeros = {name: jnp.zeros_like(arrays[name]) for name in Inputs._fields if name in arrays}
+    return _inputs(zeros | {operand: arrays[name] for operand, name in names.items()})
 
 
-def tangent(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
-    moved = {
-        name: arrays[f"d_{name}"] if f"d_{name}" in arrays else jnp.zeros_like(arrays[name])
-        for name in Inputs._fields
-        if name in arrays
-    }
-    out = local.tangent(spec, placement, _inputs(arrays), arrays.get("key_mask"), _inputs(moved))
-    return {"d_out": _split_heads(out, arrays["query"])}
+def _run(
+    platform: Platform,
+    arrays: Arrays,
+    outputs: Sequence[str],
+    spec: NeighborhoodOptions,
+    batch_sizes: Sequence[Index | None],
+    extents: Sequence[BlockRange | None],
+) -> Arrays:
+    query = arrays["query"]
+    given = spec, GridPlace(platform, batch_sizes, extents), _inputs(arrays), arrays.get("key_mask")
+    directions = [_direction(arrays, names) for names in directions_of(arrays)]
+    with (
+        jax.default_matmul_precision(spec.precision) if spec.precision else contextlib.nullcontext()
+    ):
+        if "d_out" not in arrays:
+            out = local.tangent(*given, directions) if directions else local.forward(*given)
+            return {outputs[0]: _split_heads(out, query)}
+        found = local.backward(*given, directions, _merge_heads(arrays["d_out"]))
+    found = found._replace(query=_split_heads(found.query, query))
+    return {name: getattr(found, primal_of(name)) for name in outputs}
 
 
-def backward(arrays: Arrays, spec: NeighborhoodOptions, placement: GridPlace) -> Arrays:
-    d_out = _merge_heads(arrays["d_out"])
-    grads = local.backward(spec, placement, _inputs(arrays), arrays.get("key_mask"), d_out)
-    grads = grads._replace(query=_split_heads(grads.query, arrays["query"]))
-    return {f"d_{name}": x for name, x in grads._asdict().items() if x is not None}
+def run(
+    arrays: Arrays,
+    outputs: Sequence[str],
+    spec: NeighborhoodOptions,
+    batch_sizes: Sequence[Index | None],
+    extents: Sequence[BlockRange | None],
+) -> Arrays:
+    """This device's blocks of `outputs`, by the pass that gives them. `GridPlace` has the rest."""
+    if spec.implementation in _HOME:
+        return _run(_HOME[spec.implementation], arrays, outputs, spec, batch_sizes, extents)
+    query = arrays["query"]
+
+    def like(primal: str) -> jax.ShapeDtypeStruct:
+        if primal == "out":
+            return jax.ShapeDtypeStruct((*query.shape[:-1], arrays["value"].shape[-1]), query.dtype)
+        return jax.ShapeDtypeStruct(arrays[primal].shape, jnp.promote_types(query.dtype, "float32"))
+
+    results = {name: like(primal_of(name)) for name in outputs}
+    return for_platform(_run, results, arrays, outputs, spec, batch_sizes, extents)

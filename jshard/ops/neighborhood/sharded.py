@@ -9,14 +9,14 @@ from jshard.exchange.local import fill_block, local_offset, local_size, on_shard
 from jshard.exchange.reduce import all_reduce
 from jshard.layout import Layout, Merged, Partition
 from jshard.ops.attention.operands import Index
-from jshard.ops.derivatives import Arrays, Passes, Types
+from jshard.ops.derivatives import Arrays, Passes, Types, primal_of
 from jshard.ops.neighborhood import passes
-from jshard.ops.neighborhood.local import GridPlace, NeighborhoodOptions
+from jshard.ops.neighborhood.local import NeighborhoodOptions
 from jshard.ops.neighborhood.tiling import BlockRange
 from jshard.ops.neighborhood.window import Neighborhood
 from jshard.ops.typed_splits import Layouts, with_typed_splits
 
-_WITH_HALO = ("key", "value", "d_key", "d_value", "key_mask")
+_WITH_HALO = ("key", "value", "key_mask")
 
 
 def _halo(window: Neighborhood, partition: Partition) -> exchange.Window:
@@ -35,7 +35,6 @@ def run(
 
     `layouts` covers the arrays and the outputs. `types` has the logical types of query and key.
     """
-    step = {"out": passes.forward, "d_out": passes.tangent}.get(outputs[0], passes.backward)
     arrays = {name: x for name, x in arrays.items() if name != "out"}
     factors = {name: passes.factors(name, types["query"].ndim, spec) for name in layouts}
     layouts = with_typed_splits(layouts, types, factors, passes.WHOLE)
@@ -47,11 +46,11 @@ def run(
     halos = {d: _halo(w, query.sharded[d]) for d, w in spatial.items() if d in query.sharded}
     widened = {dim: halo.partition(query.sharded[dim].axes) for dim, halo in halos.items()}
 
-    for name in (n for n in _WITH_HALO if n in arrays):
+    for name in [n for n in arrays if primal_of(n) in _WITH_HALO]:
         for dim, halo in halos.items():
             arrays[name], layouts[name] = exchange.fetch(arrays[name], layouts[name], dim, halo)
     block_layouts = {
-        name: layout.with_partitions(widened) if name in _WITH_HALO else layout
+        name: layout.with_partitions(widened) if primal_of(name) in _WITH_HALO else layout
         for name, layout in out_layouts.items()
     }
 
@@ -62,13 +61,11 @@ def run(
         )
 
     def on_blocks(blocks: Arrays) -> Arrays:
-        placement = GridPlace(
-            _platform(query),
-            [_true_entries(p) for p in query.partitions[:batch_rank]],
-            [extent(dim) if dim in halos else None for dim in spatial],
-        )
+        batch_sizes = [_true_entries(p) for p in query.partitions[:batch_rank]]
+        extents = [extent(dim) if dim in halos else None for dim in spatial]
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            results = step(_zero_padded_heads(blocks, query), spec, placement)
+            blocks = _zero_padded_heads(blocks, query)
+            results = passes.run(blocks, outputs, spec, batch_sizes, extents)
         # Devices that hold the same key or additional key each have a part of its cotangent.
         return {
             name: all_reduce(results[name], [a for a in query.axes if a not in layout.axes])
@@ -77,7 +74,7 @@ def run(
 
     results = on_shards(on_blocks, [layouts], block_layouts)(arrays)
     results = {name: x.astype(dtype) for name, x in results.items()}
-    for name in (n for n in _WITH_HALO if n in results):
+    for name in [n for n in results if primal_of(n) in _WITH_HALO]:
         layout = block_layouts[name]
         for dim, halo in reversed(halos.items()):
             owners = out_layouts[name].sharded[dim]
@@ -95,12 +92,8 @@ def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
     if "d_out" not in blocks:
         return blocks
     group = Layout(query.mesh, [None] * (len(query.partitions) - 2) + [query.partitions[-2], None])
-    return blocks | {name: fill_block(blocks[name], group) for name in ("query", "d_out")}
-
-
-def _platform(layout: Layout) -> str:
-    device = layout.mesh.abstract_mesh.abstract_device
-    return device.platform if device else jax.default_backend()
+    names = (name for name in blocks if primal_of(name) in ("query", "out"))
+    return blocks | {name: fill_block(blocks[name], group) for name in names}
 
 
 def _results(types: Types, *, spec: NeighborhoodOptions) -> Types:

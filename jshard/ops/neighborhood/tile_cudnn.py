@@ -1,13 +1,17 @@
 """Tiles as a masked batch for cuDNN's fused attention. `tile_xla` describes the signature."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
+from jshard import compat
+from jshard.ops import fused
 from jshard.ops.attention.cudnn import round_up
 from jshard.ops.neighborhood.tile_xla import Tiles
 
 
-def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
+def _forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
     query, key, value = tiles
     queries, value_dim = query.shape[1], value.shape[3]
     # The call wants one head dim, a multiple of 8. With a mask, cuDNN wants even lengths, and
@@ -24,6 +28,10 @@ def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
     return jnp.where(sees_any[..., None], out, 0)[:, :queries, :, :value_dim]
 
 
-def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
-    _, pull_back = jax.vjp(lambda tiles: forward(tiles, mask, scale), tiles)
-    return pull_back(d_out)[0]
+def _backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
+    _, pull_back = jax.vjp(lambda tiles: _forward(tiles, mask, scale), tiles)
+    return compat.pull_back_through_cudnn(pull_back, d_out)[0]
+
+
+forward = functools.partial(fused.enter, _forward)
+backward = functools.partial(fused.enter, _backward)

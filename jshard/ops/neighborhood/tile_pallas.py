@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jshard.ops.fused import pallas
 from jshard.ops.neighborhood.tile_xla import Tiles, stack_groups, unstack_groups
 
 _QUERIES = 128
@@ -25,8 +26,7 @@ _DEFAULT_VMEM = 16 << 20
 
 
 def _dot(left: jax.Array, right: jax.Array, left_dim: int, right_dim: int) -> jax.Array:
-    numbers = (((left_dim,), (right_dim,)), ((), ()))
-    return lax.dot_general(left, right, numbers, preferred_element_type=jnp.float32)
+    return pallas.dot(left, right, (left_dim, right_dim))
 
 
 def _over_keys(keys: int, block: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -159,7 +159,7 @@ def _launch(
         pl.cdiv(dim, 128) * 128 for dim in (*key_out_dims, *(x.shape[3] for x in per_key))
     )
     call = functools.partial(
-        pl.pallas_call,
+        pallas.call,
         functools.partial(kernel, scale=scale, block=block),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -181,13 +181,11 @@ def _launch(
         ),
         name=f"neighborhood{kernel.__name__}",
     )
-    query_out, *key_outs = lax.platform_dependent(
+    query_out, *key_outs = call(
         sizes,
         mask.astype(jnp.int8),
         *(prepare(x, queries) for x in per_query),
         *(prepare(x, keys) for x in per_key),
-        tpu=call(),
-        default=call(interpret=True),
     )
     return [
         unstack_groups(query_out[:, :, :true_queries], heads),

@@ -33,6 +33,7 @@ class Tuning(NamedTuple):
     lanes: int  # A tile's queries cost as if rounded up to a multiple of this.
     key_cost: int  # Copying a key in and out costs as much as this many scores.
     chunk_elements: int  # Scores and copied rows held at once.
+    counted: bool = False  # Whether the loop visits padding too, so that its length is static.
 
 
 class Cut(NamedTuple):
@@ -125,13 +126,13 @@ class Tiling:
         chunks = -(-most_tiles // max(tuning.chunk_elements // elements, 1))
         self.chunk_size = -(-most_tiles // chunks)
 
-        # Tiles are counted from true sizes, so those that hold only padding are never visited.
+        # Tiles are counted from true sizes, so those that hold only padding come last.
         self.counts = [
             -(-extent.query_size // (cut.queries * extent.window.dilation)) * cut.groups
             for extent, cut in zip(extents, self.cuts, strict=True)
         ]
         self.num_tiles = math.prod([*batch_sizes, *self.counts])
-        self.num_chunks = -(-self.num_tiles // self.chunk_size)
+        self.num_chunks = -(-(most_tiles if tuning.counted else self.num_tiles) // self.chunk_size)
 
     def chunk(self, index: jax.Array) -> Chunk:
         """The tiles of chunk `index`. The last chunk is filled with tiles that nothing sees."""
@@ -139,8 +140,10 @@ class Tiling:
         is_tile = tiles < self.num_tiles
         digits = []
         for radix in reversed([*self.batch_sizes, *self.counts]):
-            digits.append(lax.rem(tiles, jnp.int32(radix)))
-            tiles = lax.div(tiles, jnp.int32(radix))
+            # A shard with no rows has no tiles, but its boxes must still lie inside its block.
+            base = jnp.maximum(jnp.int32(radix), 1)
+            digits.append(lax.rem(tiles, base))
+            tiles = lax.div(tiles, base)
         digits.reverse()
         rank = len(self.batch_sizes)
 

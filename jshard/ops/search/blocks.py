@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.ring import circulate
+from jshard.ops.platforms import for_platform
+from jshard.ops.primitive import Platform
 
 _MOST_POINTS_A_TILE = 1 << 14
 # A CPU wants a tile in its cache; an accelerator wants few steps.
-_PAIRS_A_TILE_ON_CPU, _PAIRS_A_TILE = 1 << 17, 1 << 23
+_PAIRS_A_TILE = {"cpu": 1 << 17, "gpu": 1 << 25, "tpu": 1 << 23}
 
 
 class Neighbors(NamedTuple):
@@ -47,7 +49,7 @@ def search(
     none = _none((*queries.shape[:2], k), queries.dtype)
 
     def absorb(best: Neighbors, block: tuple[jax.Array, jax.Array]) -> Neighbors:
-        return _absorb(best, queries, *block)
+        return for_platform(_absorb, best, best, queries, *block)
 
     best = circulate(absorb, none, (points, jnp.asarray(offset, np.int32)), ring)
     if merged:
@@ -66,15 +68,16 @@ def _merge(best: Neighbors, found: Neighbors) -> Neighbors:
     return Neighbors(*(x[..., : best.indices.shape[-1]] for x in ordered))
 
 
-def _absorb(best: Neighbors, queries: jax.Array, points: jax.Array, offset: jax.Array) -> Neighbors:
+def _absorb(
+    platform: Platform, best: Neighbors, queries: jax.Array, points: jax.Array, offset: jax.Array
+) -> Neighbors:
     """``best`` merged with the nearest of one block of points."""
     (batch, count, k), length = best.indices.shape, points.shape[1]
     width = _even_tile(length, _MOST_POINTS_A_TILE)
     k = min(k, width)
     group = 1 << math.isqrt(width // k).bit_length() - 1
     width = -(-width // group) * group
-    pairs = _PAIRS_A_TILE_ON_CPU if jax.default_backend() == "cpu" else _PAIRS_A_TILE
-    height = _even_tile(count, max(pairs // (batch * width), 1))
+    height = _even_tile(count, max(_PAIRS_A_TILE[platform] // (batch * width), 1))
     query_tiles = _tiles(queries, height)
     nearest = jax.vmap(lambda q, p: _nearest(_distances(q, p), k, group))
 
@@ -82,6 +85,9 @@ def _absorb(best: Neighbors, queries: jax.Array, points: jax.Array, offset: jax.
         best, first = carry
 
         def one_tile(query_tile: jax.Array) -> Neighbors:
+            if platform == "gpu":
+                # It would wait for the host to skip a tile.
+                return nearest(query_tile, point_tile)
             only_padding = jnp.isnan(query_tile).all() | jnp.isnan(point_tile).all()
             skip = lambda *_: _none((batch, height, k), points.dtype)
             return lax.cond(only_padding, skip, nearest, query_tile, point_tile)

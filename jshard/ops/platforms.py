@@ -1,0 +1,85 @@
+"""Code that is shaped for the platform that it is compiled for.
+
+A CPU wants tiles that stay in its cache. A GPU wants large ones, in loops of known length: it waits
+for the host at each turn of any other. ``lax.platform_dependent`` would trace every platform's
+version. `for_platform` traces only one, when the program is lowered:
+
+    def total(platform, x):
+        return x.reshape(-1, 64 if platform == "cpu" else 4096).sum(1).sum()
+
+    for_platform(total, jax.ShapeDtypeStruct((), x.dtype), x)
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from jshard.ops.primitive import BatchDims, Kernel, Lowering, Platform
+
+_Shapes = tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+
+def for_platform(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """``fn(platform, *args)``, whose result has the tree, shapes and dtypes of ``like``.
+
+    The leaves of ``args`` that are not arrays stay static, and must be hashable. ``fn`` may use no
+    collective, and has no derivative: it serves inside a kernel.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    traced = [isinstance(x, jax.Array | np.ndarray) for x in leaves]
+    call = _Call(fn, tree, tuple(None if t else x for x, t in zip(leaves, traced)))
+    shapes = tuple((x.shape, np.dtype(x.dtype)) for x in jax.tree.leaves(like))
+    out = _KERNEL(*(x for x, t in zip(leaves, traced) if t), call=call, shapes=shapes)
+    return jax.tree.unflatten(jax.tree.structure(like), out)
+
+
+class _Call(NamedTuple):
+    """A function of flat arrays. Equal calls, as of a model's layers, are lowered once."""
+
+    fn: Callable[..., Any]
+    tree: jax.tree_util.PyTreeDef
+    static: tuple[Hashable, ...]
+
+    def __call__(self, platform: Platform, *arrays: jax.Array) -> list[jax.Array]:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if x is None else x for x in self.static]
+        # A user's stricter settings are meant for their own code.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return jax.tree.leaves(self.fn(platform, *jax.tree.unflatten(self.tree, leaves)))
+
+
+def _types(first: ShapedArray, *_: ShapedArray, call: object, shapes: _Shapes) -> list[ShapedArray]:
+    def typed(shape: tuple[int, ...], dtype: np.dtype) -> ShapedArray:
+        whole = first.sharding.update(spec=jax.P(*[None] * len(shape)))
+        return first.update(shape=shape, dtype=dtype, sharding=whole, weak_type=False)
+
+    return [typed(*pair) for pair in shapes]
+
+
+def _run(
+    lowering: Lowering, *arrays: jax.Array, call: Callable[..., Any], shapes: _Shapes
+) -> list[jax.Array]:
+    out = call(lowering.platform, *arrays)
+    return [jnp.asarray(x, dtype) for x, (_, dtype) in zip(out, shapes, strict=True)]
+
+
+def _batch(
+    args: Sequence[jax.Array], dims: BatchDims, *, call: Callable[..., Any], shapes: _Shapes
+) -> tuple[list[jax.Array], list[int]]:
+    size = next(x.shape[d] for x, d in zip(args, dims) if d is not None)
+
+    def mapped(platform: Platform, *arrays: jax.Array) -> list[jax.Array]:
+        return jax.vmap(functools.partial(call, platform), tuple(dims))(*arrays)
+
+    shapes = tuple(((size, *shape), dtype) for shape, dtype in shapes)
+    return _KERNEL(*args, call=mapped, shapes=shapes), [0] * len(shapes)
+
+
+_KERNEL = Kernel("for_platform", results=_types, run=_run, batch=_batch, multiple_results=True)
