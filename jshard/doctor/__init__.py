@@ -1,0 +1,1 @@
+"""`python -m jshard.doctor` checks and times every kernel on the devices that it finds."""

@@ -1,0 +1,121 @@
+"""What the doctor tries: each kernel, beside plain JAX that gives the same result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard import ops
+
+Function = Callable[..., Any]
+
+
+class Case(NamedTuple):
+    """A kernel's call and its reference. Every operand is split along `dim`."""
+
+    kernel: Function
+    reference: Function
+    operands: list[np.ndarray]
+    dim: int = 0
+    lopsided: bool = False  # Whether the first shard is empty, if there are several.
+
+
+def _normal(count: int, *shape: int) -> list[np.ndarray]:
+    return list(np.random.default_rng(0).standard_normal((count, *shape), np.float32))
+
+
+def _attention(large: bool, masked: bool) -> Case:
+    operands = _normal(3, *((1, 8191, 4, 128) if large else (1, 251, 2, 32)))
+    options: dict[str, Any] = {}
+    if masked:
+        lengths = np.array([operands[0].shape[1] - 9], np.int32)
+        options = {"is_causal": True, "key_value_seq_lengths": lengths}
+    both = ops.attention, jax.nn.dot_product_attention
+    ours, stock = (functools.partial(attend, **options) for attend in both)
+    return Case(ours, stock, operands, dim=1, lopsided=masked)
+
+
+def _neighborhood(
+    large: bool, kernel: Function, size: int, grids: tuple[tuple[int, ...], ...]
+) -> Case:
+    grid = grids[large]
+
+    def window(length: int) -> jax.Array:
+        rows = jnp.arange(length)
+        ahead = rows - jnp.clip(rows - size // 2, 0, length - size)[:, None]
+        return (ahead >= 0) & (ahead < size)
+
+    def dense(*inputs: jax.Array) -> jax.Array:
+        mask = functools.reduce(jnp.kron, map(window, grid))
+        query, key, value = (jax.lax.collapse(x, 1, -2) for x in inputs)
+        out = jax.nn.dot_product_attention(query, key, value, mask=mask[None, None])
+        return out.reshape(inputs[0].shape)
+
+    operands = _normal(3, 1, *grid, *((4, 64) if large else (2, 32)))
+    ours = functools.partial(kernel, kernel_size=size)
+    return Case(ours, dense, operands, dim=1, lopsided=len(grid) == 1)
+
+
+def _rows(large: bool) -> int:
+    return 8191 if large else 251
+
+
+def _indexing(large: bool, method: str) -> Case:
+    rows, rng = _rows(large), np.random.default_rng(1)
+    table, updates = _normal(2, rows, 32)
+    # JAX leaves open which of two updates of one row wins.
+    indices = np.int32(rng.permutation(rows) if method == "set" else rng.integers(0, rows, rows))
+    if method == "get":
+        return Case(ops.take, lambda table, indices: table[indices], [table, np.asarray(indices)])
+    kernel = getattr(ops, "scatter_update" if method == "set" else f"scatter_{method}")
+    stock = lambda table, indices, updates: getattr(table.at[indices], method)(updates)
+    return Case(kernel, stock, [table, np.asarray(indices), updates])
+
+
+def _search(large: bool, radius: float | None) -> Case:
+    def ours(points: jax.Array, queries: jax.Array) -> jax.Array:
+        if radius is None:
+            return ops.knn(points, queries, 4)[1]
+        return jnp.minimum(ops.radius_search(points, queries, radius, 4)[1], radius)
+
+    def dense(points: jax.Array, queries: jax.Array) -> jax.Array:
+        nearest = -jax.lax.top_k(-jnp.linalg.norm(queries[:, None] - points, axis=-1), 4)[0]
+        return nearest if radius is None else jnp.minimum(nearest, radius)
+
+    # Few enough that rounding decides no order of neighbours, on which the gradients depend.
+    return Case(ours, dense, _normal(2, 1021 if large else 251, 3))
+
+
+def _resize(large: bool) -> Case:
+    options: dict[str, Any] = {"shape": (502, _rows(large)), "method": "cubic"}
+    ours, stock = (functools.partial(f, **options) for f in (ops.resize, jax.image.resize))
+    return Case(ours, stock, _normal(1, 251, _rows(large)))
+
+
+def _case(make: Callable[..., Case], *args: Any) -> Callable[[bool], Case]:
+    return lambda large: make(large, *args)
+
+
+# Each makes its case, large enough to time on an accelerator or else small. The kernel's name comes
+# before any comma. Those of `FUSED` take `implementation=`.
+FUSED = {
+    "attention": _case(_attention, False),
+    "attention, masked": _case(_attention, True),
+    "na1d": _case(_neighborhood, ops.na1d, 33, ((251,), (8191,))),
+    "na2d": _case(_neighborhood, ops.na2d, 7, ((17, 15), (91, 90))),
+    "na3d": _case(_neighborhood, ops.na3d, 3, ((11, 5, 4), (23, 19, 18))),
+}
+CASES = FUSED | {
+    "take": _case(_indexing, "get"),
+    "scatter_add": _case(_indexing, "add"),
+    "scatter_max": _case(_indexing, "max"),
+    "scatter_min": _case(_indexing, "min"),
+    "scatter_update": _case(_indexing, "set"),
+    "knn": _case(_search, None),
+    "radius_search": _case(_search, 0.3),
+    "resize": _case(_resize),
+    "cross": lambda large: Case(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
+}
