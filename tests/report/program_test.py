@@ -85,7 +85,7 @@ class ExplainTest(parameterized.TestCase):
         self.assertContainsSubset([line_of(twice, "a = "), line_of(twice, "return")], sources)
 
     def test_lists_a_gather_whatever_the_policy_and_leaves_the_policy_alone(self):
-        x, strict = split(normal(17)), jshard.jit(jnp.sort, on_gather="raise")
+        x, strict = split(normal(17, 17)), jshard.jit(lax.linalg.lu, on_gather="raise")
         self.assertEqual([t.kind for t in jshard.explain(strict, x).transfers], ["gather"])
         with self.assertRaises(jshard.GatherError):
             strict(x)

@@ -1,10 +1,11 @@
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
-from tests.support import check, normal, on, poison, split, traffic
+from jshard.report import hlo
+from tests.support import assert_close, check, normal, on, poison, split, traffic, whole
 
 
 class ScansTest(absltest.TestCase):
@@ -37,7 +38,7 @@ class ScansTest(absltest.TestCase):
         check(lambda x: lax.reduce(x, 0.0, jnp.hypot, (0,)), split(normal(17, 3)), grad=False)
 
 
-class WholeDimsTest(absltest.TestCase):
+class WholeDimsTest(parameterized.TestCase):
     def test_ffts(self):
         def fn(x):
             filtered = jnp.fft.irfft2(jnp.fft.rfft2(x)[:, :4], x.shape)
@@ -59,10 +60,36 @@ class WholeDimsTest(absltest.TestCase):
         out = check(lambda x: (jnp.sort(x, 0), jnp.argsort(x, 0), jnp.median(x, 0)), x)
         self.assertEqual(out[0].layout, x.layout)
 
-    def test_sort_with_no_other_dim_is_a_gather(self):
-        x = split(normal(17))
-        with self.assertWarnsRegex(jshard.GatherWarning, "sort"):
-            self.assertEqual(x.sort().tolist(), np.sort(np.asarray(x)).tolist())
+    @parameterized.parameters((5, 0, 9, 3), (100, 0, 200, 60))
+    def test_fft_along_the_only_dim(self, *sizes):
+        def fn(x):
+            return jnp.fft.irfft(jnp.fft.rfft(x) ** 2, len(x)), jnp.fft.ifft(x * (1 + 1j))
+
+        check(fn, split(normal(sum(sizes)), sizes), grad=sum(sizes) > 17)
+
+    def test_a_long_fft_of_prime_length_keeps_its_precision(self):
+        x = normal(100_003)
+        out = check(jnp.fft.fft, jshard.shard(x, on(8, "x")), grad=False)
+        exact = np.fft.fft(x.astype(float))
+        self.assertLess(np.linalg.norm(np.asarray(out) - exact) / np.linalg.norm(exact), 2e-6)
+
+    def test_a_filter_in_two_dims_takes_two_all_to_alls(self):
+        fn = jshard.jit(lambda x, k: jnp.fft.irfft2(jnp.fft.rfft2(x) * k), on_gather="raise")
+        text = fn.lower(split(normal(17, 16)), normal(17, 9)).compile().as_text()
+        self.assertEqual([c.kind for c in hlo.collectives(text)], ["all-to-all"] * 2)
+
+    def test_tall_matrices_have_the_factors_of_one_device(self):
+        def fn(a, b):
+            pivoted = lax.linalg.qr(a, pivoting=True, full_matrices=False)[:2]
+            return pivoted, jnp.linalg.svd(a.T, full_matrices=False), jnp.linalg.lstsq(a, b)[:2]
+
+        sizes = (2, 0, 30, 1, 7)
+        check(fn, split(normal(40, 4), sizes), split(normal(40), sizes), tol=1e-4)
+
+    def test_the_q_of_a_singular_matrix_is_orthonormal(self):
+        a = normal(17, 2) @ (normal(2, 5) + 1j)
+        q, r = whole(jshard.jit(jnp.linalg.qr, on_gather="raise")(split(a, (6, 0, 1, 8, 2))))
+        assert_close((q.conj().T @ q, q @ r), (np.eye(5, dtype=q.dtype), a))
 
     def test_batched_linear_algebra(self):
         def fn(a, b):

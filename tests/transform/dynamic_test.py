@@ -99,7 +99,6 @@ class RunTimeSizesTest(parameterized.TestCase):
         ("range", lambda x: [x for _ in range(x.shape[0])]),
         ("slice", lambda x: x[1:]),
         ("join", lambda x: jnp.concatenate([x, x])),
-        ("sort", lambda x: jnp.sort(x, 0)),
         ("gram", lambda x: x @ x.T),
         ("convolution", lambda x: lax.conv(x.T[None], jnp.ones((2, 3, 3)), (2,), "SAME")),
     )

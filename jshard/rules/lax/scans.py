@@ -13,14 +13,12 @@ from jax import lax
 from jshard.exchange.local import fill_block, local_mask, local_rows, shard_index, where_rows
 from jshard.exchange.reduce import all_reduce, identity
 from jshard.exchange.ring import reduce_shards, rotate, scan_shards
-from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.emit import Schedule, key_of
 from jshard.plan.factors import Factors
-from jshard.plan.graph import Need, Offer, Value
-from jshard.rules.lax.whole import along
+from jshard.plan.graph import Need, Value
 from jshard.rules.table import rule
 
 _CUMULATIVE: dict[str, tuple[Callable[..., Any], str]] = {
@@ -79,59 +77,6 @@ def _argmax(op: Op, x: Value) -> list[Value]:
 
     factors = Factors([range(x.ndim)], [[d for d in range(x.ndim) if d != dim]])
     return apply(op, [x], factors, compute)
-
-
-@rule("top_k")
-def _top_k(op: Op, x: Value) -> list[Value]:
-    dim, k = op.params["axis"] % x.ndim, op.params["k"]
-    kept = [None if d == dim else d for d in range(x.ndim)]
-
-    def factors(offer: Offer) -> Factors:
-        partition = offer.layouts[0].partitions[dim]
-        # Every device holds the result, so a long one would be a gather in effect.
-        if not partition or is_symbolic(k) or k == 0 or k > max(partition.capacity, 64):
-            return along(op, [x], [dim])
-        return Factors([range(x.ndim)], [kept, kept], ordered=[dim])
-
-    def compute(at: Blocks, padded: jax.Array) -> Any:
-        if dim not in at.operands[0].sharded:
-            return at.local(op.bind, padded)
-        own, last = at.operands[0].sharded[dim], np.iinfo(np.int32).max
-
-        def merge(a: Any, b: Any) -> Any:
-            both = [jnp.concatenate(pair, -1) for pair in zip(a, b)]
-            return tuple(y[..., :k] for y in lax.sort(both, num_keys=2))
-
-        def search(block: jax.Array) -> Any:
-            keys, true = _sortable(jnp.moveaxis(block, dim, -1)), local_mask(own)
-            lowest = jnp.iinfo(keys.dtype).min
-            keys = where_rows(true, x.ndim - 1, keys, lowest)
-            missing = max(k - own.capacity, 0)
-            keys = jnp.pad(keys, [(0, 0)] * (x.ndim - 1) + [(0, missing)], constant_values=lowest)
-            keys, places = lax.top_k(keys, k)
-            rows = jnp.pad(
-                jnp.where(true, local_rows(own), last), (0, missing), constant_values=last
-            )
-            keys, rows = reduce_shards(merge, (~keys, rows[places]), own.axes)
-            return [jnp.moveaxis(y, -1, dim) for y in (_unsorted(~keys, x.dtype), rows)]
-
-        return at.local(search, padded)
-
-    return apply(op, [x], factors, compute)
-
-
-def _sortable(x: jax.Array) -> jax.Array:
-    """Integers in the order of ``top_k``, which for floats is the total one, NaNs included."""
-    if not jnp.issubdtype(x.dtype, np.floating):
-        return x.astype(np.int32) if x.dtype == bool else x
-    bits = x.view(f"int{8 * x.dtype.itemsize}")
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
-
-
-def _unsorted(keys: jax.Array, dtype: Any) -> jax.Array:
-    if not jnp.issubdtype(dtype, np.floating):
-        return keys.astype(dtype)
-    return _sortable(keys.view(dtype)).view(dtype)
 
 
 @rule("reduce")

@@ -1,7 +1,7 @@
-"""Operations that need some dims whole: sorts, FFTs and linear algebra.
+"""Operations that mix all the rows of some dims: FFTs and linear algebra.
 
 The mesh axes of those dims move to another dim by all-to-all, and stay there until something
-needs them back.
+needs them back. Where no other dim has room for them, the operation works across the shards.
 """
 
 from __future__ import annotations
@@ -13,20 +13,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jshard.exchange import fourier, tall
 from jshard.exchange.local import fill_block
+from jshard.layout import Merged
 from jshard.layout.derived import settled
+from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
-from jshard.plan.graph import LARGE, Value
+from jshard.plan.graph import LARGE, Offer, Value
 from jshard.rules.lax.slices import linked
 from jshard.rules.table import rule
-
-
-def _on_blocks(at: Blocks, *padded: jax.Array) -> Any:
-    """Left to itself, XLA gathers the other dims of these operations too."""
-    return at.local(at.op.bind, *padded)
 
 
 def _on_clean_blocks(at: Blocks, *padded: jax.Array) -> Any:
@@ -41,14 +39,26 @@ def along(op: Op, operands: Sequence[Value], dims: Sequence[int]) -> Factors:
     return Factors([range(len(shape))] * len(operands), [names] * len(op.avals), whole=dims)
 
 
-@rule("sort")
-def _sort(op: Op, *operands: Value) -> list[Value]:
-    return apply(op, operands, along(op, operands, [op.params["dimension"]]), _on_blocks)
+def stays_split(
+    operands: Sequence[Value], offer: Offer, dim: int, takers: Sequence[int] | None = None
+) -> bool:
+    """Whether an operation along ``dim`` is to work across its shards, since none of the dims
+    ``takers``, by default the others, could hold its mesh axes and leave few devices idle."""
+    x = operands[0]
+    given = [layout.partitions[dim] for layout in offer.layouts]
+    held = next(filter(None, [*given, *(wishes.get(dim) for wishes in offer.wishes)]), None)
+    if not held or (x.size < LARGE and not any(y.forward.partitions[dim] for y in operands)):
+        return False
 
+    def room(d: int) -> int:
+        own = next(filter(None, (layout.partitions[d] for layout in offer.layouts)), None)
+        if is_symbolic(x.shape[d]) or isinstance(own, Merged):
+            return 0
+        return max(own.sizes) if own else x.shape[d]
 
-@rule("approx_top_k")
-def _approx_top_k(op: Op, x: Value) -> list[Value]:
-    return apply(op, [x], along(op, [x], [op.params["reduction_dimension"] % x.ndim]), _on_blocks)
+    takers = [d for d in range(x.ndim) if d != dim] if takers is None else takers
+    most = max(map(room, takers), default=0)
+    return held.is_dynamic or most < 2 or 3 * most < 2 * held.shards
 
 
 @rule("fft")
@@ -59,15 +69,30 @@ def _fft(op: Op, x: Value) -> list[Value]:
     sharded = x.forward.sharded or (dims if x.size >= LARGE else ())
     if len(dims) > 1 and any(d in sharded for d in dims):
         return op.expand(lambda x: _dim_by_dim(x, kind, lengths), x)
-    links = [
-        Link([("old", d)], d, lambda p, n=op.shape[d]: settled(n, [p]), lambda *_: None)
-        for d in dims
-        if x.shape[d] != op.shape[d]
-    ]
-    factors = linked(x.ndim, links)
-    factors.whole = [factors.operands[0][d] for d in dims]
-    factors.ordered = range(x.ndim)
-    return apply(op, [x], factors, _on_blocks, passing=pending.jointly(pending.LINEAR))
+    last = x.ndim - 1
+
+    def factors(offer: Offer) -> Factors:
+        static = not is_symbolic(x.shape[last]) and not is_symbolic(lengths[-1])
+        across = static and len(dims) == 1 and 0 < lengths[0] <= fourier.LONGEST
+        across = across and 0 not in x.shape and stays_split([x], offer, last)
+        links = [link(d, across) for d in dims if x.shape[d] != op.shape[d]]
+        found = linked(x.ndim, links)
+        found.whole = [] if across else [found.operands[0][d] for d in dims]
+        found.ordered = range(x.ndim)
+        return found
+
+    def link(d: int, across: bool) -> Link:
+        backward = lambda _, p: settled(x.shape[d], [p]) if across else None
+        return Link([("old", d)], d, lambda p: settled(op.shape[d], [p]), backward)
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        held, new = at.operands[0].partitions[last], at.results[0].partitions[last]
+        if held and new:
+            return at.local(lambda block: fourier.fft(block, held, new, kind, lengths[0]), padded)
+        # Left to itself, XLA gathers the other dims too.
+        return at.local(op.bind, padded)
+
+    return apply(op, [x], factors, compute, passing=pending.jointly(pending.LINEAR))
 
 
 def _dim_by_dim(x: jax.Array, kind: lax.FftType, lengths: Sequence[int]) -> jax.Array:
@@ -80,9 +105,13 @@ def _dim_by_dim(x: jax.Array, kind: lax.FftType, lengths: Sequence[int]) -> jax.
     return x
 
 
-@rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal")
+@rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu schur tridiagonal")
 @rule("lu_pivots_to_permutation triangular_solve tridiagonal_solve")
 def _matrices(op: Op, *operands: Value) -> list[Value]:
+    return apply(op, operands, _whole_matrices(op, operands), _on_clean_blocks)
+
+
+def _whole_matrices(op: Op, operands: Sequence[Value]) -> Factors:
     """Leading dims are a batch, and so are the right-hand sides of a solve."""
     batch = max(x.ndim for x in operands) - (1 if op.name == "lu_pivots_to_permutation" else 2)
     names: list[list[Any]] = [
@@ -93,6 +122,45 @@ def _matrices(op: Op, *operands: Value) -> list[Value]:
     if op.name.endswith("_solve"):
         whole.remove(names[-1][-1 if op.params.get("left_side", True) else -2])
         results = names[-1:]
-    return apply(
-        op, operands, Factors(names, results, whole=whole, ordered=range(batch)), _on_clean_blocks
-    )
+    return Factors(names, results, whole=whole, ordered=range(batch))
+
+
+@rule("qr svd")
+def _orthogonal(op: Op, x: Value) -> list[Value]:
+    """The long side of a thin factorisation may stay split, in the one factor that has it."""
+    usual, batch, sides = _whole_matrices(op, [x]), x.ndim - 2, x.shape[-2:]
+    if any(map(is_symbolic, sides)):
+        return apply(op, [x], usual, _on_clean_blocks)
+    wide = sides[1] > sides[0]
+    long = batch + wide
+    has_long = [aval.ndim == x.ndim and aval.shape[long] == max(sides) for aval in op.avals]
+    thin = all(aval.shape[batch:].count(max(sides)) <= own for aval, own in zip(op.avals, has_long))
+    thin &= 0 < 2 * min(sides) <= max(sides) and 0 not in x.shape
+
+    def factors(offer: Offer) -> Factors:
+        # The other results have dims of their own in the place of the long one.
+        wishes = [w for w, own in zip(offer.wishes, has_long) if own]
+        if not thin or not stays_split([x], offer._replace(wishes=wishes), long, range(batch)):
+            return usual
+        factor = usual.operands[0][long]
+        results = [
+            [factor if own and d == long else f for d, f in enumerate(names)]
+            for names, own in zip(usual.results, has_long)
+        ]
+        whole = [f for f in usual.whole if f != factor]
+        return Factors(usual.operands, results, whole=whole, ordered=[*range(batch), factor])
+
+    def compute(at: Blocks, padded: jax.Array) -> Any:
+        held = at.operands[0].partitions[long]
+        if not held:
+            return _on_clean_blocks(at, padded)
+        turned = jnp.matrix_transpose if wide else jnp.asarray
+
+        def factorise(block: jax.Array) -> list[jax.Array]:
+            short, expand = tall.shorten(turned(fill_block(block, at.operands[0])), held)
+            found = zip(op.bind(turned(short)), has_long)
+            return [turned(expand(turned(y))) if own else y for y, own in found]
+
+        return at.local(factorise, padded)
+
+    return apply(op, [x], factors, compute)

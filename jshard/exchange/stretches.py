@@ -1,0 +1,73 @@
+"""Sends stretches of rows whose bounds are run-time data. Everything runs inside `on_shards`.
+
+Shapes are static, so the stretches go a chunk at a time, in as many rounds as the longest takes.
+A row travels once, straight to its place, and a shard's stretch for itself does not travel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import shard_index, where_rows
+from jshard.exchange.slide import rows_at
+from jshard.layout.derived import ceil_div
+
+# Evenly spread rows take this many rounds, which keeps the messages a small part of a block.
+_ROUNDS = 8
+
+
+class Stretches(NamedTuple):
+    """For each shard, ``counts`` rows of this shard's block from row ``starts`` on."""
+
+    starts: jax.Array
+    counts: jax.Array
+
+
+def swap(x: jax.Array, axes: Sequence[str]) -> jax.Array:
+    """Gives entry ``i`` of ``x`` to shard ``i``, and returns what each shard gave to this one."""
+    return lax.all_to_all(x, tuple(axes), 0, 0, tiled=True)
+
+
+def chunk_rows(capacity: int, shards: int) -> int:
+    """The rows of one message, for a block whose rows are spread over all shards at random."""
+    mean = ceil_div(capacity, shards)
+    most = min(mean + 5 * math.isqrt(mean), capacity)
+    return max(ceil_div(most, _ROUNDS), min(most, 64))
+
+
+def send(
+    blocks: Sequence[jax.Array],
+    leaving: Stretches,
+    arriving: Stretches,
+    into: Sequence[jax.Array],
+    axes: Sequence[str],
+    chunk: int,
+    batch: Sequence[Hashable] = (),
+) -> list[jax.Array]:
+    """``into``, with its ``arriving`` rows of dim 0 taken from the ``leaving`` rows of ``blocks``.
+
+    ``batch`` names any `jax.vmap` around it, whose elements then share their rounds.
+    """
+    me, capacity = shard_index(axes), len(into[0])
+    row = lax.iota(np.int32, capacity) - arriving.starts[me]
+    own = (row >= 0) & (row < arriving.counts[me])
+    shift = leaving.starts[me] - arriving.starts[me]
+    into = [where_rows(own, 0, rows_at(x, 0, shift, capacity), y) for x, y in zip(blocks, into)]
+    counts = arriving.counts.at[me].set(0)
+
+    def one_round(i: jax.Array, into: list[jax.Array]) -> list[jax.Array]:
+        step = i * chunk + lax.iota(np.int32, chunk)[None]
+        sources = leaving.starts[:, None] + step
+        places = jnp.where(step < counts[:, None], arriving.starts[:, None] + step, capacity)
+        messages = (swap(x.at[sources].get(mode="clip"), axes) for x in blocks)
+        return [y.at[places].set(x, mode="drop") for x, y in zip(messages, into)]
+
+    longest = lax.pmax(counts.max(), (*axes, *batch))
+    return lax.fori_loop(np.int32(0), (longest + (chunk - 1)) // chunk, one_round, into)

@@ -1,0 +1,117 @@
+"""Sorts, and searches for the largest elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import local_mask, local_rows, where_rows
+from jshard.exchange.ring import reduce_shards
+from jshard.exchange.sort import in_total_order, sort
+from jshard.layout.symbols import is_symbolic
+from jshard.plan.apply import Blocks, apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Offer, Value
+from jshard.rules.lax.whole import along, stays_split
+from jshard.rules.table import rule
+
+
+@rule("sort")
+def _sort(op: Op, *operands: Value) -> list[Value]:
+    dim, dims = op.params["dimension"], range(len(op.shape))
+
+    def factors(offer: Offer) -> Factors:
+        if not stays_split(operands, offer, dim):
+            return along(op, operands, [dim])
+        return Factors([dims] * len(operands), [dims] * len(operands), ordered=[dim])
+
+    def compute(at: Blocks, *padded: jax.Array) -> list[jax.Array]:
+        held = at.results[0].partitions[dim]
+        if not held or 0 in op.shape:
+            return at.local(op.bind, *padded)
+        return at.local(lambda *blocks: sort(blocks, dim, held, op.params["num_keys"]), *padded)
+
+    return apply(op, operands, factors, compute)
+
+
+@rule("approx_top_k")
+def _approx_top_k(op: Op, x: Value) -> list[Value]:
+    """Across shards it is exact, as on any one device but a TPU."""
+    dim = op.params["reduction_dimension"] % x.ndim
+    if dim not in x.forward.sharded:
+        return apply(op, [x], along(op, [x], [dim]), lambda at, x: at.local(op.bind, x))
+
+    def exact(x: jax.Array) -> Sequence[jax.Array]:
+        sign = jnp.asarray if op.params["is_max_k"] else jnp.negative
+        values, rows = lax.top_k(sign(x), op.shape[dim], axis=dim)
+        return sign(values), rows
+
+    return op.expand(exact, x)
+
+
+@rule("top_k")
+def _top_k(op: Op, x: Value) -> list[Value]:
+    dim, k = op.params["axis"] % x.ndim, op.params["k"]
+    kept = [None if d == dim else d for d in range(x.ndim)]
+    held = x.forward.partitions[dim]
+    if 0 in op.shape:
+        return op.expand(lambda: [jnp.zeros(op.shape, aval.dtype) for aval in op.avals])
+    # The search gives every device the result, so a long one would be a gather in effect.
+    if held and (is_symbolic(k) or k > max(held.capacity // 8, 64)):
+        return op.expand(lambda x: _by_sorting(x, k, dim), x)
+
+    def factors(offer: Offer) -> Factors:
+        partition = offer.layouts[0].partitions[dim]
+        if not partition or is_symbolic(k) or k > max(partition.capacity, 64):
+            return along(op, [x], [dim])
+        return Factors([range(x.ndim)], [kept, kept], ordered=[dim])
+
+    def compute(at: Blocks, padded: jax.Array) -> list[jax.Array]:
+        if dim not in at.operands[0].sharded:
+            return at.local(op.bind, padded)
+        own, last = at.operands[0].sharded[dim], np.iinfo(np.int32).max
+
+        def merge(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+            both = [jnp.concatenate(pair, -1) for pair in zip(a, b)]
+            return tuple(y[..., :k] for y in lax.sort(both, num_keys=2))
+
+        def search(block: jax.Array) -> list[jax.Array]:
+            keys, true = _sortable(jnp.moveaxis(block, dim, -1)), local_mask(own)
+            lowest = jnp.iinfo(keys.dtype).min
+            keys = where_rows(true, x.ndim - 1, keys, lowest)
+            missing = max(k - own.capacity, 0)
+            keys = jnp.pad(keys, [(0, 0)] * (x.ndim - 1) + [(0, missing)], constant_values=lowest)
+            keys, places = lax.top_k(keys, k)
+            rows = jnp.pad(
+                jnp.where(true, local_rows(own), last), (0, missing), constant_values=last
+            )
+            keys, rows = reduce_shards(merge, (~keys, rows[places]), own.axes)
+            return [jnp.moveaxis(y, -1, dim) for y in (_unsorted(~keys, x.dtype), rows)]
+
+        return at.local(search, padded)
+
+    return apply(op, [x], factors, compute)
+
+
+def _by_sorting(x: jax.Array, k: int, dim: int) -> tuple[jax.Array, jax.Array]:
+    both = lax.sort((~_sortable(x), lax.broadcasted_iota(np.int32, x.shape, dim)), dim)
+    keys, rows = (lax.slice_in_dim(y, 0, k, axis=dim) for y in both)
+    return _unsorted(~keys, x.dtype), rows
+
+
+def _sortable(x: jax.Array) -> jax.Array:
+    """Integers in the order of ``top_k``."""
+    if jnp.issubdtype(x.dtype, np.floating):
+        return in_total_order(x)
+    return x.astype(np.int32) if x.dtype == bool else x
+
+
+def _unsorted(keys: jax.Array, dtype: np.dtype) -> jax.Array:
+    if not jnp.issubdtype(dtype, np.floating):
+        return keys.astype(dtype)
+    return in_total_order(keys.view(dtype)).view(dtype)

@@ -1,0 +1,92 @@
+"""Sorting across shards, and what is built on it."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jshard
+from jshard.exchange import sort
+from tests.support import check, normal, on, split, whole
+
+SIZES = (700, 0, 1, 333, 700, 64, 2, 0)
+ROWS = sum(SIZES)
+
+
+def orders():
+    """Floats in the orders that strain a sort, with what compares oddly."""
+    x = normal(ROWS)
+    odd = np.random.default_rng(0).choice([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1], ROWS)
+    return [x, np.sort(x), -np.sort(x), np.ones_like(x), x.round(), odd.astype(np.float32)]
+
+
+def same_bits(actual, expected):
+    for a, b in zip(jax.tree.leaves(whole(actual)), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.asarray(a).view(np.uint8), np.asarray(b).view(np.uint8))
+
+
+class SortTest(parameterized.TestCase):
+    @parameterized.parameters(8, 2)
+    def test_is_stable_in_any_order(self, direct):
+        def fn(x):
+            rows = jnp.arange(ROWS)
+            return lax.sort((rows % 3 == 0, x, rows), num_keys=2), lax.top_k(x, 1000)
+
+        with mock.patch.object(sort, "DIRECT_SHARDS", direct):
+            compiled = jshard.jit(fn, on_gather="raise").lower(split(orders()[0], SIZES)).compile()
+        self.assertNotIn("all-gather", compiled.as_text())
+        for x in orders():
+            out = compiled(split(x, SIZES))
+            same_bits(out, jax.jit(fn)(x))
+        self.assertEqual(out[0][1].sizes(0), SIZES)
+
+    def test_dtypes_and_a_batch_on_two_axes(self):
+        def fn(x):
+            narrow = (40 * x).astype(np.int8), x.astype(jnp.bfloat16)
+            return lax.sort((*narrow, x), 1, num_keys=2), jnp.sort(x.round() + 1j * x[::-1], 1)
+
+        x = normal(2, 301)
+        sharded = jshard.shard(x, on((2, 2, 2), "y", ("z", "x")), {1: (100, 0, 200, 1)})
+        same_bits(jshard.jit(fn, on_gather="raise")(sharded), jax.jit(fn)(x))
+
+    def test_run_time_sizes(self):
+        fn = jshard.jit(lambda x: jnp.argsort(x, 0), on_gather="raise")
+        for sizes in [(5, 0, 9, 3), (0, 0, 0, 1), (9, 9, 9, 9), (0, 0, 0, 0)]:
+            x = normal(sum(sizes), 3).round()
+            out = fn(jshard.shard(x, on(4, "x"), jshard.Dynamic("points", 9, sizes)))
+            np.testing.assert_array_equal(out, np.argsort(x, 0, stable=True))
+
+    def test_order_statistics_and_their_gradients(self):
+        check(lambda x: (jnp.sort(x), jnp.quantile(x, jnp.array([0.1, 0.5]))), split(normal(17)))
+
+    def test_unique_and_sampling(self):
+        def fn(x):
+            key = jax.random.key(0)
+            drawn = jax.random.choice(key, x, (5,), replace=False)
+            return jnp.unique(x.round(), size=17, return_counts=True), drawn
+
+        check(fn, split(normal(17)), grad=False)
+
+    def test_a_device_holds_a_few_blocks(self):
+        rows, key = 800_003, jax.random.key(0)
+        shuffled = lambda x: x + jax.random.permutation(key, rows)
+        for fn, shape, blocks in [(jnp.sort, (rows,), 2), (shuffled, (rows,), 7)]:
+            x = jshard.shard(jax.ShapeDtypeStruct(shape, np.float32), on(8, "x"))
+            memory = jshard.jit(fn, on_gather="raise").lower(x).compile().memory_analysis()
+            self.assertLess(memory.temp_size_in_bytes, blocks * 4 * rows / 8)
+
+    def test_the_program_grows_slowly_with_the_devices(self):
+        def lines(devices):
+            rows = jax.NamedSharding(jax.sharding.AbstractMesh((devices,), ("x",)), jax.P("x"))
+            x = jshard.shard(jax.ShapeDtypeStruct((1_000_003,), np.float32), rows)
+            traced = jax.jit(jshard.jit(jnp.sort, on_gather="raise")).trace(x)
+            return traced.lower(lowering_platforms=("cpu",)).as_text().count("\n")
+
+        self.assertLess(lines(256), 2 * lines(4))
+
+
+if __name__ == "__main__":
+    absltest.main()
