@@ -2,14 +2,17 @@
 beyond the public API. ``tests/compat_test.py`` fails when one of those assumptions does.
 """
 
+import contextlib
 import functools
-import gc
+import inspect
+import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import mlir
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any], Sequence[Any]]:
@@ -19,6 +22,14 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any], Sequence[Any]]:
     """
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     return inner, inner.constvars, getattr(jaxpr, "consts", ())
+
+
+def equations(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations of a jaxpr, closed or not, and of all those inside it."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -92,8 +103,34 @@ HIGH_LEVEL_BASE = "VJPHiPrimitive" if jax.__version_info__ < (0, 11) else "HiPri
 @functools.cache
 def primitives() -> dict[str, core.Primitive]:
     """The primitives of this JAX, by name. It has no table of them, and exports only some."""
-    found = (p for p in gc.get_objects() if issubclass(type(p), core.Primitive))
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
+    found = (p for m in modules for p in vars(m).values() if issubclass(type(p), core.Primitive))
     return {p.name: p for p in found if p.name not in NEVER_STAGED}
+
+
+_LOWER_FUN = mlir.lower_fun(abs).__code__
+
+
+def lowered_function(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The JAX function that ``mlir.lower_fun`` made into a primitive's lowering, if it has one."""
+    rule: Any = getattr(mlir._lowerings.get(primitive), "rule", None)
+    made = getattr(rule, "__code__", None) is _LOWER_FUN
+    return inspect.getclosurevars(rule).nonlocals["fun"] if made else None
+
+
+@contextlib.contextmanager
+def names_in_cache_key() -> Iterator[None]:
+    """Has the disk cache tell apart programs whose operations differ only in their names.
+
+    JAX has only a process-wide option for this. At worst, another thread misses the cache.
+    """
+    option = "jax_compilation_cache_include_metadata_in_key"
+    before = getattr(jax.config, option)
+    jax.config.update(option, True)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 _SYMBOL = type(jax.export.symbolic_shape("n")[0])
@@ -141,6 +178,16 @@ def needs_a_number(error: Exception) -> bool:
 def refuses_a_custom_array(error: Exception) -> bool:
     """Whether JAX raised ``error`` for an operand's ``__jax_array__``, and did not call it."""
     return "__jax_array__" in str(error)
+
+
+def exceeds_device_memory(error: jax.errors.JaxRuntimeError) -> bool:
+    """Whether the TPU compiler refused a program for its size. Only ``compile_tests`` see that."""
+    return bool(re.match(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE))
+
+
+def tpu_compiler_is_taken(error: jax.errors.JaxRuntimeError) -> bool:
+    """Whether libtpu would not load because another process has it."""
+    return "lockfile" in str(error)
 
 
 def pull_back_through_cudnn(pull_back: Any, cotangent: Any) -> Any:

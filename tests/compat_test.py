@@ -8,6 +8,7 @@ from absl.testing import absltest
 
 from jshard import compat
 from jshard.layout import questions, symbols
+from tests.primitives import primitive
 
 
 class AssumptionsTest(absltest.TestCase):
@@ -43,6 +44,15 @@ class AssumptionsTest(absltest.TestCase):
     def test_every_primitive_is_found(self):
         self.assertIs(compat.primitives()["sin"], jax.lax.sin_p)
         self.assertContainsSubset({"dim_as_value", "geqp3"}, compat.primitives())
+
+    def test_the_function_behind_a_lowering_is_found(self):
+        self.assertIs(compat.lowered_function(primitive(jnp.sin)), jnp.sin)
+        self.assertIsNone(compat.lowered_function(jax.lax.sin_p))
+
+    def test_the_option_for_names_in_the_cache_key_is_put_back(self):
+        with compat.names_in_cache_key():
+            self.assertTrue(jax.config.jax_compilation_cache_include_metadata_in_key)
+        self.assertFalse(jax.config.jax_compilation_cache_include_metadata_in_key)
 
     def test_questions_about_our_symbols_are_seen_and_no_others(self):
         def ask(n):

@@ -9,9 +9,11 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jshard.array import blocks
 from jshard.layout import Dynamic
 from jshard.layout.partition import checked_sizes
 from jshard.layout.request import ShardingLike, Sizes
+from jshard.source import running_statement
 
 # state(x): x in the layout that the params ask for. With a second operand: in that one's layout.
 state_p = core.Primitive("jshard_state")
@@ -22,6 +24,11 @@ follow_p = core.Primitive("jshard_follow")
 
 def state(x: Any, sharding: ShardingLike | None, sizes: Sizes) -> jax.Array:
     """``x``, to be split as `jshard.reshard` would split it."""
+    if blocks.memory_kind(sharding):
+        raise ValueError(
+            f"{running_statement()} asks for {blocks.memory_kind(sharding)} memory inside "
+            "jshard.jit, whose results are in the devices' own. Pass the result to jshard.reshard."
+        )
 
     def frozen(dim_sizes: Any) -> Any:
         return dim_sizes if isinstance(dim_sizes, Dynamic | None) else checked_sizes(dim_sizes)

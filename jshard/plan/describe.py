@@ -29,17 +29,26 @@ from jshard.plan.lengths import Lengths
 from jshard.plan.policies import Policies
 from jshard.source import Site
 
+# Called as ``stage(fn, *types)``.
+Stage = Callable[..., core.ClosedJaxpr]
+
 
 class Graph:
     """The nodes of one program, as they are being described.
 
-    ``rules(op, *operands)`` gives the results of one equation.
+    ``rules(op, *operands)`` gives the results of one equation. ``stage`` traces a library's code
+    as the program itself was traced.
     """
 
     def __init__(
-        self, mesh: Mesh | AbstractMesh, policies: Policies, rules: Callable[..., Sequence[Value]]
+        self,
+        mesh: Mesh | AbstractMesh,
+        policies: Policies,
+        rules: Callable[..., Sequence[Value]],
+        stage: Stage | None = None,
     ) -> None:
         self.mesh, self.policies, self._rules = mesh, policies, rules
+        self.stage = stage or (lambda fn, *types: jax.make_jaxpr(fn)(*types))
         self.lengths = Lengths()
         self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
         self.contents = functools.cache(self._contents)

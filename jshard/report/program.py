@@ -69,7 +69,8 @@ def explain(
             args, kwargs = targets.abstract_on(mesh, (args, kwargs))
             if not jax.sharding.get_mesh().empty:
                 stack.enter_context(jax.set_mesh(mesh))
-        stack.enter_context(_labelled())
+        stack.enter_context(explaining(True))
+        stack.enter_context(compat.names_in_cache_key())
         traced = jitted.trace(*args, **kwargs)
         notes = list(_notes(traced.jaxpr))
         device = mesh.devices.flat[0] if mesh else jax.devices()[0]
@@ -85,7 +86,7 @@ def explain(
         try:
             compiled = traced.lower().compile()
         except jax.errors.JaxRuntimeError as error:
-            if not re.match(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE):
+            if not compat.exceeds_device_memory(error):
                 raise
             refusal = _LABEL.sub(lambda label: urllib.parse.unquote(label[2]), str(error))
             return dataclasses.replace(report, refusal=refusal)
@@ -104,19 +105,6 @@ def explain(
 def _is_jitted(fn: Any) -> bool:
     """Whether ``fn`` is under `jshard.jit`, or under `jshard.nn.jit`, which wraps one."""
     return isinstance(getattr(fn, "pure", fn), Jitted)
-
-
-@contextlib.contextmanager
-def _labelled() -> Iterator[None]:
-    """Has each step labelled, and keeps the disk cache from giving an unlabelled program."""
-    option = "jax_compilation_cache_include_metadata_in_key"
-    before = getattr(jax.config, option)
-    jax.config.update(option, True)
-    try:
-        with explaining(True):
-            yield
-    finally:
-        jax.config.update(option, before)
 
 
 def _placed(mesh: Mesh | AbstractMesh | None, chips: targets.Target | None, name: Any) -> Mesh:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.layout import Layout
 
@@ -77,7 +78,7 @@ def _tpus(chip: str, topology: str) -> Sequence[Any]:
     try:
         return topologies.get_topology_desc(f"{chip}:{topology}", "tpu", **host).devices
     except jax.errors.JaxRuntimeError as error:
-        if "lockfile" in str(error):
+        if compat.tpu_compiler_is_taken(error):
             raise RuntimeError(
                 "libtpu serves one process of a machine at a time, and another seems to have it. "
                 f"Try again when that has ended. It said: {error}"

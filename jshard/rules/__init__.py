@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.fallback import gather_and_bind
 from jshard.rules.indexing import routes
+from jshard.rules.opening import open_or_gather
 from jshard.rules.table import RULES
 
 __all__ = ["RULES", "apply_rule"]
@@ -18,6 +18,6 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 
 def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     """The results of one equation, by its rule."""
-    results = RULES.get(op.name, gather_and_bind)(op, *operands)
+    results = RULES.get(op.name, open_or_gather)(op, *operands)
     routes.follow(op, operands, results)
     return results

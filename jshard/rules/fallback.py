@@ -1,4 +1,4 @@
-"""The road for a primitive that has no rule: gather its operands, under ``on_gather``."""
+"""The last resort for a primitive: gather its operands, under ``on_gather``."""
 
 from __future__ import annotations
 

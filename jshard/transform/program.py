@@ -20,7 +20,7 @@ from jshard.layout import Layout
 from jshard.layout.layout import all_auto, entry_axes
 from jshard.plan import outputs, whole
 from jshard.plan.choose import choose
-from jshard.plan.describe import Graph
+from jshard.plan.describe import Graph, Stage
 from jshard.plan.emit import Schedule, key_of
 from jshard.plan.graph import Need, Value
 from jshard.plan.lineage import Path
@@ -52,6 +52,7 @@ class Program:
         follow from the inputs.
       guarded: whether the program checks its inputs' seals as it runs, since the caller could not.
       paths: where each input and each output lies in its pytree, if that is known.
+      stage: as in `Graph`.
     """
 
     jaxpr: Any
@@ -62,10 +63,11 @@ class Program:
     out_layouts: Sequence[Layout | None] | None = None
     guarded: bool = False
     paths: tuple[Sequence[Path], Sequence[Path]] = ((), ())
+    stage: Stage | None = None
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs: a ``ShardArray`` for each that is sharded or pending."""
-        graph = Graph(self.mesh, self.options, apply_rule)
+        graph = Graph(self.mesh, self.options, apply_rule, self.stage)
         given: list[tuple[Value, Any]] = []
         values = [self._input(graph, given, *item) for item in zip(inputs, self.labels)]
         for value in values:

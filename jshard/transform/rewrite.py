@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,17 +20,9 @@ from jshard.source import Site
 from jshard.transform import wide
 
 
-def equations(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """The equations of a jaxpr, and of all those inside it."""
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
 def without_refs(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """The program with values in place of the refs that it makes with ``jax.new_ref``."""
-    made = (v.aval for eqn in equations(jaxpr) for v in eqn.outvars)
+    made = (v.aval for eqn in compat.equations(jaxpr) for v in eqn.outvars)
     if not any(isinstance(aval, jax.ref.AbstractRef) for aval in made):
         return jaxpr
     # Its implementation is JAX's only public way to turn reads and writes into values.

@@ -37,12 +37,22 @@ class _Traced(Program):
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr = rewrite.without_refs(self.jaxpr)
         named = [*inputs, *(found for x in inputs for _, found in route.owners("", x))]
-        if most := guard.most_rows(named):
-            jaxpr = rewrite.with_exact_lengths(jaxpr, most, self.ledger)
-            guard.check_answers(self.ledger.unchecked(self.guarded), named, self.mesh)
-        return Program.run(dataclasses.replace(self, jaxpr=jaxpr), inputs)
+        most = guard.most_rows(named)
+
+        def rewritten(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+            jaxpr = rewrite.without_refs(jaxpr)
+            return rewrite.with_exact_lengths(jaxpr, most, self.ledger) if most else jaxpr
+
+        def stage(fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
+            with questions.recording(self.ledger if most else None):
+                jaxpr = jax.make_jaxpr(fn)(*types)
+            return rewritten(jaxpr)
+
+        program = dataclasses.replace(self, jaxpr=rewritten(self.jaxpr), stage=stage)
+        outputs = Program.run(program, inputs)
+        guard.check_answers(self.ledger.unchecked(self.guarded), named, self.mesh)
+        return outputs
 
 
 def labelled_leaves(
@@ -114,17 +124,21 @@ def run_traced(
         given = [path for path, _ in jax.tree.leaves_with_path((args, kwargs), dispatch.is_sharded)]
         results = jax.tree.leaves_with_path(structures[-1].unflatten(range(len(jaxpr.out_avals))))
         paths = [()] * len(closed_over) + [given[i] for i in traced], [path for path, _ in results]
-        program = _Traced(jaxpr, mesh, options, site, named, None, guarded, paths, ledger)
+        program = _Traced(jaxpr, mesh, options, site, named, None, guarded, paths, ledger=ledger)
         outputs = derivative.call(program, closed_over + inputs)
     return static.hidden(jax.tree.unflatten(structures[-1], outputs))
 
 
 def _on_devices(x: Any) -> Any:
-    """``x``, back on its mesh if it is a ``ShardArray`` that ``jax.device_get`` took off it."""
+    """``x``, in its devices' memory if it is a ``ShardArray`` that is in the host's."""
     if not (isinstance(x, ShardArray) and isinstance(x.layout.mesh, Mesh)):
         return x
-    if not jax.typeof(x.padded).sharding.mesh.empty:
+    aval = jax.typeof(x.padded)
+    if aval.memory_space == jax.memory.Space.Host:
+        return jax.device_put(x, jax.memory.Space.Device)
+    if not aval.sharding.mesh.empty:
         return x
+    # `jax.device_get` took it off its mesh.
     padded = jax.device_put(x.padded, x.layout.stored_sharding)
     return ShardArray(padded, x.layout, x._seal, x._route)
 
@@ -176,7 +190,7 @@ def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | N
 def _stated_meshes(jaxpr: core.ClosedJaxpr) -> Iterator[Mesh | AbstractMesh]:
     """The meshes of the `shard` calls in a function that was given no ``ShardArray``."""
     ambient = jax.sharding.get_abstract_mesh()
-    for eqn in rewrite.equations(jaxpr):
+    for eqn in compat.equations(jaxpr):
         wish = eqn.params["wish"] if eqn.primitive is markers.state_p else None
         if isinstance(wish, tuple) and not (mesh := getattr(wish[0], "mesh", ambient)).empty:
             yield mesh

@@ -18,8 +18,8 @@ _INTRODUCTION = """\
 <!-- Written by `python -m jshard.validation --write_docs docs/operations.md`. Do not edit. -->
 
 `jshard.jit` has a rule for each primitive below, and so runs whatever JAX and flax build from them.
-Any other primitive is gathered, under `on_gather`, until it gets [a rule](custom-rules.md). The
-columns say what the rules make of the [validator's](testing.md) samples, on one mesh axis.
+Any other primitive is opened into these, or else gathered until it gets [a rule](custom-rules.md).
+The columns say what the rules make of the [validator's](testing.md) samples, on one mesh axis.
 
 - **Needs whole**: the dims that cannot stay split. Their mesh axes move to another dim by
   all-to-all; the array is gathered, under `on_gather`, only if no dim can take them.

@@ -112,6 +112,14 @@ class OutsideTest(parameterized.TestCase):
         self.assertEqual(x.sharding.memory_kind, "pinned_host")
         assert_close(x, X)
 
+    def test_host_memory_goes_into_a_program_and_is_not_made_there(self, auto):
+        host = on(4, "x", auto=auto).with_memory_kind("pinned_host")
+        x = jshard.shard(X, host)
+        found = x * 2, jshard.unshard(x), jshard.align(x, like=split(X, auto=auto))
+        assert_close(found, (2 * X, X, X))
+        with self.assertRaisesRegex(ValueError, r"outside_test.py:\d+ asks for pinned_host"):
+            jshard.jit(lambda x: jshard.reshard(x, host))(x)
+
     def test_a_pickle_needs_its_devices(self, auto):
         data = pickle.dumps(split(X, auto=auto))
         with (

@@ -79,11 +79,33 @@ class ArithmeticTest(parameterized.TestCase):
             expected = n / (n - 1), 2 * n * n, n * (n - 1) // 2, 1 / 2**n
             np.testing.assert_allclose(step(ones(n, auto=auto), 1.0), expected, rtol=1e-6)
 
-    def test_gradient_of_a_large_mean(self):
+    @parameterized.parameters(False, True)
+    def test_gradient_of_a_large_mean(self, auto):
         def fn(x):
             return jax.grad(jnp.mean)(jnp.broadcast_to(x[:, None], (x.shape[0], 2**16)))[:, 0]
 
-        np.testing.assert_allclose(jshard.jit(fn)(ones(MANY)), 1 / MANY / 2**16, rtol=1e-6)
+        np.testing.assert_allclose(
+            jshard.jit(fn)(ones(MANY, auto=auto)), 1 / MANY / 2**16, rtol=1e-6
+        )
+
+    @parameterized.parameters((2, False), (3, True))
+    def test_random_programs_match_static_sizes(self, seed, auto):
+        rng = random.Random(seed)
+        scale, width = expression(rng, 2), rng.choice([2**16, 3**11])
+
+        def loss(x):
+            # The gradient of this mean is the same everywhere, so XLA stores one column.
+            field = jnp.broadcast_to(x[:, None], (x.shape[0], width))
+            weight = jax.grad(jnp.mean)(field)[:, 0] * (1.0 * field.size)
+            spread = x.var(ddof=1) if x.size else 0.0
+            return (weight * x).sum() * (1.0 * scale(x.shape[0], x.shape[0] + 3)) + spread
+
+        both = jax.value_and_grad(loss)
+        step, sizes = jshard.jit(both), jshard.Dynamic("points", MANY // 4)
+        for n in (0, 2, MANY):
+            x = abs(normal(n)) + 1
+            found = step(poison(jshard.shard(x, on(4, "x", auto=auto), sizes)))
+            assert_close(found, jax.jit(both)(x), 1e-4)
 
     def test_a_custom_derivative_from_outside(self):
         scaled = jax.custom_vjp(lambda x: x)
