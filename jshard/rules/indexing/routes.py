@@ -13,7 +13,7 @@ from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route
 from jshard.layout import Partition
 from jshard.layout.merged import merge
-from jshard.layout.symbols import symbol
+from jshard.layout.symbols import is_symbolic, symbol
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.table import RULES
@@ -59,6 +59,10 @@ def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
     """Hands a route on to results that still name the same rows from the same devices."""
     if _joins_columns(op) and results[0] not in operands:
         results[0].pieces = operands
+    elif pieces := _pieces_taken(op, operands):
+        results[0].pieces = pieces
+        if len(pieces) == 1 and results[0].route is None and _stays(op, pieces[0], results[0]):
+            results[0].route = pieces[0].route
     if op.name == "dim_as_value":
         results[0].route = _Length(op.params["dim"])
     elif any(x.route is not None for x in operands):
@@ -80,9 +84,11 @@ def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list
     trail = trails[0]
     if trail is None:
         return []
-    if op.name in _REARRANGING and trail.form in ("index", "wrapped"):
+    if trail.form in ("index", "wrapped") and (
+        op.name in _REARRANGING or _columns_gathered(op, operands)
+    ):
         typed = dataclasses.replace(op, avals=[aval.update(dtype=np.int32) for aval in op.avals])
-        moved = RULES[op.name](typed, trail.slots)
+        moved = RULES[op.name](typed, trail.slots, *operands[1:])
         return [trail._replace(slots=y) if _stays(op, trail.slots, y) else None for y in moved]
     # Some versions of JAX saturate unsigned indices before they narrow them.
     if op.name == "min" and forms == ["index", None]:
@@ -100,6 +106,38 @@ def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list
 
 def _joins_columns(op: Op) -> bool:
     return op.name == "concatenate" and op.params["dimension"] == len(op.shape) - 1
+
+
+def _pieces_taken(op: Op, operands: Sequence[Value]) -> list[Value]:
+    """If ``op`` only picks among columns that were joined, some of them routed: those it picks."""
+    x = operands[0] if operands else None
+    if not (x and any(map(_trail, x.pieces)) and len(x.pieces) == x.shape[-1]):
+        return []
+    if any(piece.shape[-1] != 1 for piece in x.pieces):
+        return []
+    if op.name == "slice" and op.shape[:-1] == x.shape[:-1]:
+        bounds = (
+            op.params[name] or [None] for name in ("start_indices", "limit_indices", "strides")
+        )
+        return list(x.pieces[slice(*(bound[-1] for bound in bounds))])
+    if op.name in _UNCHANGING:
+        return list(x.pieces)
+    return [x.pieces[column] for column in _columns_gathered(op, operands)]
+
+
+def _columns_gathered(op: Op, operands: Sequence[Value]) -> list[int]:
+    """The constants ``c`` if ``op`` is ``x[..., c]``, as in the transpose of a sparse matrix."""
+    if op.name != "gather":
+        return []
+    (x, indices), numbers = operands, op.params["dimension_numbers"]
+    last = x.ndim - 1
+    along_last = tuple(numbers[:3]) == (tuple(range(last)), (last,), (last,))
+    if not (along_last and indices.known and indices.ndim == 2 and op.shape[:-1] == x.shape[:-1]):
+        return []
+    if last in x.forward.sharded or is_symbolic(x.shape[last]):
+        return []
+    columns = op.graph.contents(indices).ravel().tolist()
+    return columns if all(0 <= column < x.shape[last] for column in columns) else []
 
 
 def _is_exact(x: Value, result: Value) -> bool:

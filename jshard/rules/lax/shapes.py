@@ -74,6 +74,11 @@ def _squeeze(op: Op, x: Value) -> list[Value]:
 
 @rule("stack")
 def _stack(op: Op, *operands: Value) -> list[Value]:
+    if any(x.route is not None for x in operands):
+        # Routes are followed through a concatenation.
+        axis = op.params["axis"]
+        join = lambda *xs: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)
+        return op.expand(join, *operands)
     names: list[Any] = list(range(operands[0].ndim))
     stacked = [*names[: op.params["axis"]], None, *names[op.params["axis"] :]]
     factors = Factors([names] * len(operands), [stacked])
