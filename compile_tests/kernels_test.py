@@ -104,6 +104,11 @@ class KernelsTest(parameterized.TestCase):
         self.check(target, fn, array((ROWS, 3)), array((203, 3), sizes=None))
 
     @on_each(TARGETS)
+    def test_search_that_prunes(self, target):
+        fn = lambda points: ops.knn(points, points, 16, box=1.0)[1]
+        self.check(target, fn, array((200_003, 3), sizes=None))
+
+    @on_each(TARGETS)
     def test_convolution_and_run_time_sizes(self, target):
         def fn(image, points):
             smoothed = jax.lax.conv(image, jnp.ones((8, 8, 3, 3)), (1, 1), "SAME")

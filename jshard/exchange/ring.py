@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,13 @@ def rotate(tree: Any, axes: Sequence[str], step: int = 1) -> Any:
     if step % shards == 0:
         return tree
     return permute(tree, axes, [(i, (i + step) % shards) for i in range(shards)])
+
+
+def rotate_by(tree: Any, axes: Sequence[str], step: jax.Array) -> Any:
+    """`rotate` by a traced ``step``, which must be the same on every device."""
+    shards = lax.axis_size(tuple(axes))
+    each = [functools.partial(rotate, axes=axes, step=s) for s in range(shards)]
+    return lax.switch(step % shards, each, tree)
 
 
 def scan_shards(

@@ -19,7 +19,7 @@ import jshard
 from jshard.ops import attention, knn, na1d
 from jshard.ops.attention import blockwise, ring, sweep
 from jshard.ops.neighborhood import local, passes
-from jshard.ops.search import blocks
+from jshard.ops.search import blocks, candidates, exhaustive, pruned
 from tests.ops import cudnn_on_cpu, neighborhood_reference, tokamax_on_cpu
 from tests.ops.attention_reference import build, dense, inputs, placed
 from tests.support import assert_close, moved, normal, on, whole, with_gradients
@@ -151,7 +151,7 @@ class GpuLoopsTest(FusedCase):
     def setUp(self):
         super().setUp()
         on_gpu = lambda fn, like, *args: fn("gpu", *args)
-        for module in (blockwise, passes, blocks):
+        for module in (blockwise, passes, exhaustive, pruned):
             self.enter_context(mock.patch.object(module, "for_platform", on_gpu))
         self.enter_context(mock.patch.object(ring, "_on_gpus", lambda: True))
         tile = lambda extent, *_: extent | {0: 1, "t": 4, "s": 3}
@@ -166,9 +166,19 @@ class GpuLoopsTest(FusedCase):
 
     def test_search_over_tiles_of_padding(self):
         points = np.concatenate([normal(9, 2), np.full((40, 2), np.nan, np.float32)])
-        with mock.patch.object(blocks, "_MOST_POINTS_A_TILE", 16):
+        with mock.patch.object(exhaustive, "_MOST_POINTS_A_TILE", 16):
             indices, _ = knn(points, points[:5] + 0.01, 2)
         distances = np.linalg.norm(points[:5, None] + 0.01 - points[:9], axis=-1)
+        np.testing.assert_array_equal(indices, np.argsort(distances)[:, :2])
+
+    def test_pruned_search_in_chunks_that_overlap(self):
+        points = normal(300, 2)
+        with (
+            mock.patch.object(blocks, "_COST_OF_A_ROW", 0),
+            mock.patch.dict(candidates.PAIRS_A_TILE, gpu=3 * 64 * 304),
+        ):
+            indices, _ = knn(points, points, 2)
+        distances = np.linalg.norm(points[:, None] - points, axis=-1)
         np.testing.assert_array_equal(indices, np.argsort(distances)[:, :2])
 
 

@@ -1,3 +1,7 @@
+import contextlib
+import itertools
+from unittest import mock
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -8,23 +12,26 @@ from scipy.spatial import cKDTree
 
 import jshard
 from jshard.ops import knn, radius_search
+from jshard.ops.search import blocks, pruned
 from jshard.testing import poison
-from tests.support import assert_close, check, moved, normal, on, split, whole
+from tests.support import assert_close, check, moved, normal, on, split, whole, with_gradients
 
 POINTS, QUERIES = normal(17, 3), normal(11, 3)
 QUERY_SIZES = (1, 7, 0, 3)
 
 
-def from_tree(points, queries, k, radius=np.inf):
-    distances, indices = cKDTree(points).query(
+def from_tree(points, queries, k, radius=np.inf, box=None):
+    distances, indices = cKDTree(points, boxsize=box).query(
         queries, range(1, k + 1), distance_upper_bound=radius
     )
     return np.where(indices < len(points), indices, -1).astype(np.int32), np.float32(distances)
 
 
-def by_sorting(points, queries, k):
+def by_sorting(points, queries, k, radius=np.inf, box=np.inf):
     """For coordinates that are small integers, whose distances tie exactly."""
-    distances = np.linalg.norm(queries[:, None] - points, axis=-1)
+    apart = abs(queries[:, None] - points) % box
+    distances = np.linalg.norm(np.minimum(apart, box - apart), axis=-1)
+    distances[~(distances <= np.reshape(radius, (-1, 1)))] = np.inf
     distances = np.pad(distances, ((0, 0), (0, k)), constant_values=np.inf)
     indices = np.argsort(distances, kind="stable")[:, :k]
     distances = np.take_along_axis(distances, indices, 1)
@@ -125,6 +132,106 @@ class ValuesTest(parameterized.TestCase):
         assert_same(knn(points, queries, 3), from_tree(POINTS[:16], QUERIES[:8], 3))
 
 
+@contextlib.contextmanager
+def small_trees():
+    """Hundreds of points then take several levels, steps and packets."""
+    sizes = {"_QUERIES_A_TILE": 4, "_POINTS_A_LEAF": 2, "_LEAVES_A_STEP": 4}
+    with (
+        mock.patch.multiple(pruned, **sizes, _FAN=8, _MOST_BOXES=16),
+        mock.patch.object(blocks, "_COST_OF_A_ROW", 0),
+    ):
+        yield
+
+
+class PrunedTest(parameterized.TestCase):
+    SIZES = (150, 150, 150, 150), (0, 299, 1, 300), (3, 0, 0, 0)
+
+    @classmethod
+    def setUpClass(cls):
+        """One program serves every cloud, and counts the packets that it moves."""
+        super().setUpClass()
+        cls.packets, rotate_by = [], pruned.rotate_by
+
+        def counted(tree, *args):
+            if isinstance(tree, pruned.Leaves):
+                jax.debug.callback(lambda: cls.packets.append(1))
+            return rotate_by(tree, *args)
+
+        search = jshard.jit(lambda p, q, r, box: radius_search(p, q, r, 5, box=box))
+        with small_trees(), mock.patch.object(pruned, "rotate_by", counted):
+            cls.compiled = search.lower(*cls.operands(POINTS, QUERIES)).compile()
+
+    @staticmethod
+    def operands(points, queries, radius=np.inf, box=np.inf, sizes=None):
+        radius = np.full(len(queries), radius, np.float32)
+        return (
+            dynamic(np.float32(points), "points", 300, sizes),
+            *(dynamic(np.float32(x), "queries", 160) for x in (queries, radius)),
+            np.full(3, box, np.float32),
+        )
+
+    def search(self, *args, **options):
+        self.packets.clear()
+        found = whole(self.compiled(*self.operands(*args, **options)))
+        jax.effects_barrier()
+        return found
+
+    def test_matches_scipy(self):
+        rng = np.random.default_rng(0)
+        uniform = rng.random((1200, 3))
+        clouds = {
+            "uniform": uniform,
+            "clustered": uniform[rng.integers(5, size=1200)] / 2 + uniform**4 / 100,
+            "collinear": uniform[:, :1] * [1, 0.5, 0],
+            "outliers": np.where(rng.random((1200, 1)) < 0.02, uniform * 1e9, uniform),
+        }
+        for name, cloud in clouds.items():
+            for sizes in self.SIZES:
+                points, queries = np.float32(cloud[: sum(sizes)]), np.float32(cloud[600:])
+                points = points[np.argsort(points[:, 0])] if sizes[0] else points
+                boxes = [None] if name == "outliers" else [None, 1]
+                for radius, box in itertools.product([np.inf, 0.1], boxes):
+                    with self.subTest(name, sizes=sizes, radius=radius, box=box):
+                        found = self.search(points, queries, radius, box or np.inf, sizes)
+                        indices, distances = from_tree(points, queries, 5, radius, box)
+                        np.testing.assert_allclose(found[1], distances, rtol=1e-6)
+                        # From an outlier, float32 cannot tell the other points apart.
+                        near = ~(distances > 10).any(1) | (radius < np.inf)
+                        np.testing.assert_array_equal(found[0][near], indices[near])
+
+    @parameterized.product(side=(1, 3, 9), box=(np.inf, (3, np.inf, 8)))
+    def test_ties_radii_and_coordinates_that_are_not_finite(self, side, box):
+        rng = np.random.default_rng(side)
+        for sizes in self.SIZES:
+            points, queries = np.float32(rng.integers(side, size=(2, 600, 3)) - side // 2)
+            points[2::7, 1], queries[::11, 2], points[1::50, 0] = np.nan, np.nan, np.inf
+            points, radius = points[: sum(sizes)], rng.choice([0, 1, 2, np.inf, np.nan], 600)
+            with np.errstate(invalid="ignore"):
+                expected = by_sorting(points, queries, 5, radius, np.array(box))
+            assert_same(self.search(points, queries, radius, box, sizes), expected)
+
+    def test_only_the_boundaries_of_slabs_travel(self):
+        points = np.random.default_rng(0).random((600, 3)) * [40, 1, 1]
+        self.search(points, points)
+        shuffled = len(self.packets)
+        self.search(*[points[np.argsort(points[:, 0])]] * 2)
+        # Each of four devices sends one packet to either side.
+        self.assertEqual(len(self.packets), 4 * 2)
+        self.assertGreater(shuffled, 4 * 3 * 3)
+
+    def test_clouds_on_a_second_axis_take_different_numbers_of_packets(self):
+        points = normal(3, 201, 2)
+        points[0] = points[0, np.argsort(points[0, :, 0])]
+        sharded = poison(jshard.shard(points, on((2, 3), "y", "x", auto=True)))
+        # The second search has queries that are not split.
+        both = jshard.jit(lambda x: (knn(x, x, 3), knn(x, points[:, :9] + 1, 3)))
+        with small_trees():
+            found, few = whole(both(sharded))
+        for i, cloud in enumerate(points):
+            assert_same([x[i] for x in found], from_tree(cloud, cloud, 3))
+            assert_same([x[i] for x in few], from_tree(cloud, cloud[:9] + 1, 3))
+
+
 class DerivativesTest(parameterized.TestCase):
     def test_gradients_are_those_of_the_norm(self):
         indices, _ = from_tree(POINTS, QUERIES, 4, 1.3)
@@ -139,6 +246,29 @@ class DerivativesTest(parameterized.TestCase):
 
         sharded = jshard.jit(derivatives(reached))(split(POINTS), split(QUERIES, QUERY_SIZES))
         assert_close(sharded, jax.jit(derivatives(direct))(POINTS, QUERIES))
+
+    def test_periodic_distances_and_their_gradients(self):
+        box = np.float32([1.5, np.inf, 2])
+
+        def ours(p, q, scale):
+            return knn(p, q, 4, box=box + scale)[1]
+
+        def direct(p, q, scale):
+            apart, sides = q[:, None] - p, np.where(box < np.inf, box, 1e3) + scale
+            apart -= jnp.round(apart / sides) * sides
+            return jnp.sort(jnp.linalg.norm(apart, axis=-1))[:, :4]
+
+        scale = np.float32(0.25)
+        found = jshard.jit(with_gradients(ours))(split(POINTS), split(QUERIES, QUERY_SIZES), scale)
+        assert_close(found, jax.jit(with_gradients(direct))(POINTS, QUERIES, scale))
+
+    def test_vmap_over_boxes_and_radii(self):
+        line = np.arange(7.0)[:, None]
+        search = lambda radius, box: radius_search(line, line, radius, 4, box=box)
+        each = jax.vmap(jax.vmap(search, (0, None)), (None, 0))
+        found = each(np.float32([1, 2]), np.float32([7, 9]))
+        for i, j in np.ndindex(2, 2):
+            assert_same([x[i, j] for x in found], by_sorting(line, line, 4, 1 + j, 7 + 2 * i))
 
     def test_zero_and_infinite_distances_have_zero_gradient(self):
         def loss(p):
@@ -183,8 +313,9 @@ class CostTest(absltest.TestCase):
         count, k = 200_003, 4
         cloud = jshard.shard(jax.ShapeDtypeStruct((count, 3), np.float32), on(8, "x"))
         compiled = jshard.jit(lambda p, q: knn(p, q, k)).lower(cloud, cloud).compile()
-        self.assertEqual(list(moved(compiled)), ["collective-permute"])
-        self.assertLess(moved(compiled)["collective-permute"], 1.01 * count * 3 * 4)
+        # That counts one packet from each other shard, and the one number that says how many.
+        self.assertLess(moved(compiled)["collective-permute"], count * 3 * 4 / 5)
+        self.assertLess(sum(moved(compiled).values()) - moved(compiled)["collective-permute"], 32)
         results = count // 8 * k * 8
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 8 * results + 2**21)
 
@@ -196,6 +327,8 @@ class BadInputTest(parameterized.TestCase):
         (lambda: knn(split(POINTS), QUERIES[:, :2], 2), r"\(17, 3\).*\(11, 2\)"),
         (lambda: knn(POINTS[:, 0], QUERIES[:, 0], 2), r"Give \[n, dims\]"),
         (lambda: knn(normal(2, 5, 3), normal(3, 5, 3), 2), "must broadcast"),
+        (lambda: knn(POINTS, QUERIES, 2, box=(1, 0, 1)), r"positive sides, got \(1, 0, 1\)"),
+        (lambda: knn(POINTS, QUERIES, 2, box=np.eye(3)), r"box has shape \(3, 3\)"),
         (lambda: radius_search(POINTS, QUERIES, -1, 2), "zero or more, got -1"),
         (lambda: radius_search(POINTS, QUERIES, np.nan, 2), "zero or more, got nan"),
         (lambda: radius_search(POINTS, QUERIES, np.ones(17), 2), r"radius has shape \(17,\)"),

@@ -9,20 +9,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.primitive import AnyArray
 from jshard.ops.search.primitive import nearest
 
+_ON_HOST = int | float | list | tuple | np.generic | np.ndarray
 
-@accepts_shard_arrays
-def knn(points: AnyArray, queries: AnyArray, k: int) -> tuple[Any, Any]:
-    """The ``k`` points nearest to each query, by brute force, as ``(indices, distances)``.
+
+def knn(
+    points: AnyArray, queries: AnyArray, k: int, *, box: ArrayLike | None = None
+) -> tuple[Any, Any]:
+    """The ``k`` points nearest to each query, as ``(indices, distances)``.
 
     Args:
       points: ``[n, dims]``, or ``[*batch, n, dims]`` for several clouds.
       queries: ``[..., dims]``, or ``[*batch, m, dims]``. They need not be aligned with the points.
       k: a Python integer.
+      box: the sides of a periodic box: one number, or one for each dim, with infinity for a dim
+        that does not wrap. A distance is then to the nearest image. Points may lie outside it.
 
     Both results are ``[..., k]`` and split like the queries. Indices are global, nearest first,
     and the lower first among equal distances. Where the points run out, the index is -1 and the
@@ -33,12 +39,19 @@ def knn(points: AnyArray, queries: AnyArray, k: int) -> tuple[Any, Any]:
     >>> indices, distances = jshard.ops.knn(points, np.array([[4.5], [20.0]]), 2)
     >>> indices.tolist(), distances.tolist()
     ([[4, 5], [16, 15]], [[0.5, 0.5], [4.0, 5.0]])
+    >>> jshard.ops.knn(points, np.array([[16.25]]), 2, box=17)[0].tolist()
+    [[16, 0]]
     """
-    return _search(*_clouds(points, queries), None, _count("k", k))
+    return _checked(points, queries, np.inf, _sides(box), count("k", k))
 
 
 def radius_search(
-    points: AnyArray, queries: AnyArray, radius: AnyArray, max_neighbors: int
+    points: AnyArray,
+    queries: AnyArray,
+    radius: AnyArray,
+    max_neighbors: int,
+    *,
+    box: ArrayLike | None = None,
 ) -> tuple[Any, Any]:
     """`knn` with ``k=max_neighbors``, keeping only the points at most ``radius`` away.
 
@@ -50,45 +63,69 @@ def radius_search(
     >>> indices.tolist(), distances.tolist()
     ([[4, 5, -1]], [[0.25, 0.75, inf]])
     """
-    if radius is None or isinstance(radius, int | float | list | tuple | np.generic | np.ndarray):
+    if radius is None or isinstance(radius, _ON_HOST):
         # As an array, a new radius needs no new compilation.
         given, radius = radius, np.asarray(radius, float)
         if not (radius >= 0).all():
             raise ValueError(f"radius must be zero or more, got {given}.")
-    return _radius_search(points, queries, radius, _count("max_neighbors", max_neighbors))
+    return _checked(points, queries, radius, _sides(box), count("max_neighbors", max_neighbors))
+
+
+def _sides(box: ArrayLike | None) -> ArrayLike | None:
+    if not isinstance(box, _ON_HOST):
+        return box
+    sides = np.asarray(box, float)
+    if sides.ndim < 2 and not (sides > 0).all():
+        raise ValueError(
+            f"box must have positive sides, got {box}. Give np.inf for a dim that does not wrap."
+        )
+    return sides
 
 
 @accepts_shard_arrays
-def _radius_search(
-    points: AnyArray, queries: AnyArray, radius: AnyArray, k: int
+def _checked(
+    points: AnyArray, queries: AnyArray, radius: AnyArray, box: ArrayLike | None, k: int
 ) -> tuple[Any, Any]:
-    return _search(*_clouds(points, queries), radius, k)
+    return _search(*_clouds(points, queries), radius, box, k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
 def _search(
-    points: jax.Array, queries: jax.Array, radius: jax.Array | None, k: int
+    points: jax.Array, queries: jax.Array, radius: jax.Array, box: jax.Array | None, k: int
 ) -> tuple[Any, Any]:
-    dtype = jnp.result_type(points, queries)
-    dtype = dtype if jnp.issubdtype(dtype, np.floating) else jnp.result_type(float)
-    wide = dtype if dtype.itemsize >= 4 else np.float32
-    find = functools.partial(nearest, k=k)
+    dtype, wide = float_dtypes(points, queries)
+    each, dims = queries.shape[:-1], queries.shape[-1]
+    lengths = zip(radius.shape[::-1], each[::-1])
+    if radius.ndim > len(each) or any(ours not in (1, theirs) for ours, theirs in lengths):
+        raise ValueError(
+            f"radius has shape {radius.shape}. Give a number, or one for each query: {each}."
+        )
+    if box is not None:
+        if box.shape not in ((), (dims,)):
+            raise ValueError(
+                f"box has shape {box.shape}. Give a number, or one side for each of the {dims} "
+                "dims. A box cannot be skewed; for one box a cloud, use jax.vmap."
+            )
+        box = jnp.broadcast_to(box.astype(wide), dims)
+    points, queries = points.astype(wide), queries.astype(wide)
+    # vmap wants the radius split over Explicit axes as the queries are.
+    radius = jnp.zeros_like(queries.sum(-1)) + jnp.broadcast_to(radius.astype(wide), each)
+    find = functools.partial(nearest, box=box, k=k)
     for _ in points.shape[:-2]:
         find = jax.vmap(find)
-    indices, distances = find(points.astype(wide), queries.astype(wide))
-    if radius is not None:
-        each = queries.shape[:-1]
-        lengths = zip(radius.shape[::-1], each[::-1])
-        if radius.ndim > len(each) or any(ours not in (1, theirs) for ours, theirs in lengths):
-            raise ValueError(
-                f"radius has shape {radius.shape}. Give a number, or one for each query: {each}."
-            )
-        within = distances <= jnp.broadcast_to(radius.astype(wide), each)[..., None]
-        indices, distances = jnp.where(within, indices, -1), jnp.where(within, distances, np.inf)
+    indices, distances = find(points, queries, radius)
     return indices, distances.astype(dtype)
 
 
-def _count(name: str, value: int) -> int:
+def float_dtypes(*coordinates: jax.Array) -> tuple[np.dtype, np.dtype]:
+    """The dtype of distances, and the one of at least 32 bits in which to compute them."""
+    dtype = jnp.result_type(*coordinates)
+    dtype = dtype if jnp.issubdtype(dtype, np.floating) else jnp.result_type(float)
+    return dtype, dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def count(name: str, value: int) -> int:
+    """``value``, which must be fit to be the length of a result."""
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if not is_integer or value < 1:
         raise ValueError(

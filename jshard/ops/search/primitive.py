@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +11,28 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
-from jshard.ops.primitive import Kernel, Lowering, batch_at_front
+from jshard.ops.primitive import BatchDims, Kernel, Lowering, batch_at_front
 from jshard.ops.search import blocks
 
 
-def nearest(points: jax.Array, queries: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+def nearest(
+    points: jax.Array, queries: jax.Array, radius: jax.Array, box: jax.Array | None, k: int
+) -> tuple[jax.Array, jax.Array]:
     """Indices and differentiable distances, for ``[n, dims]`` points and any queries."""
-    distances, indices = _KERNEL(*lax.stop_gradient((points, queries)), k=k)
+    operands = jax.tree.leaves((points, queries, radius, box))
+    distances, indices = _KERNEL(*lax.stop_gradient(operands), k=k)
     if points.shape[0] == 0:
         return indices, distances
-    return indices, _with_derivative(points, queries, indices, distances)
+    return indices, _with_derivative(points, queries, box, indices, distances)
 
 
 @jax.custom_jvp
 def _with_derivative(
-    points: jax.Array, queries: jax.Array, indices: jax.Array, distances: jax.Array
+    points: jax.Array,
+    queries: jax.Array,
+    box: jax.Array | None,
+    indices: jax.Array,
+    distances: jax.Array,
 ) -> jax.Array:
     """The search's own distances: computed again, they could round out of order."""
     return distances
@@ -36,7 +42,7 @@ def _with_derivative(
 def _distance_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    distances, indices = _with_derivative(*primals), primals[2]
+    distances, (box, indices) = _with_derivative(*primals), primals[2:4]
     # A distance has no derivative at zero; 0 is the subgradient that favours no direction.
     smooth = (indices >= 0) & (distances > 0)
     # JAX infers no sharding for a gather from points that are split over Explicit axes.
@@ -46,30 +52,38 @@ def _distance_jvp(
         neighbors = points.at[jnp.maximum(indices, 0)].get(mode="clip", out_sharding=sharding)
         return jnp.where(smooth[..., None], queries[..., None, :] - neighbors, 0)
 
-    directions = offsets(*primals[:2]) / jnp.where(smooth, distances, 1)[..., None]
-    return distances, (directions * offsets(*tangents[:2])).sum(-1)
+    apart, moved = offsets(*primals[:2]), offsets(*tangents[:2])
+    if box is not None:
+        box, d_box = (lax.broadcast_to_rank(x, apart.ndim) for x in (box, tangents[2]))
+        images = jnp.round(lax.stop_gradient(apart / box))
+        apart, moved = apart - images * jnp.where(box < np.inf, box, 0), moved - images * d_box
+    return distances, (apart / jnp.where(smooth, distances, 1)[..., None] * moved).sum(-1)
 
 
-def _abstract(points: ShapedArray, queries: ShapedArray, *, k: int) -> list[ShapedArray]:
+def _abstract(
+    points: ShapedArray, queries: ShapedArray, *_: ShapedArray, k: int
+) -> list[ShapedArray]:
     sharding = queries.sharding.update(spec=PartitionSpec(*queries.sharding.spec[:-1], None))
     like = queries.update(shape=(*queries.shape[:-1], k), sharding=sharding, weak_type=False)
     return [like, like.update(dtype=np.dtype(np.int32))]
 
 
-def _search_whole(_: Lowering, points: jax.Array, queries: jax.Array, *, k: int) -> list[jax.Array]:
-    return list(blocks.search(points, queries, k))
+def _search_whole(_: Lowering, *operands: jax.Array, k: int) -> list[jax.Array]:
+    return list(blocks.search(*operands, k=k))
 
 
-def _batch(args: Sequence[jax.Array], dims: Any, *, k: int) -> tuple[list[jax.Array], list[int]]:
-    if dims[0] is not None:
+def _batch(
+    args: Sequence[jax.Array], dims: BatchDims, *, k: int
+) -> tuple[list[jax.Array], list[int]]:
+    if any(dim is not None for dim in (dims[0], *dims[3:])):
         return _KERNEL(*batch_at_front(args, dims), k=k), [0, 0]
     # More queries for the same points.
     place = args[0].ndim - 2
-    return _KERNEL(args[0], jnp.moveaxis(args[1], dims[1], place), k=k), [place, place]
+    each = (jnp.moveaxis(x, 0, place) for x in batch_at_front(args[1:3], dims[1:3]))
+    return _KERNEL(args[0], *each, *args[3:], k=k), [place, place]
 
 
-# Takes points [*batch, n, dims] and queries [*batch, ..., dims] of one float dtype, and gives
-# distances and indices [*batch, ..., k].
+# Takes the operands of `blocks.search`, of one float dtype, and gives distances and indices.
 _KERNEL = Kernel(
     "search", results=_abstract, run=_search_whole, batch=_batch, multiple_results=True
 )

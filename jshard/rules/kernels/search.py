@@ -15,11 +15,13 @@ from jshard.rules.table import rule
 
 
 @rule("jshard_search")
-def _search(op: Op, points: Value, queries: Value) -> list[Value]:
+def _search(op: Op, *operands: Value) -> list[Value]:
+    points, queries = operands[:2]
     batch = [f"batch {i}" for i in range(points.ndim - 2)]
     each = [f"queries {i}" for i in range(queries.ndim - 1 - len(batch))]
+    clouds = [[*batch, "points", "coordinates"], [*batch, *each, "coordinates"]]
     factors = Factors(
-        [[*batch, "points", "coordinates"], [*batch, *each, "coordinates"]],
+        [*clouds, [*batch, *each], [*batch, "coordinates"]][: len(operands)],
         [[*batch, *each, None]] * 2,
         whole=["coordinates"],
         ring=["points", *each],
@@ -32,11 +34,12 @@ def _search(op: Op, points: Value, queries: Value) -> list[Value]:
         ring = [a for a in axes if a in at.operands[1].axes]
         merged = [a for a in axes if a not in ring]
 
-        def local(*clouds: jax.Array) -> list[jax.Array]:
-            points, queries = (fill_block(x, on, np.nan) for x, on in zip(clouds, at.operands))
+        def local(*held: jax.Array) -> list[jax.Array]:
+            filled = (fill_block(x, on, np.nan) for x, on in zip(held, at.operands))
             offset = local_offset(partition) if partition else 0
-            return list(blocks.search(points, queries, op.params["k"], offset, ring, merged))
+            k = op.params["k"]
+            return list(blocks.search(*filled, k=k, offset=offset, ring=ring, merged=merged))
 
         return at.local(local, *padded)
 
-    return apply(op, [points, queries], factors, compute, rigid=True)
+    return apply(op, operands, factors, compute, rigid=True)
