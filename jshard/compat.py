@@ -3,6 +3,7 @@ beyond the public API. ``tests/compat_test.py`` fails when one of those assumpti
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import re
@@ -58,6 +59,27 @@ def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn]) -> Any:
     inner = open_jaxpr(jaxpr)[0]
     changed = inner.replace(eqns=eqns)
     return changed if inner is jaxpr else core.ClosedJaxpr(changed, jaxpr.consts)
+
+
+def block_rows(block_dim: object) -> int | None:
+    """How many rows one index of a Pallas block's dim stands for, if blocks do not overlap."""
+    kind = type(block_dim).__name__
+    return 1 if kind == "Squeezed" else vars(block_dim)["block_size"] if kind == "Blocked" else None
+
+
+def resized_kernel(
+    params: Mapping[str, Any], grid: Mapping[int, int], shapes: Sequence[tuple[int, ...]]
+) -> dict[str, Any]:
+    """A ``pallas_call``'s params, with some axes of its grid changed, for other ``shapes``."""
+    old = params["grid_mapping"]
+    blocks = tuple(
+        dataclasses.replace(block, array_aval=jax.core.ShapedArray(shape, block.array_aval.dtype))
+        for block, shape in zip(old.block_mappings, shapes, strict=True)
+    )
+    lengths = tuple(grid.get(axis, n) for axis, n in enumerate(old.grid))
+    results = tuple(block.array_aval for block in blocks[old.num_inputs :])
+    new = dataclasses.replace(old, grid=lengths, block_mappings=blocks)
+    return {**params, "grid_mapping": new, "out_avals": results}
 
 
 def is_tracing() -> bool:

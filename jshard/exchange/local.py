@@ -19,14 +19,15 @@ _places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("
 
 
 def on_shards(
-    fn: Callable[..., Any], in_layouts: Sequence[Any], out_layouts: Any
+    fn: Callable[..., Any], in_layouts: Sequence[Any], out_layouts: Any, all_axes: bool = False
 ) -> Callable[..., Any]:
     """``shard_map`` by layouts: ``fn`` takes and returns blocks, the result padded arrays.
 
     ``in_layouts`` has an entry an argument, and each entry, like ``out_layouts``, is a ``Layout``
     or a pytree of them. Only the mesh axes that the layouts use become manual, so a dim that XLA
     splits over another axis, as under tensor parallelism, stays split. Under a pending reduction
-    the block is this device's contribution.
+    the block is this device's contribution. With ``all_axes``, none is left to XLA, whose
+    collectives could not follow devices that take different turns.
     """
     layouts = jax.tree.leaves((in_layouts, out_layouts))
     used = {a for layout in layouts for a in layout.axes}
@@ -51,15 +52,16 @@ def on_shards(
         return jax.tree.map(lambda layout: layout.stored_spec, tree)
 
     mesh = jax.sharding.get_abstract_mesh()
-    manual = used | spare_axes() | {a for a, size in mesh.shape.items() if size == 1}
+    manual = used | spare_axes() | {a for a, size in mesh.shape.items() if size == 1 or all_axes}
+    outside = set(mesh.manual_axes)
     # Where some axes stay with XLA, it cannot always partition what `lax.axis_index` lowers to.
-    counted = sorted(used) if len(manual) < len(mesh.shape) else []
+    counted = sorted(used) if outside or len(manual) < len(mesh.shape) else []
     mapped = jax.shard_map(
         on_blocks,
         mesh=mesh,
         in_specs=({a: PartitionSpec(a) for a in counted}, *specs(tuple(in_layouts))),
         out_specs=specs(out_layouts),
-        axis_names=manual,
+        axis_names=manual - outside,
         check_vma=False,
     )
     return lambda *padded: mapped({a: _count(a) for a in counted}, *padded)

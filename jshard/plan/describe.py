@@ -90,6 +90,9 @@ class Graph:
         """A value that every device has whole from the start."""
 
         def read() -> Any:
+            if isinstance(array, np.ndarray) and jax.typeof(array).sharding.mesh.manual_axes:
+                # A literal of a user's shard_map, which may now run with fewer manual axes.
+                return np.asarray(array)
             if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
                 return array
             if jax.sharding.get_abstract_mesh().empty:

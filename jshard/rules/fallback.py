@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jshard.layout import Layout
+from jshard.layout.layout import entry_axes
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
 
@@ -23,8 +26,8 @@ def gather_and_bind(op: Op, *operands: Value) -> list[Value]:
     return node.results
 
 
-def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
-    """The placement in which every device applies the primitive to whole operands."""
+def bind_as_typed(op: Op, layouts: Sequence[Layout], *arrays: jax.Array) -> list[Any]:
+    """Applies the primitive as the user's code did, to arrays in ``layouts`` with no padding."""
 
     def bind(*arrays: Any) -> list[Any]:
         # The equation's context has the user's mesh, and a constant is computed with none.
@@ -36,16 +39,23 @@ def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
             out = op.primitive.bind(*arrays, **op.primitive.get_bind_params(op.params))
         return list(out) if op.primitive.multiple_results else [out]
 
-    def compute(*arrays: Any) -> list[Any]:
-        # The params may hold jaxprs and shardings that are typed for the user's Explicit axes.
-        explicit = op.graph.mesh.explicit_axes
-        types: list[Any] = [v.aval for v in op.eqn.invars]
-        plain = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *op.avals))
-        if not explicit or not plain or jax.sharding.get_abstract_mesh().empty:
-            return bind(*arrays)
-        specs = tuple(t.sharding.spec for t in types)
-        return jax.sharding.explicit_axes(bind, axes=explicit, in_sharding=specs)(*arrays)
+    def typed(aval: jax.core.ShapedArray, layout: Layout) -> PartitionSpec:
+        stated = [tuple(a for a in entry_axes(e) if a in explicit) for e in layout.spec]
+        spec = aval.sharding.spec
+        return spec.update(partitions=[e or own or None for e, own in zip(spec.partitions, stated)])
 
+    # The params may hold jaxprs and shardings that are typed for the user's Explicit axes.
+    explicit = op.graph.mesh.explicit_axes
+    types: list[Any] = [v.aval for v in op.eqn.invars]
+    plain = all(isinstance(t, jax.core.ShapedArray) for t in (*types, *op.avals))
+    if not explicit or not plain or not jax.sharding.get_abstract_mesh().auto_axes:
+        return bind(*arrays)
+    specs = tuple(map(typed, types, layouts))
+    return jax.sharding.explicit_axes(bind, axes=explicit, in_sharding=specs)(*arrays)
+
+
+def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
+    """The placement in which every device applies the primitive to whole operands."""
     ins = [op.graph.whole(x.ndim) for x in operands]
     shapes = [getattr(aval, "shape", ()) for aval in op.avals]
     outs = [op.graph.whole(len(shape)) for shape in shapes]
@@ -53,6 +63,7 @@ def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
         homes = offer.forward.homes
     else:
         homes = [_split_again(*y, operands, offer.layouts) for y in zip(shapes, outs)]
+    compute = functools.partial(bind_as_typed, op, ins)
     step = lambda given: Step(list(map(Need, given, ins)), compute)
     return Placement(ins, outs, step, None if homes == outs else homes)
 

@@ -50,6 +50,17 @@ ACCEPTED = [
         "operand is no larger than the result.",
     ),
     (
+        "fft sort top_k",
+        "shares of",
+        "Across shards, rows pass through buffers that one device does not need, and are "
+        "ordered twice. The compiler's figure for one device leaves out its library's scratch.",
+    ),
+    (
+        "shard_map",
+        "gathers",
+        "A dim cannot stay split over a mesh axis that the collectives of the body use.",
+    ),
+    (
         "jshard_state",
         "resolves",
         "`reshard` is the user's request to resolve.",

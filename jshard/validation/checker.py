@@ -153,7 +153,10 @@ class Checker:
                 return fn(*args)
 
             options = Policies(on_gather=on_gather, keep_partial=case.keep_partial)
-            return run_traced(noting, options, False, tuple(args), {})
+            # A sample that asks for a kind of mesh axes names them.
+            stated = case.mesh.abstract_mesh if self.sample.auto is not None else None
+            with jax.sharding.use_abstract_mesh(stated or jax.sharding.get_abstract_mesh()):
+                return run_traced(noting, options, False, tuple(args), {})
 
         def gathers(fn: Any) -> bool:
             try:

@@ -42,7 +42,7 @@ def relay(op: Op, x: Value, aval: Any = None, factors: Factors | None = None) ->
 class Body:
     """Code that ``describe`` adds to the graph. It is given the arrays of ``parameters``.
 
-    ``exits`` are the ties by which its results leave.
+    ``exits`` are the ties by which its results leave, and ``rows`` those that it reads of a scan.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Body:
     ) -> None:
         self._op, self._floor, self.parameters = op, next_serial(), parameters
         self.exits: list[Tie] = []
+        self.rows: list[Value] = []
         with op.graph.enclosing() as self.effects:
             self.results = describe()
 
@@ -87,6 +88,8 @@ def enclose(
     def step(_: Sequence[Value]) -> Step:
         schedules = [body.schedule(rows) for body in bodies]
         used = [row for row in rows if any(row in s.read for s in schedules)]
+        for body in bodies:
+            body.rows = used
         passed = [need_of(tie) for tie in (*entries, *((row, 0) for row in used))]
         keys = list(dict.fromkeys(key for s in schedules for key in s.outer))
 
@@ -94,7 +97,7 @@ def enclose(
             around = arrays[len(passed) :]
             outer = dict(zip(keys, lax.optimization_barrier(around) if barrier else around))
             pairs = zip(bodies, schedules)
-            runs = [functools.partial(_run, s, outer, [*b.parameters, *used]) for b, s in pairs]
+            runs = [functools.partial(_run, s, outer, [*b.parameters, *b.rows]) for b, s in pairs]
             return fn(runs, *arrays[: len(passed)])
 
         # The schedules have already reported any gather of a value from around them.

@@ -17,7 +17,8 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.plan.propagate import flow_forward
-from jshard.rules.control.bodies import Body, enclose, relay
+from jshard.rules.control import along
+from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.table import rule
 
 
@@ -149,13 +150,31 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     jaxpr, (first, count) = op.params["jaxpr"], compat.scan_counts(op.params)
     consts, inits, xs = operands[:first], operands[first : first + count], operands[first + count :]
 
+    if results := along.on_own_rows(op, consts, inits, xs):
+        return results
+    sent = [x for x in xs if along.is_sent_by_row(x)]
+
     def row(x: Value, var: Any) -> Value:
         dims = range(x.ndim)
-        return relay(op, x, var.aval, Factors([dims], [dims[1:]], whole=[0], ordered=dims))
+        whole = [] if x in sent else [0]
+        return relay(op, x, var.aval, Factors([dims], [dims[1:]], whole=whole, ordered=dims))
 
     def stack(y: Value, aval: Any) -> Value:
         dims = range(y.ndim)
-        return body.leave(relay(op, y, aval, Factors([dims], [[None, *dims]], ordered=dims)))
+        if not sent:
+            return body.leave(relay(op, y, aval, Factors([dims], [[None, *dims]], ordered=dims)))
+
+        def place(offer: Offer) -> Placement:
+            given = offer.layouts[0].contiguous().with_partial(None)
+            steps = sent[0].forward.contiguous().sharded[0]
+            out = Layout(given.mesh, [None, *given.partitions])
+            out = out.adding({0: steps.descending_from(steps)})
+            out = out.adding({d: p for d, p in offer.wishes[0].items() if d})
+            return Placement([Layout(given.mesh, out.partitions[1:])], [out])
+
+        (stacked,) = op.giving(aval).node([y], place).results
+        stacked.known = False
+        return body.leave(stacked)
 
     rows = list(map(row, xs, compat.open_jaxpr(jaxpr)[0].invars[first + count :]))
     carries = _carries(op, inits)
@@ -164,15 +183,15 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     stacks = list(map(stack, body.results[count:], op.avals[count:]))
 
     def scan(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> list[jax.Array]:
-        def step(carry: Any, rows: Any) -> tuple[Any, Any]:
+        def turn(carry: Sequence[jax.Array], rows: Sequence[jax.Array]) -> list[jax.Array]:
             out = runs[0](*carry, *rows)
-            return _constrained(out[:count], carries), out[count:]
+            return [*_constrained(out[:count], carries), *out[count:]]
 
-        settings = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(
-            step, _constrained(arrays[:count], carries), arrays[count:], **settings
-        )
-        return [*carry, *ys]
+        carry = _constrained(arrays[:count], carries)
+        if not sent:
+            return along.whole_scan(op, turn, carry, arrays[count:])
+        ins = [need_of((row, 0)).layout for row in body.rows]
+        return along.in_step(op, turn, carry, arrays[count:], ins, [y.layout for y in stacks])
 
     return enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
 

@@ -116,7 +116,7 @@ def _device_put(op: Op, *operands: Value) -> list[Value]:
 def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
         layout = at.results[0]
-        if spec is None or layout.partial or jax.sharding.get_abstract_mesh().empty:
+        if spec is None or layout.partial or not jax.sharding.get_abstract_mesh().auto_axes:
             return padded
         entries = [*spec, *[None] * (x.ndim - len(spec))]
         for dim, entry in enumerate(entries):

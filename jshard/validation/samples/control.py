@@ -70,6 +70,27 @@ def _on_mesh(fn: Any) -> Any:
     return state
 
 
+def _by_hand(x: jax.Array) -> Any:
+    """Collectives over the last mesh axis, whose results do not depend on how long that is."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return [x, x]
+    axis, count = mesh.shape_tuple[-1]
+
+    def body(x: jax.Array) -> jax.Array:
+        first = lax.ppermute(x * (lax.axis_index(axis) == 0), axis, [(0, count - 1)])
+        copies = lax.all_to_all(lax.all_gather(first, axis, axis=1), axis, 1, 1, tiled=True)
+        total = lax.psum_scatter(copies, axis, scatter_dimension=1)
+        return lax.pmin(lax.pmax(lax.psum(total, axis), axis), axis) / count
+
+    specs: dict[str, Any] = {
+        "mesh": mesh,
+        "in_specs": PartitionSpec(),
+        "out_specs": PartitionSpec(),
+    }
+    return [jax.shard_map(body, check_vma=check, **specs)(x) for check in (False, True)]
+
+
 def _checked(a: jax.Array, b: jax.Array) -> Any:
     validate_aligned_sharding(a, b)
     return a, b
@@ -100,7 +121,26 @@ SAMPLES = [
         [integers(0, 3), FLOAT, FLOAT],
         effort=VARIANT,
     ),
-    Sample("scan", _scan, "rows, scanned rows", static="scanned"),
+    Sample("scan", _scan, "rows, scanned rows"),
+    Sample("scan", _scan, "rows, scanned rows", label="along", focus="scanned", effort=VARIANT),
+    Sample(
+        "scan",
+        lambda w, x: lax.map(lambda row: jnp.sin(row * w), x),
+        ", scanned",
+        label="map",
+        focus="scanned",
+        effort=VARIANT,
+    ),
+    Sample(
+        "shard_map all_gather all_to_all axis_index pmax pmin ppermute psum "
+        "psum_invariant pvary reduce_scatter",
+        _by_hand,
+        "rows 4",
+        grad=False,
+        auto=True,
+        static="*",
+        effort=VARIANT,
+    ),
     Sample("while", _while, "rows", grad=False),
     Sample("while", jax.vmap(_while), label="batched", grad=False, effort=VARIANT),
     Sample("optimization_barrier", lambda *xs: lax.optimization_barrier(xs), "rows, columns"),

@@ -1,12 +1,13 @@
-"""Samples of the kernels in `jshard.ops`."""
+"""Samples of the kernels in `jshard.ops`, and of others' kernels."""
 
 import functools
 from typing import Any
 
 import jax
+from jax.experimental import pallas
 
 from jshard import ops
-from jshard.validation.sample import COVER, FLOAT, PRODUCT, VARIANT, Sample, booleans
+from jshard.validation.sample import COVER, FLOAT, PRODUCT, VARIANT, Sample, booleans, primitives
 
 _QKV = "batch queries heads depth, batch keys heads depth, batch keys heads 2"
 _SMALL = {"batch": 2, "heads": 2, "depth": 2}
@@ -14,6 +15,27 @@ _SMALL = {"batch": 2, "heads": 2, "depth": 2}
 
 def _tangent(fn: Any) -> Any:
     return lambda *args: jax.jvp(fn, args, tuple(x * x for x in args))[1]
+
+
+def _pallas(x: jax.Array) -> jax.Array:
+    def kernel(given: Any, result: Any) -> None:
+        result[...] = given[...] - given[...].mean()
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+
+def _cudnn(q: jax.Array) -> jax.Array:
+    """In a branch that is planned and not run, so that a gather shows with no GPU at hand."""
+    params = {"scale": 1.0, "seed": 0, "dropout_rate": 0.0, "variadic_args": (False, False)}
+    params |= {"mask_type": None, "layout": 0, "sliding_window_length": None}
+
+    def both_passes() -> jax.Array:
+        given = (q, q, q, *[jax.numpy.zeros(0, q.dtype)] * 7)
+        forward, backward = (primitives()[f"dot_product_attention_{x}wd_wrapper"] for x in "fb")
+        out, residual = forward.bind(*given, is_training=True, **params)
+        return backward.bind(*given, residual, out, out, **params)[0]
+
+    return jax.lax.platform_dependent(default=lambda: q, neuron=both_passes)
 
 
 def _attention(op: str, fn: Any, label: str, dims: str = _QKV, **options: Any) -> Sample:
@@ -114,4 +136,12 @@ SAMPLES = [
         effort=VARIANT,
     ),
     Sample("jshard_cross", ops.cross, "rows columns 3, 1 3", label="broadcast", effort=VARIANT),
+    Sample("pallas_call", jax.vmap(_pallas), "batch 4", grad=False, static="*", effort=VARIANT),
+    Sample(
+        "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper",
+        _cudnn,
+        "batch 2 1 2",
+        grad=False,
+        effort=VARIANT,
+    ),
 ]

@@ -153,6 +153,21 @@ SAMPLES = [
     Sample("random_clone random_wrap", _keyed(jax.random.clone), "rows 2", WORD),
     Sample("random_fold_in", _keyed(jax.vmap(jax.random.fold_in)), "rows 2, rows", WORD),
     Sample("random_split", _keyed(jax.vmap(jax.random.split)), "rows 2", WORD),
+    Sample(
+        "random_gamma",
+        _keyed(jax.random.gamma),
+        "2, rows",
+        [WORD, POSITIVE],
+        grad=False,
+        effort=VARIANT,
+    ),
+    Sample(
+        "random_gamma_grad",
+        lambda a: jax.random.gamma(jax.random.key(0), a),
+        "rows",
+        POSITIVE,
+        effort=VARIANT,
+    ),
     Sample("random_bits", _keyed(_noise), "2, rows columns", [WORD, FLOAT], focus="rows"),
     Sample(
         "random_bits",

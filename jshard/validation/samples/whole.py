@@ -32,19 +32,23 @@ def _linear(op: str, fn: Any, args: Any = _GENERAL, dims: str = _BATCH, **option
     return Sample(op, fn, dims, args, lengths=lengths, static=static, **{"grad": False, **options})
 
 
+def _tall(op: str, fn: Callable[..., Any], dims: str) -> Sample:
+    options: dict[str, Any] = {"focus": "matrix_rows", "lengths": {"matrix_columns": 2}}
+    return Sample(op, fn, dims, _GENERAL, "thin", static="*", effort=VARIANT, **options)
+
+
 def _fft(fn: Any, label: str, dims: str, arg: Arg, **options: Any) -> Sample:
     static = "transformed transformed_too"
     return Sample("fft", fn, dims, arg, label, focus="transformed", static=static, **options)
 
 
 SAMPLES = [
-    Sample("sort", lambda x: lax.sort(x, 0), "sorted kept", lengths={"kept": 9}, static="sorted"),
+    Sample("sort", lambda x: lax.sort(x, 0), "sorted kept", lengths={"kept": 9}),
     Sample(
         "sort",
         lambda k, x: lax.sort((k, x), 0),
         "sorted, sorted",
         [INT, FLOAT],
-        static="*",
         effort=VARIANT,
     ),
     Sample(
@@ -72,6 +76,12 @@ SAMPLES = [
         lengths={"kept": 9, "transformed": 7},
         effort=VARIANT,
     ),
+    _fft(jnp.fft.rfft, "only dim", "transformed", FLOAT, effort=VARIANT),
+    _fft(
+        jnp.fft.ifft, "prime", "transformed", COMPLEX, lengths={"transformed": 11}, effort=VARIANT
+    ),
+    _tall("qr", jnp.linalg.qr, "matrix_rows matrix_columns"),
+    _tall("svd", lambda a: jnp.linalg.svd(a, full_matrices=False), "matrix_columns matrix_rows"),
     _linear(
         "cholesky", lambda a: linalg.cholesky(a, symmetrize_input=False), _SYMMETRIC, grad=True
     ),

@@ -1,0 +1,263 @@
+"""A scan along a sharded dim, whose rows stay where they are.
+
+If the body needs nothing that is sharded, each shard runs it on its own rows: all at once when the
+carries are only sums, and otherwise in turn, handing them on. If it does, all devices take each
+step together, and its row is sent to them.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jshard import compat
+from jshard.array.alignment import Operand
+from jshard.exchange.local import (
+    constrain,
+    local_mask,
+    local_offset,
+    local_size,
+    on_shards,
+    shard_index,
+)
+from jshard.exchange.reduce import all_reduce
+from jshard.exchange.regroup import subdivided
+from jshard.exchange.ring import rotate
+from jshard.layout import Layout, Merged, Partition
+from jshard.layout.layout import shard_count
+from jshard.layout.symbols import is_symbolic
+from jshard.plan.describe import Op
+from jshard.plan.emit import Schedule, key_of
+from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements, live_nodes
+from jshard.rules.lax.shapes import true_length
+
+Arrays = Sequence[jax.Array]
+# One step, from the carries and the rows to the new carries and then the results.
+_Turn = Callable[[Arrays, Arrays], Arrays]
+
+
+def on_own_rows(
+    op: Op, consts: Sequence[Value], inits: Sequence[Value], xs: Sequence[Value]
+) -> list[Value] | None:
+    """The results of a scan in which each shard takes its own rows, if the scan allows that."""
+    jaxpr, count, fixed = op.params["jaxpr"], len(inits), [*consts, *inits]
+    in_turn = not _only_sums(jaxpr, len(consts), count)
+    if not _is_worthwhile(op, fixed, xs, in_turn) or not (body := _plain_body(op)):
+        return None
+
+    def steps(offer: Offer) -> Partition | None:
+        given = [
+            layout.contiguous() if in_turn else layout for layout in offer.layouts[len(fixed) :]
+        ]
+        described = [
+            Operand(x.label or f"xs {i}", x.shape, layout, [0, *[None] * (x.ndim - 1)])
+            for i, (x, layout) in enumerate(zip(xs, given))
+        ]
+        held = op.align(described, offer, lenient=True).get(0)
+        if not held:
+            wished = (wishes.get(0) for wishes in offer.wishes[count:])
+            return None if in_turn else next(filter(None, wished), None)
+        more = list(dict.fromkeys(a for x in given for p in x.sharded.values() for a in p.axes))
+        if (more := [a for a in more if a not in held.axes]) and not held.is_dynamic:
+            held = held.balanced() if isinstance(held, Merged) else held
+            group = shard_count(op.graph.mesh, more)
+            return subdivided(held, held.length, more, group).descending_from(held)
+        return held
+
+    def place(offer: Offer) -> Placement:
+        held = steps(offer)
+        ins, outs = (
+            [op.graph.whole(x.ndim).adding({0: held} if i >= n else {}) for i, x in enumerate(side)]
+            for n, side in [(len(fixed), [*fixed, *xs]), (count, op.avals)]
+        )
+
+        def local(*blocks: jax.Array) -> list[jax.Array]:
+            turn = lambda carry, rows: body(*blocks[: len(consts)], *carry, *rows)
+            carry, rows = blocks[len(consts) : len(fixed)], blocks[len(fixed) :]
+            if held:
+                return _scan_block(op, turn, carry, rows, held, in_turn)
+            return whole_scan(op, turn, carry, rows)
+
+        compute = lambda *padded: on_shards(local, ins, outs, all_axes=True)(*padded)
+        return Placement(ins, outs, lambda given: Step(list(map(Need, given, ins)), compute))
+
+    # Like the results of any loop, they are not worked out while planning.
+    results = op.node([*fixed, *xs], place).results
+    for y in results:
+        y.known = False
+    return results
+
+
+def _is_worthwhile(op: Op, fixed: Sequence[Value], xs: Sequence[Value], in_turn: bool) -> bool:
+    """Whether the steps are sharded, or are the longest dim in sight, and the rest can be whole."""
+    jaxpr, length = op.params["jaxpr"], op.params["length"]
+    shapes = [getattr(aval, "shape", ()) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)]
+    typed = any(any(x.aval.sharding.spec) for x in (*fixed, *xs) if x.ndim)
+    if op.eqn.effects or typed or any(x.forward.sharded for x in fixed):
+        return False
+    if any(is_symbolic(n) for shape in shapes for n in shape):
+        return False
+    if held := [p for x in xs if (p := x.forward.partitions[0])]:
+        others = any(d for x in xs for d in x.forward.sharded)
+        return not others or not (in_turn or held[0].is_dynamic)
+    if in_turn or not xs or is_symbolic(length) or any(x.forward.axes for x in (*fixed, *xs)):
+        return False
+    return max(x.size for x in xs) >= LARGE and max(map(elements, shapes)) < length
+
+
+def _only_sums(closed: core.ClosedJaxpr, first: int, count: int) -> bool:
+    """Whether the body only adds to each carry, and never looks at one."""
+    jaxpr = compat.open_jaxpr(closed)[0]
+    users: dict[core.Var, list[core.JaxprEqn | int]] = collections.defaultdict(list)
+    uses = [(v, eqn) for eqn in jaxpr.eqns for v in eqn.invars]
+    for var, user in [*uses, *zip(jaxpr.outvars, range(len(jaxpr.outvars)))]:
+        if isinstance(var, core.Var):
+            users[var].append(user)
+
+    def ends_at(var: core.Var, i: int) -> bool:
+        while len(users[var]) == 1 and not isinstance(user := users[var][0], int):
+            if user.primitive.name not in ("add", "add_any"):
+                return False
+            (var,) = user.outvars
+        return users[var] == [i]
+
+    return all(map(ends_at, jaxpr.invars[first : first + count], range(count)))
+
+
+def _plain_body(op: Op) -> Callable[..., Arrays] | None:
+    """The body as a function of whole arrays, unless it splits one of its own accord."""
+    jaxpr, graph = op.params["jaxpr"], op.graph
+    parameters = [Value(aval, graph.whole(aval.ndim), op.site) for aval in jaxpr.in_avals]
+    with graph.enclosing():
+        results = graph.describe(jaxpr, parameters, op.site)
+    for node in live_nodes(n for y in results for n in (y.node, y.maker) if n):
+        if node.params.get("mesh") or any(x.axes for x in (*node.at.operands, *node.at.results)):
+            return None
+    schedule = Schedule([Need(y, y.layout) for y in results], op.site, graph.policies)
+    return lambda *arrays: schedule.run(dict(zip(map(key_of, parameters), arrays)))
+
+
+def whole_scan(op: Op, turn: _Turn, carry: Arrays, xs: Arrays) -> list[jax.Array]:
+    """The scan along a dim that is whole."""
+
+    def step(carry: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+        out = turn(carry, rows)
+        return list(out[: len(carry)]), out[len(carry) :]
+
+    settings = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, list(carry), xs, **settings)
+    return [*carry, *ys]
+
+
+def _scan_block(
+    op: Op, turn: _Turn, carry: Arrays, blocks: Arrays, held: Partition, in_turn: bool
+) -> list[jax.Array]:
+    """Inside `on_shards`: the scan of this shard's true rows."""
+    count, reverse, axes = len(carry), op.params["reverse"], held.axes
+    size = jnp.asarray(local_size(held), np.int32) if type(held) is Partition else None
+    places = None
+    if size is None:
+        true = local_mask(held)
+        size, (places,) = true.sum(dtype=np.int32), jnp.nonzero(true, size=held.capacity)
+
+    def step(i: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        i = size - 1 - i if reverse else i
+        i = i if places is None else places[i]
+        out = turn(state[0], [_row(block, i) for block in blocks])
+        return list(out[:count]), [_with_row(ys, y, i) for ys, y in zip(state[1], out[count:])]
+
+    place = held.shards - 1 - shard_index(axes) if reverse else shard_index(axes)
+    stacks = [jnp.zeros((held.capacity, *y.shape[1:]), y.dtype) for y in op.avals[count:]]
+    if not in_turn:
+        carry = [jnp.where(place == 0, x, jnp.zeros_like(x)) for x in carry]
+        carry, stacks = lax.fori_loop(np.int32(0), size, step, (carry, stacks))
+        return [*(all_reduce(x, axes) for x in carry), *stacks]
+
+    def visit(shard: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        carry, stacks = lax.fori_loop(np.int32(0), jnp.where(place == shard, size, 0), step, state)
+        return rotate(carry, axes, -1 if reverse else 1), stacks
+
+    carry, stacks = lax.fori_loop(0, held.shards, visit, (list(carry), stacks))
+    return [*(_from_owner(x, place == 0, axes) for x in carry), *stacks]
+
+
+def _row(block: jax.Array, i: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(block, i, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(block: jax.Array, row: jax.Array, i: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(block, row, i, 0, allow_negative_indices=False)
+
+
+def _from_owner(x: jax.Array, owner: jax.Array, axes: Sequence[str]) -> jax.Array:
+    """Inside `on_shards`: on every shard, the ``x`` of the one for which ``owner`` holds."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        words = _from_owner(jax.random.key_data(x), owner, axes)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+    return all_reduce(jnp.where(owner, x, jnp.zeros_like(x)), axes)
+
+
+def is_sent_by_row(x: Value) -> bool:
+    """Whether to leave the scanned dim of ``x`` split, since a row is too short to split."""
+    held = x.forward.partitions[0]
+    if not held or held.is_dynamic or any(map(is_symbolic, x.shape)):
+        return bool(held)
+    return elements(x.shape[1:], None) < LARGE or max(x.shape[1:]) < held.shards
+
+
+def in_step(
+    op: Op, turn: _Turn, carry: Arrays, xs: Arrays, ins: Sequence[Layout], outs: Sequence[Layout]
+) -> list[jax.Array]:
+    """The scan of padded ``xs`` in the layouts ``ins``, which stacks its results in ``outs``."""
+    count, length = len(carry), jnp.asarray(true_length(op.params["length"]), np.int32)
+    whole = op.graph.whole(0)
+
+    def locate(held: Partition, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        i = i - local_offset(held)
+        return i, (i >= 0) & (i < local_size(held))
+
+    def of_row(layout: Layout) -> Layout:
+        return Layout(layout.mesh, layout.partitions[1:], layout.partial)
+
+    def read(i: jax.Array, padded: jax.Array, layout: Layout) -> jax.Array:
+        if not (held := layout.partitions[0]):
+            return _row(padded, i)
+
+        def local(block: jax.Array, i: jax.Array) -> jax.Array:
+            i, owner = locate(held, i)
+            return _from_owner(_row(block, i), owner, held.axes)
+
+        return on_shards(local, [layout, whole], of_row(layout))(padded, i)
+
+    def write(i: jax.Array, padded: jax.Array, row: jax.Array, layout: Layout) -> jax.Array:
+        if not (held := layout.partitions[0]):
+            return constrain(_with_row(padded, row, i), layout)
+
+        def local(block: jax.Array, row: jax.Array, i: jax.Array) -> jax.Array:
+            i, owner = locate(held, i)
+            return _with_row(block, lax.select(owner, row, _row(block, i)), i)
+
+        return on_shards(local, [layout, of_row(layout), whole], layout)(padded, row, i)
+
+    def step(i: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        i = length - 1 - i if op.params["reverse"] else i
+        out = turn(state[0], list(map(functools.partial(read, i), xs, ins)))
+        return list(out[:count]), list(
+            map(functools.partial(write, i), state[1], out[count:], outs)
+        )
+
+    stacks = [
+        constrain(jnp.zeros(layout.padded_shape(y.shape), y.dtype), layout)
+        for y, layout in zip(op.avals[count:], outs)
+    ]
+    steps: Any = length if is_symbolic(op.params["length"]) else op.params["length"]
+    carry, stacks = lax.fori_loop(np.int32(0), steps, step, (list(carry), stacks))
+    return [*carry, *stacks]
