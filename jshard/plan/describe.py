@@ -24,7 +24,17 @@ from jshard.layout import Layout, Partition
 from jshard.plan import propagate
 from jshard.plan.emit import Schedule
 from jshard.plan.errors import run_time_errors
-from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Value, elements, next_serial
+from jshard.plan.graph import (
+    LARGE,
+    Need,
+    Node,
+    Offer,
+    Placement,
+    Shape,
+    Value,
+    elements,
+    next_serial,
+)
 from jshard.plan.lengths import Lengths
 from jshard.plan.policies import Policies
 from jshard.source import Site
@@ -54,6 +64,8 @@ class Graph:
         self.contents = functools.cache(self._contents)
         # The nodes that run for their effects, though nothing uses them.
         self.effects: list[Node] = []
+        # The partitions of the pairwise values of each shape, unless other values have it too.
+        self.pairings: dict[Shape, dict[int, Partition] | None] = {}
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
 
@@ -138,6 +150,8 @@ class Graph:
 
     def _own(self, x: Value) -> Value:
         """``x``, or a clone of it if it is cheap and has a user already."""
+        if x.pairing and not x.node:
+            x.pairing.store()
         if not (x.users and x.ndim and x.node and x.node.cheap):
             return x
         clone = copy.copy(x)

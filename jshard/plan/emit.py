@@ -6,6 +6,7 @@ the arguments had split obeys ``on_gather``.
 
 from __future__ import annotations
 
+import collections
 import urllib.parse
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -68,6 +69,7 @@ class Schedule:
     ) -> None:
         self._policies, self._floor, self._given, self._forward = policies, floor, given, forward
         self._tasks: list[_Task] = []
+        self._done: dict[Node, _Task] = {}
         self._masked: set[Key] = set()
         self.outer: list[Key] = []
         self.read: set[Value] = set()
@@ -87,6 +89,8 @@ class Schedule:
                     stack.append((task, site))
                 elif task:
                     stack += [task, *((key, task.site) for key, _ in reversed(task.inputs))]
+        if sum(task.step.share is not None for task in self._tasks) > 1:
+            self._tasks = _shared(self._tasks, {id(self._done[node]) for node in effects})
 
     def _made(self, value: Value) -> Layout:
         """The layout in which a value is computed or given."""
@@ -119,7 +123,8 @@ class Schedule:
                 keys.append((y, self._made(y)))
                 _check_static(*keys[-1])
             step = at.step(node.operands)
-        return _Task(keys, self._inputs(step, node.site, node.advice), step, node.site)
+        self._done[node] = _Task(keys, self._inputs(step, node.site, node.advice), step, node.site)
+        return self._done[node]
 
     def _inputs(self, step: Step, site: Site, advice: str) -> list[tuple[Key, Any]]:
         if not step.may_gather:
@@ -160,6 +165,29 @@ class Schedule:
                         # With one version for all users, XLA fuses the mask and keeps one buffer.
                         arrays[key, None] = read(key, 0)
         return [read(*output) for output in self._outputs]
+
+
+def _shared(tasks: Sequence[_Task], effects: Collection[int]) -> list[_Task]:
+    """The tasks in rounds: first those that may share a step, then all that can follow them."""
+    round_of: dict[Key, int] = {}
+    rounds: dict[int, tuple[list[_Task], list[_Task]]] = collections.defaultdict(lambda: ([], []))
+    last_effect = 0
+    for task in tasks:
+        number = max((round_of.get(key, 0) for key, _ in task.inputs), default=0)
+        number += task.step.share is not None
+        if id(task) in effects:
+            number = last_effect = max(number, last_effect)
+        round_of |= dict.fromkeys(task.keys, number)
+        loops, rest = rounds[number]
+        for i, other in enumerate(loops if task.step.share else ()):
+            if other.step.share and (both := other.step.share(other.step, task.step)):
+                loops[i] = _Task(
+                    other.keys + task.keys, other.inputs + task.inputs, both, other.site
+                )
+                break
+        else:
+            (loops if task.step.share else rest).append(task)
+    return [task for number in sorted(rounds) for part in rounds[number] for task in part]
 
 
 def report_gathers(

@@ -11,13 +11,16 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jshard.layout import Layout, Partition
 from jshard.source import Site
+
+if TYPE_CHECKING:
+    from jshard.plan.describe import Op
 
 # A logical shape. A length is symbolic where the sizes are run-time data.
 Shape = Sequence[Any]
@@ -55,7 +58,8 @@ class Step(NamedTuple):
 
     With ``keeps_zeros``, the result's padding is zero if that of every need is. A step that
     ``may_gather`` is one that the user asked for, such as `unshard`. One that ``gathers``, for the
-    reason given, makes a whole array that its layouts do not show.
+    reason given, makes a whole array that its layouts do not show. ``share(step, other)`` gives one
+    step with the needs and the results of both, if that is less work than the two.
     """
 
     needs: Sequence[Need]
@@ -63,6 +67,7 @@ class Step(NamedTuple):
     keeps_zeros: bool = False
     may_gather: bool = False
     gathers: str | None = None
+    share: Callable[[Step, Step], Step | None] | None = None
 
 
 class Placement(NamedTuple):
@@ -104,6 +109,26 @@ class Offer(NamedTuple):
     forward: Placement | None = None
     banned: frozenset[str] = frozenset()
     resolve: bool = False
+
+
+class Equation(NamedTuple):
+    """The operation that made a value, and which of its results that is."""
+
+    op: Op
+    operands: Sequence[Value]
+    place: int
+
+
+class Pairing(NamedTuple):
+    """The ``partitions`` of two dims that want one mesh axis; see `jshard.rules.pairwise`.
+
+    ``serial`` is that of the first such value that this one comes from. ``store`` gives the value a
+    node, which it has only once an operation needs it in memory.
+    """
+
+    partitions: dict[int, Partition]
+    serial: int
+    store: Callable[[], None]
 
 
 class Value:
@@ -153,6 +178,8 @@ class Value:
         self.origin, self.stored = self, False
         self.route: Any = None
         self.pieces: Sequence[Value] = ()
+        self.equation: Equation | None = None
+        self.pairing: Pairing | None = None
         self.serial = next_serial()
 
     @property

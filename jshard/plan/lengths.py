@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jshard.layout import Layout, Partition
-from jshard.layout.symbols import name_of
+from jshard.layout.symbols import bound, is_symbolic, name_of, names_in
 from jshard.plan.graph import Shape, Value
 
 
@@ -60,6 +60,13 @@ class Lengths:
             return None
         unique = name_of(length) or all(map(found[0].same_boundaries, found))
         return found[0].descending_from(found[0]) if unique else None
+
+    def most(self, length: Any) -> int:
+        """The most rows that a length may stand for."""
+        if not is_symbolic(length):
+            return length
+        named = {p.name: p.padded_length for p in self._declared if p.name}
+        return bound(length, named) if named.keys() >= set(names_in(str(length))) else 2**31
 
     def partition_of_dim(self, shape: Shape, dim: int) -> Partition | None:
         """The same for a dim of ``shape``. The sides of a square are told apart by their order."""

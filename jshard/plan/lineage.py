@@ -55,6 +55,8 @@ def _shared_keys(a: Path, b: Path) -> int:
 
 def _alike(x: Value) -> list[Value]:
     """The operands that ``x`` is made from and that have its shape."""
+    if x.pairing and x.equation:
+        return [z for z in x.equation.operands if z.shape == x.shape]
     return [z for z, _ in x.node.inputs if z.shape == x.shape] if x.node else []
 
 

@@ -5,9 +5,10 @@ import pkgutil
 from collections.abc import Sequence
 
 from jshard.plan.describe import Op
-from jshard.plan.graph import Value
-from jshard.rules.indexing import routes
+from jshard.plan.graph import Equation, Value, next_serial
 from jshard.rules.opening import open_or_gather
+from jshard.rules.indexing import routes
+from jshard.rules.pairwise.detect import intercept
 from jshard.rules.table import RULES
 
 __all__ = ["RULES", "apply_rule"]
@@ -18,6 +19,10 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 
 def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     """The results of one equation, by its rule."""
-    results = RULES.get(op.name, open_or_gather)(op, *operands)
+    first = next_serial()
+    results = intercept(op, operands) or RULES.get(op.name, open_or_gather)(op, *operands)
+    for place, y in enumerate(results):
+        if y.serial > first and not y.equation:
+            y.equation = Equation(op, operands, place)
     routes.follow(op, operands, results)
     return results

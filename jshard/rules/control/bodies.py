@@ -48,7 +48,7 @@ class Body:
     def __init__(
         self, op: Op, describe: Callable[[], list[Value]], parameters: Sequence[Value] = ()
     ) -> None:
-        self._op, self._floor, self.parameters = op, next_serial(), parameters
+        self._op, self.floor, self.parameters = op, next_serial(), parameters
         self.exits: list[Tie] = []
         self.rows: list[Value] = []
         with op.graph.enclosing() as self.effects:
@@ -65,7 +65,7 @@ class Body:
             self._op.site,
             self._op.graph.policies,
             effects=self.effects,
-            floor=self._floor,
+            floor=self.floor,
             given={*self.parameters, *rows},
         )
 

@@ -14,6 +14,7 @@ from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.control.bodies import Body, enclose, relay
 from jshard.rules.fallback import gather_and_bind
+from jshard.rules.pairwise import replay
 from jshard.rules.table import rule
 from jshard.source import is_library
 
@@ -54,9 +55,16 @@ def _remat(op: Op, *operands: Value) -> list[Value]:
     if not (op.params["differentiated"] and op.params["prevent_cse"]):
         return describe()
     # The barrier keeps XLA from merging the recomputation with the forward pass.
-    body = Body(op, describe)
-    results = [body.leave(relay(op, y)) for y in body.results]
-    return enclose(op, [body], [], results, lambda runs: runs[0](), barrier=True)
+    body, left = Body(op, describe), dict[Value, Value]()
+
+    def leave(y: Value) -> Value:
+        if y not in left and y.serial > body.floor:
+            left[y] = body.leave(relay(op, y))
+        return left.get(y, y)
+
+    later = [replay.outside(op, y, leave) if y.pairing else leave(y) for y in body.results]
+    enclose(op, [body], [], list(left.values()), lambda runs: runs[0](), barrier=True)
+    return [y if isinstance(y, Value) else y() for y in later]
 
 
 @rule("optimization_barrier")

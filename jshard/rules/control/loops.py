@@ -83,12 +83,15 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
         return result
 
     def switch(runs: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
-        platforms = op.params.get("branches_platforms")
-        if platforms is None:
+        if not platforms:
             return lax.switch(index, runs)
         chosen = {p: run for names, run in zip(platforms, runs) for p in names or ["default"]}
         return lax.platform_dependent(**chosen)
 
+    # Mosaic compiles Pallas kernels, and never a whole program.
+    platforms = op.params.get("branches_platforms") or ()
+    if len(platforms) == 2 and platforms[0] == ("mosaic",):
+        return op.graph.describe(op.params["branches"][1], operands, op.site, own_lines=False)
     bodies = [branch(jaxpr) for jaxpr in op.params["branches"]]
     results = list(map(join, op.avals, zip(*(body.results for body in bodies))))
     return enclose(op, bodies, [(_whole_operand(op, index), 0)], results, switch)

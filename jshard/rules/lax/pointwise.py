@@ -18,7 +18,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
-from jshard.rules.table import rule
+from jshard.rules.table import RULES, rule
 
 _UNCHANGING = "copy name stop_gradient random_clone"
 _INCREASING = "asinh atan cbrt ceil erf exp exp2 exp2m1 expm1 floor logistic round sinh tanh"
@@ -52,6 +52,11 @@ def _pointwise(op: Op, *operands: Value) -> list[Value]:
         # Only differentiation emits it, to add the cotangents of uses that never met.
         lenient=op.name == "add_any",
     )
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether a primitive has the rule above."""
+    return RULES.get(name) is _pointwise
 
 
 @functools.cache

@@ -30,24 +30,26 @@ from jshard.plan.factors import Factors, Names, Split
 from jshard.plan.graph import LARGE, Offer, Value, elements
 from jshard.rules.table import rule
 
-_TWO_DIMS = (
-    "Two of its dims want the same mesh axis. If this is attention, use "
-    "jshard.ops.attention, or attention_fn=jshard.nn.attention_fn in a flax layer."
-)
+_TWO_DIMS = "More than two of its dims want the same mesh axis, or an operand has to be stored."
 
 
-@rule("dot_general")
-def _dot(op: Op, *operands: Value) -> list[Value]:
+def product_factors(op: Op, operands: Sequence[Value]) -> Factors:
+    """The factors of a ``dot_general``."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = op.params["dimension_numbers"]
     left, right = ([(side, d) for d in range(x.ndim)] for side, x in enumerate(operands))
     for ours, theirs in zip((*lhs_summed, *lhs_batch), (*rhs_summed, *rhs_batch)):
         right[theirs] = left[ours]
     result = [left[d] for d in lhs_batch]
     result += [f for f in left if f not in right] + [f for f in right if f not in left]
+    return Factors([left, right], [result])
+
+
+@rule("dot_general")
+def _dot(op: Op, *operands: Value) -> list[Value]:
     return apply(
         op,
         operands,
-        Factors([left, right], [result]),
+        product_factors(op, operands),
         _multiply,
         reduction="sum",
         passing=pending.singly(pending.LINEAR),

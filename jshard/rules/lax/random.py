@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from jax import lax
 
 from jshard.exchange.convert import convert
 from jshard.exchange.local import constrain, local_rows, per_row
-from jshard.layout import Layout
 from jshard.ops.words import high_word
 from jshard.plan.apply import Blocks, Description, apply
 from jshard.plan.describe import Op
@@ -28,23 +26,29 @@ _ONE_STREAM = (
 )
 
 
+def _is_partitionable(op: Op) -> bool:
+    with op.eqn.ctx.manager:
+        return jax.threefry_partitionable.value
+
+
+def is_drawn_by_index(op: Op, key: Value) -> bool:
+    """Whether each element follows from the key and its own index, so that `drawn_at` serves."""
+    single = len(op.avals) == 1 and op.params.get("order") is None
+    return _is_partitionable(op) and key.dtype.name == "key<fry>" and single
+
+
 @rule("random_bits random_split")
 def _random(op: Op, key: Value) -> list[Value]:
-    with op.eqn.ctx.manager:
-        partitionable = jax.threefry_partitionable.value
-    single = len(op.avals) == 1 and op.params.get("order") is None
-    by_index = partitionable and key.dtype.name == "key<fry>" and single
-    drawn = range(key.ndim, len(op.shape))
+    by_index, drawn = is_drawn_by_index(op, key), range(key.ndim, len(op.shape))
 
     def compute(at: Blocks, keys: jax.Array) -> Any:
         layout = at.results[0]
         split = {d: None for d in drawn if layout.partitions[d]}
         if split and by_index:
-            bits = constrain(
-                _from_words(op, _threefry(keys, layout, op.shape, drawn), keys), layout
-            )
+            rows = {d: per_row(local_rows, layout.sharded[d]) for d in split}
+            bits = constrain(drawn_at(op, keys, rows, layout.padded_shape(op.shape)), layout)
             return [bits] if op.primitive.multiple_results else bits
-        with jax.threefry_partitionable(partitionable):
+        with jax.threefry_partitionable(_is_partitionable(op)):
             whole = op.bind(keys)
         return jax.tree.map(lambda x: convert(x, layout.with_partitions(split), layout), whole)
 
@@ -80,22 +84,26 @@ def _together(key: Value, factors: Factors) -> Factors:
     return factors
 
 
-def _threefry(keys: jax.Array, layout: Layout, shape: Sequence[Any], drawn: range) -> Any:
-    """The two words that JAX hashes from the key and each element's logical flat index."""
-    padded = layout.padded_shape(shape)
-    high, low = jnp.zeros(padded, np.uint32), jnp.zeros(padded, np.uint32)
-    for dim in drawn:
-        partition = layout.partitions[dim]
-        rows = per_row(local_rows, partition) if partition else lax.iota(np.int32, padded[dim])
-        index = lax.broadcast_in_dim(rows.astype(np.uint32), padded, (dim,))
-        length = jnp.asarray(true_length(shape[dim]), np.uint32)
+def drawn_at(
+    op: Op, keys: jax.Array, rows: Mapping[int, jax.Array], shape: Sequence[int]
+) -> jax.Array:
+    """The part of the result that has ``shape``, and along some dims the global ``rows``.
+
+    JAX hashes two words from the key and each element's logical flat index.
+    """
+    high, low, most = jnp.zeros(shape, np.uint32), jnp.zeros(shape, np.uint32), 1
+    for dim in range(keys.ndim, len(shape)):
+        own = rows[dim] if dim in rows else lax.iota(np.int32, shape[dim])
+        index = lax.broadcast_in_dim(own.astype(np.uint32), shape, (dim,))
+        length = jnp.asarray(true_length(op.shape[dim]), np.uint32)
         carried, low = low, low * length + index
-        if math.prod(padded[drawn.start : dim + 1]) > 2**32:
+        most *= op.graph.lengths.most(op.shape[dim])
+        if most > 2**32:
             high = high * length + high_word(carried, length) + (low < index).astype(np.uint32)
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     if keys.ndim:
-        words = tuple(lax.broadcast_in_dim(w, padded, range(keys.ndim)) for w in words)
-    return _hash(*words, high, low)
+        words = tuple(lax.broadcast_in_dim(w, shape, range(keys.ndim)) for w in words)
+    return _from_words(op, _hash(*words, high, low), keys)
 
 
 @jax.jit

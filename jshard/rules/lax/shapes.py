@@ -42,7 +42,8 @@ def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
     """Leaves a sum on the one shard that both has its rows and wants it, with no all-reduce, as in
     the gradient of edge padding."""
     (final,) = at.results
-    if not (x.node and x.node is x.maker and x.site.op == "reduce_sum" and final.sharded):
+    summed = x.node and x.node is x.maker and x.site.op == "reduce_sum" and "axes" in x.node.params
+    if not (summed and x.node and final.sharded):
         return None
     ((terms, given),), axes = x.node.inputs, x.node.params["axes"]
     split = [p for d, p in given.sharded.items() if d in axes]

@@ -81,7 +81,7 @@ def _top_k(op: Op, x: Value) -> list[Value]:
             return tuple(y[..., :k] for y in lax.sort(both, num_keys=2))
 
         def search(block: jax.Array) -> list[jax.Array]:
-            keys, true = _sortable(jnp.moveaxis(block, dim, -1)), local_mask(own)
+            keys, true = sortable(jnp.moveaxis(block, dim, -1)), local_mask(own)
             lowest = jnp.iinfo(keys.dtype).min
             keys = where_rows(true, x.ndim - 1, keys, lowest)
             missing = max(k - own.capacity, 0)
@@ -91,7 +91,7 @@ def _top_k(op: Op, x: Value) -> list[Value]:
                 jnp.where(true, local_rows(own), last), (0, missing), constant_values=last
             )
             keys, rows = reduce_shards(merge, (~keys, rows[places]), own.axes)
-            return [jnp.moveaxis(y, -1, dim) for y in (_unsorted(~keys, x.dtype), rows)]
+            return [jnp.moveaxis(y, -1, dim) for y in (unsorted(~keys, x.dtype), rows)]
 
         return at.local(search, padded)
 
@@ -99,19 +99,19 @@ def _top_k(op: Op, x: Value) -> list[Value]:
 
 
 def _by_sorting(x: jax.Array, k: int, dim: int) -> tuple[jax.Array, jax.Array]:
-    both = lax.sort((~_sortable(x), lax.broadcasted_iota(np.int32, x.shape, dim)), dim)
+    both = lax.sort((~sortable(x), lax.broadcasted_iota(np.int32, x.shape, dim)), dim)
     keys, rows = (lax.slice_in_dim(y, 0, k, axis=dim) for y in both)
-    return _unsorted(~keys, x.dtype), rows
+    return unsorted(~keys, x.dtype), rows
 
 
-def _sortable(x: jax.Array) -> jax.Array:
+def sortable(x: jax.Array) -> jax.Array:
     """Integers in the order of ``top_k``."""
     if jnp.issubdtype(x.dtype, np.floating):
         return in_total_order(x)
     return x.astype(np.int32) if x.dtype == bool else x
 
 
-def _unsorted(keys: jax.Array, dtype: np.dtype) -> jax.Array:
+def unsorted(keys: jax.Array, dtype: np.dtype) -> jax.Array:
     if not jnp.issubdtype(dtype, np.floating):
         return keys.astype(dtype)
     return in_total_order(keys.view(dtype)).view(dtype)

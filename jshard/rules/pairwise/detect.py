@@ -1,0 +1,156 @@
+"""Finds pairwise values from their operands' layouts, and adds the loops that consume them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from jshard.array.alignment import Factor
+from jshard.layout import Merged, Partition
+from jshard.layout.symbols import is_symbolic, name_of
+from jshard.plan.describe import Graph, Op
+from jshard.plan.factors import Factors, Split
+from jshard.plan.graph import Need, Node, Offer, Pairing, Placement, Step, Value, next_serial
+from jshard.rules.pairwise import picks
+from jshard.rules.pairwise.folds import Fold, fold_of
+from jshard.rules.pairwise.forms import SCATTERS, Form, form_of
+from jshard.rules.pairwise.region import Side, Term, behind, recipe, term_of, wanted
+from jshard.rules.pairwise.stream import Stream
+
+_FROM_A_SHAPE = ("broadcast_in_dim", "iota", "random_bits")
+
+
+def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """The results of an operation that makes or reduces a pairwise value, and else ``None``."""
+    paired = any(x.pairing for x in operands)
+    if paired and op.name in ("sharding_constraint", "reshard"):
+        return operands
+    several = sum(bool(x.forward.sharded) for x in operands) > 1
+    if not (paired or several or op.name in _FROM_A_SHAPE or op.name == "dot_general"):
+        return None
+    if not (form := form_of(op, operands)) or any(0 in x.shape for x in (*operands, *op.avals)):
+        return None
+    if (split := _split(op, form, operands)) is None:
+        indexing = op.name == "gather" or op.name in SCATTERS
+        return picks.as_mask(op, operands) if indexing and operands[0].pairing else None
+    if not (sides := _sides(op, form, operands, split)):
+        if op.name == "dot_general" and split:
+            op.graph.pairings[op.shape] = None
+        return None
+    _check(op, form, operands)
+    labels = {f: p.declared() for f, p in split.items()} | dict(zip(sides, Side))
+    made = recipe(op, form, operands, labels)
+    if all(f in form.result for f in sides):
+        inside = not made.reduced or form.fold in ("sum", "max", "min")
+        return _postpone(op, form, operands, split, sides) if inside else None
+    if form.fold is None or (op.name == "top_k" and is_symbolic(op.params["k"])):
+        return None
+    if form.fold == "scatter":
+        (zeros,) = op.expand(lambda: jnp.zeros(op.shape, op.avals[0].dtype))
+        made = recipe(op, form, [zeros, *operands[1:]], labels)
+    # An array that meets the columns only later may well be split otherwise.
+    rows, columns = (split[f] for f in sides)
+    stream = _stream(op.graph, (rows, columns.descending_from(columns)), fold_of(made))
+    results = [Value(aval, op.graph.whole(0), op.site) for aval in op.avals]
+    _add(op, stream, results)
+    return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
+
+
+def _split(op: Op, form: Form, operands: Sequence[Value]) -> Split | None:
+    """The partition that each factor wants; ``None`` if a dim that wants one cannot be cut."""
+    split: Split = {}
+    for x, names in sorted(zip(operands, form.operands), key=lambda item: not item[0].pairing):
+        for dim, p in wanted(x).items():
+            if (factor := names[dim]) is None:
+                return None
+            if factor not in split or (split[factor].derived and not p.derived):
+                split[factor] = p
+    if op.name in _FROM_A_SHAPE:
+        # Nothing ties the zeros that a cotangent starts from to a partition. Its shape tells.
+        like = op.graph.pairings.get(op.shape) or {}
+        for dim, n in enumerate(op.shape):
+            named = is_symbolic(n) and name_of(n) and op.graph.lengths.partition_of(n)
+            if known := named or like.get(dim):
+                split.setdefault(dim, known.descending_from(known))
+    return split
+
+
+def _sides(op: Op, form: Form, operands: Sequence[Value], split: Split) -> list[Factor]:
+    """The factors of the rows and the columns, if just two want one mesh axis."""
+    pairs = itertools.combinations(split, 2)
+    rivals = [(a, b) for a, b in pairs if not set(split[a].axes).isdisjoint(split[b].axes)]
+    if len(rivals) != 1:
+        return []
+    pair, given = set(rivals[0]), list(zip(operands, form.operands))
+    if paired := [(x.pairing, names) for x, names in given if x.pairing]:
+        # All that comes from one value has the same rows, so that it can share loops.
+        pairing, names = min(paired, key=lambda item: item[0].serial)
+        sides = [names[d] for d in pairing.partitions]
+        alike = all({own[d] for d in other.partitions} == pair for other, own in paired)
+        return sides if alike else []
+    # Where every operand has both dims, an all-to-all does it.
+    thin = any(not pair <= set(k) and pair & {k[d] for d in wanted(x)} for x, k in given)
+    holders = [names for names in (form.result, *form.operands) if pair <= set(names)]
+    found = holders and (thin or op.name in _FROM_A_SHAPE)
+    return [f for f in holders[0] if f in pair] if found else []
+
+
+def _check(op: Op, form: Form, operands: Sequence[Value]) -> None:
+    """Raises if stored operands are misaligned. A pairwise one can be made on any boundaries."""
+    layouts = [op.graph.whole(x.ndim) if x.pairing else x.forward for x in operands]
+    described = Factors(form.operands, [form.result]).describe(operands, layouts)
+    op.align(described, Offer(layouts, []), lenient=op.name == "add_any")
+
+
+def _postpone(
+    op: Op, form: Form, operands: Sequence[Value], split: Split, sides: Sequence[Factor]
+) -> list[Value]:
+    """Pairwise results. They have no node until an operation needs them stored."""
+    partitions = {form.result.index(f): split[f] for f in sides}
+    serial = min((x.pairing.serial for x in operands if x.pairing), default=next_serial())
+    kept = min(partitions, key=lambda d: (not partitions[d].is_dynamic, d))
+    others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
+    layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
+    op.graph.pairings.setdefault(op.shape, partitions)
+    results = [Value(aval, layout, op.site) for aval in op.avals]
+    for y in results:
+        y.pairing = Pairing(partitions, serial, functools.partial(_store, op, y))
+    return results
+
+
+def _store(op: Op, y: Value) -> None:
+    """Has a loop fill in ``y``, which is split along one side and whole along the other."""
+    assert y.pairing
+    term, sides = term_of(y), tuple(y.pairing.partitions.values())
+    anchor = next(side for side, d in zip(Side, y.pairing.partitions) if d in y.forward.sharded)
+    _add(op, _stream(op.graph, sides, term, anchor), [y])
+
+
+def _stream(
+    graph: Graph, sides: tuple[Partition, ...], exit: Fold | Term, anchor: Side | None = None
+) -> Stream:
+    roots = [exit] if isinstance(exit, Term) else exit.recipe.operands
+    recipes, leaves = behind(roots, sides)
+    if anchor is None and (stored := [x for x in leaves if not x.is_thin]):
+        held = {x.labels[d] for x in stored for d in x.value.forward.sharded}
+        anchor = min(Side, key=lambda side: (not sides[side].is_dynamic, side not in held))
+    if anchor is not None and isinstance(other := sides[1 - anchor], Merged):
+        # A tile of a stored term is a stretch of its whole dim.
+        sides = tuple(sides[side] if side == anchor else other.balanced() for side in Side)
+    return Stream(graph, sides, anchor, recipes, leaves, [exit])
+
+
+def _add(op: Op, stream: Stream, results: list[Value]) -> None:
+    layouts = [stream.layout(x.labels) for x in stream.leaves]
+
+    def step(operands: Sequence[Value]) -> Step:
+        return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
+
+    at = Placement(layouts, stream.results, step)
+    op.graph.add(Node(op.site, [x.value for x in stream.leaves], results, lambda _: at))
+    for y in results:
+        y.free = False

@@ -1,0 +1,127 @@
+"""Picking from each row of a pairwise value, as ``take_along_axis`` and ``diagonal`` do.
+
+It is written as a mask of the elements that are hit, which is pairwise like the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.layout.symbols import is_symbolic
+from jshard.ops.indexing.points import as_int32
+from jshard.plan.describe import Op
+from jshard.plan.graph import Value
+from jshard.rules.pairwise.forms import REARRANGING, access_of, form_of
+from jshard.rules.pairwise.region import wanted
+
+# Each element that a row picks costs a pass over that row.
+_MOST_PICKS = 256
+_COMBINE = {"scatter-add": jnp.add, "scatter-sub": jnp.subtract}
+
+
+def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
+    """The results of a gather or a scatter, if the indices run along a side of its operand."""
+    x, indices = operands[:2]
+    access = access_of(op, operands)
+    tied, columns = dict(access.tied), dict(access.columns)
+    if set(access.indexed) != set(columns) or any(access.width(d) != 1 for d in access.indexed):
+        return None
+    for dim in access.indexed:
+        for i in _counted_dims(op, indices, columns[dim]):
+            along = access.index_dims[i]
+            if indices.shape[i] == x.shape[dim] and along not in tied.values():
+                tied[dim] = along
+    searched = [d for d in access.indexed if d not in tied]
+    # The joint dims are those of the operand, and then those of the values that it lacks.
+    free = [v for v in range(len(access.values)) if v not in tied.values()]
+    places = {v: d for d, v in tied.items()} | {v: x.ndim + i for i, v in enumerate(free)}
+    joint = (*x.shape, *(access.values[v] for v in free))
+    picks = math.prod(access.values[v] for v in free)
+    assert x.pairing
+    if x.pairing.partitions.keys() <= set(searched) or not jnp.issubdtype(x.dtype, np.number):
+        return None
+    if is_symbolic(picks) or picks > _MOST_PICKS:
+        return None
+    if any(access.index_dims[d] in free for d in wanted(indices) if d < indices.ndim - 1):
+        return None
+    repeats = picks > 1 and not op.params["unique_indices"]
+    if op.name not in ("gather", *_COMBINE) and (op.name != "scatter" or repeats):
+        return None
+
+    def spread(y: jax.Array, dims: Sequence[int]) -> jax.Array:
+        """An array whose dims are some of the values', over the joint dims."""
+        order = sorted(range(len(dims)), key=lambda i: places[dims[i]])
+        return lax.broadcast_in_dim(y.transpose(order), joint, sorted(places[v] for v in dims))
+
+    def hits(indices: jax.Array) -> jax.Array:
+        found = spread(jnp.ones(indices.shape[:-1], bool), access.index_dims)
+        for dim in searched:
+            own = as_int32(indices[..., columns[dim]])
+            own = own if access.drops else jnp.clip(own, 0, jnp.asarray(x.shape[dim] - 1))
+            found &= spread(own, access.index_dims) == lax.broadcasted_iota(np.int32, joint, dim)
+        return found
+
+    def gather(table: jax.Array, indices: jax.Array) -> jax.Array:
+        hit = hits(indices)
+        table = lax.broadcast_in_dim(table, joint, range(x.ndim))
+        ranks = np.argsort(np.argsort([places[v] for v in sorted(places)]))
+        out = _summed(hit, table, searched).transpose(ranks)
+        if not access.drops:
+            return out
+        inside = jnp.ones(indices.shape[:-1], bool)
+        for dim in searched:
+            own = as_int32(indices[..., columns[dim]])
+            inside &= (own >= 0) & (own < x.shape[dim])
+        inside = lax.broadcast_in_dim(inside, out.shape, access.index_dims)
+        return jnp.where(inside, out, np.asarray(op.params["fill_value"]).astype(x.dtype))
+
+    def scatter(table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        hit, over = hits(indices), range(x.ndim, len(joint))
+        placed = _summed(hit, spread(updates, range(updates.ndim)), over)
+        if op.name == "scatter":
+            return jnp.where(hit.any(tuple(over)), placed, table)
+        return _COMBINE[op.name](table, placed)
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return op.expand(gather if op.name == "gather" else scatter, *operands)
+
+
+def _summed(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
+    return lax.reduce_sum(jnp.where(hit, x, jnp.zeros((), x.dtype)), tuple(dims))
+
+
+def _counted_dims(op: Op, indices: Value, column: int) -> list[int]:
+    """The dims along which one column of ``indices`` is 0, 1, 2 and so on."""
+    piece = indices
+    if indices.shape[-1] > 1 and len(indices.pieces) == indices.shape[-1]:
+        piece, column = indices.pieces[column], 0
+    dims = range(indices.ndim - 1)
+    if not piece.known:
+        return [d for d in dims if piece.shape[-1] == 1 and _counts(piece, d)]
+    own = op.graph.contents(piece)[..., column]
+    return [d for d in dims if (np.moveaxis(own, d, -1) == np.arange(own.shape[d])).all()]
+
+
+def _counts(x: Value, dim: int) -> bool:
+    """The same for indices whose length is run-time data, from how they were made."""
+    if not x.equation:
+        return False
+    op, operands, _ = x.equation
+    if op.name == "iota":
+        return op.params["dimension"] == dim
+    if op.name == "select_n" and (test := operands[0].equation):
+        # JAX wraps negative indices, of which a count has none.
+        zero = test.operands[-1]
+        negative = test.op.name == "lt" and zero.known and not op.graph.contents(zero).any()
+        return negative and _counts(test.operands[0], dim) and _counts(operands[1], dim)
+    if op.name in REARRANGING and (form := form_of(op, operands)):
+        factor, names = form.result[dim], list(form.operands[0])
+        return factor is not None and factor in names and _counts(operands[0], names.index(factor))
+    widens = op.name == "convert_element_type" and np.can_cast(operands[0].dtype, x.dtype)
+    return widens and _counts(operands[0], dim)

@@ -1,0 +1,122 @@
+"""What a tile of a pairwise value is made from.
+
+In ``jnp.exp(x @ y.T)``, the exponential and the product have a `Recipe` each, and ``x`` and ``y.T``
+are the leaves. One array may come up as several `Term`s, as ``x`` does in ``x @ x.T``.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jshard.array.alignment import Factor
+from jshard.layout import Partition
+from jshard.plan.describe import Op
+from jshard.plan.factors import Names
+from jshard.plan.graph import Value
+from jshard.rules.pairwise.forms import Form, form_of
+
+
+class Side(enum.IntEnum):
+    """The two dims that want one mesh axis."""
+
+    ROWS = 0
+    COLUMNS = 1
+
+
+# A dim is one of the sides, or is split over other mesh axes, as a batch is, or is whole.
+Label = Side | Partition | None
+
+
+class Term(NamedTuple):
+    """A value, with a label for each of its dims."""
+
+    value: Value
+    labels: tuple[Label, ...]
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it lacks one of the sides, or both."""
+        return not all(side in self.labels for side in Side)
+
+
+class Recipe(NamedTuple):
+    """An operation on terms. ``labels`` has those of its factors that have one."""
+
+    op: Op
+    form: Form
+    labels: Mapping[Factor | None, Side | Partition]
+    operands: Sequence[Term]
+
+    @property
+    def kept(self) -> tuple[Label, ...]:
+        """The labels of the results."""
+        return tuple(map(self.labels.get, self.form.result))
+
+    @property
+    def reduced(self) -> list[Side | Partition]:
+        return [label for f, label in self.labels.items() if f not in self.form.result]
+
+
+def wanted(x: Value) -> dict[int, Partition]:
+    """The partition that each dim wants. One row is not worth cutting into tiles."""
+    both = x.forward.sharded | (x.pairing.partitions if x.pairing else {})
+    return {d: p for d, p in both.items() if x.shape[d] != 1}
+
+
+def term_of(y: Value) -> Term:
+    """A pairwise value, labelled by its own partitions."""
+    assert y.pairing
+    sides = dict(zip(y.pairing.partitions, Side))
+    return Term(y, tuple(sides.get(d, p and p.declared()) for d, p in enumerate(y.forward.partitions)))
+
+
+def recipe(
+    op: Op, form: Form, operands: Sequence[Value], labels: Mapping[Factor | None, Side | Partition]
+) -> Recipe:
+    def term(x: Value, names: Names) -> Term:
+        return Term(x, tuple(map(labels.get, names)))
+
+    return Recipe(op, form, labels, list(map(term, operands, form.operands)))
+
+
+def behind(roots: Iterable[Term], sides: Iterable[Partition]) -> tuple[dict[Term, Recipe], list[Term]]:
+    """The recipes of ``roots``, in the program's order, and the leaves that they start from."""
+    axes = frozenset(a for p in sides for a in p.axes)
+    recipes: dict[Term, Recipe] = {}
+    leaves: dict[Term, None] = {}
+    stack = list(roots)
+    while stack:
+        if (term := stack.pop()) in recipes or term in leaves:
+            continue
+        if made := None if term.is_thin else _recipe_of(term, axes):
+            recipes[term] = made
+            stack += made.operands
+        else:
+            leaves[term] = None
+    return dict(sorted(recipes.items(), key=lambda item: item[0].value.serial)), list(leaves)
+
+
+def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
+    """How to make a tile of ``term``, unless it is better read from memory."""
+    x = term.value
+    if not (x.equation and (form := form_of(*x.equation[:2]))):
+        return None
+    op, operands, _ = x.equation
+    # A product that is no larger than its operands, as in a dense layer, is dear to make again.
+    if op.name == "dot_general" and not x.pairing and x.size <= sum(y.size for y in operands):
+        return None
+    labels = {f: label for f, label in zip(form.result, term.labels) if label is not None}
+    if None in labels:
+        return None
+    for y, names in zip(operands, form.operands):
+        for dim, p in wanted(y).items():
+            if (factor := names[dim]) in labels:
+                continue
+            busy = axes.union(*(q.axes for q in labels.values() if isinstance(q, Partition)))
+            summed = factor is not None and factor not in form.result
+            if not (summed and form.fold in ("sum", "max", "min") and busy.isdisjoint(p.axes)):
+                return None
+            labels[factor] = p.declared()
+    return recipe(op, form, operands, labels)

@@ -1,0 +1,288 @@
+"""The loop over tiles. One side stays, and the other goes round the ring with its sums."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import local_mask, local_rows, on_shards, rows_from, where_rows
+from jshard.exchange.reduce import all_reduce
+from jshard.exchange.ring import rotate
+from jshard.layout import Layout, Partition
+from jshard.layout.derived import ceil_div
+from jshard.plan.describe import Graph
+from jshard.plan.graph import Step, elements
+from jshard.rules.pairwise import tile as tiles
+from jshard.rules.pairwise.folds import Fold, State
+from jshard.rules.pairwise.region import Label, Recipe, Side, Term
+from jshard.rules.pairwise.tile import Tile
+
+# The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
+_ELEMENTS = {"cpu": 2**20, "other": 2**24}
+_LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A loop that gives the results of its ``exits``: reductions, or terms that must be stored.
+
+    Attributes:
+      sides: the partitions of the rows and the columns.
+      anchor: the side that is split in stored terms, which have the other whole. It stays.
+      leaves: the term of each array that the loop is called with.
+    """
+
+    graph: Graph
+    sides: tuple[Partition, ...]
+    anchor: Side | None
+    recipes: Mapping[Term, Recipe]
+    leaves: Sequence[Term]
+    exits: Sequence[Fold | Term]
+
+    def layout(self, labels: Sequence[Label]) -> Layout:
+        """That of a leaf or a result."""
+        stored = all(side in labels for side in Side)
+        partitions = [
+            (None if stored and k != self.anchor else self.sides[k]) if isinstance(k, Side) else k
+            for k in labels
+        ]
+        return Layout(self.graph.mesh, partitions)
+
+    @property
+    def results(self) -> list[Layout]:
+        return [self.layout(_labels(e)) for e in self.exits for _ in _shapes(e)]
+
+    def sharing(self, ours: Step, theirs: Step) -> Step | None:
+        """One loop in place of two, if their tiles have work in common."""
+        other = theirs.fn
+        if not (
+            isinstance(other, Stream)
+            and [p.declared() for p in self.sides] == [p.declared() for p in other.sides]
+            and len({self.anchor, other.anchor} - {None}) < 2
+            and not self.recipes.keys().isdisjoint(other.recipes)
+        ):
+            return None
+        recipes = sorted({**self.recipes, **other.recipes}.items(), key=lambda r: r[0].value.serial)
+        both = dataclasses.replace(
+            self,
+            anchor=other.anchor if self.anchor is None else self.anchor,
+            recipes=dict(recipes),
+            leaves=[*self.leaves, *other.leaves],
+            exits=[*self.exits, *other.exits],
+        )
+        return Step([*ours.needs, *theirs.needs], both, share=both.sharing)
+
+    def __call__(self, *padded: jax.Array) -> list[jax.Array]:
+        arrays = dict(zip(self.leaves, padded))
+        layouts = [self.layout(term.labels).declared() for term in arrays]
+        results = [layout.declared() for layout in self.results]
+        # Where a side is made from indices alone, no array brings its mesh axes.
+        rows = [Layout(self.graph.mesh, [p.declared()]) for p in self.sides]
+        numbers = [
+            on_shards(functools.partial(_numbers, p), [], on)() for p, on in zip(self.sides, rows)
+        ]
+
+        def local(numbers: list[jax.Array], *blocks: jax.Array) -> list[jax.Array]:
+            # A user's stricter settings are meant for their own code.
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                return _Loop(self, dict(zip(arrays, blocks))).run(numbers)
+
+        return on_shards(local, [rows, *layouts], results)(numbers, *arrays.values())
+
+
+def _numbers(partition: Partition) -> jax.Array:
+    """The global index of each row of the block, and -1 in the padding."""
+    return jnp.where(local_mask(partition), local_rows(partition), -1)
+
+
+def _labels(exit: Fold | Term) -> tuple[Label, ...]:
+    return exit.labels if isinstance(exit, Term) else exit.recipe.kept
+
+
+def _shapes(exit: Fold | Term) -> list[tuple[Any, ...]]:
+    avals = [exit.value.aval] if isinstance(exit, Term) else exit.recipe.op.avals
+    return [aval.shape for aval in avals]
+
+
+def _roots(exit: Fold | Term) -> Sequence[Term]:
+    return [exit] if isinstance(exit, Term) else exit.recipe.operands
+
+
+class _Loop:
+    """A `Stream` on one device's ``blocks``."""
+
+    def __init__(self, stream: Stream, blocks: Mapping[Term, jax.Array]) -> None:
+        self.stream, self.blocks, self.exits = stream, blocks, stream.exits
+        self.roots = [term for exit in self.exits for term in _roots(exit)]
+        self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
+        self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
+        self.lengths = self._tile_lengths()
+        self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
+        worth_it = math.prod(self.lengths) >= _LEAST_AREA
+        self.assumed = tiles.best_mask(stream.recipes, self.roots) if worth_it else None
+
+    def _travels(self, labels: Sequence[Label], side: Side | None = None) -> bool:
+        side = self.moving if side is None else side
+        return side in labels and Side(1 - side) not in labels
+
+    def _load(self, side: Side) -> int:
+        """The elements that would go round the ring with ``side``."""
+        arrays = [(x.value.shape, x.labels) for x in self.blocks]
+        arrays += [(shape, _labels(e)) for e in self.exits for shape in _shapes(e)]
+        return sum(elements(s, self.stream.layout(k)) for s, k in arrays if self._travels(k, side))
+
+    def _tile_lengths(self) -> list[int]:
+        stream, mesh = self.stream, self.stream.graph.mesh
+        concrete = isinstance(mesh, jax.sharding.Mesh)
+        on_cpu = (mesh.devices.flat[0].platform if concrete else jax.default_backend()) == "cpu"
+        area = _ELEMENTS["cpu" if on_cpu else "other"] // tiles.width(
+            [*stream.recipes, *self.blocks]
+        )
+        area = max(min(area, _MOST_AREA_ON_CPU) if on_cpu else area, _LEAST_AREA)
+        capacities = [p.capacity for p in stream.sides]
+        shorter = min(*capacities, math.isqrt(area))
+        most = [area // shorter if n == max(capacities) else shorter for n in capacities]
+        if stream.anchor is not None:
+            # A tile of a stored term must fit its whole dim.
+            most[self.moving] = min(most[self.moving], stream.sides[self.moving].length)
+        return [ceil_div(n, ceil_div(n, m)) for n, m in zip(capacities, most)]
+
+    def run(self, numbers: list[jax.Array]) -> list[jax.Array]:
+        def visit(_: jax.Array, carry: Any) -> Any:
+            states, passing, theirs = carry
+            blocks = {**self.blocks, **dict(zip(travelling, passing))}
+            rows = [theirs if side == self.moving else numbers[side] for side in Side]
+            # Sent before the work, so that the two can overlap.
+            passing, theirs = rotate((passing, theirs), self.ring)
+            turn = functools.partial(self._turn, blocks, rows)
+            states = _repeat(math.prod(self.counts), turn, states)
+            sent = [self._travels(_labels(exit)) for exit in self.exits]
+            return (
+                [rotate(s, self.ring) if go else s for s, go in zip(states, sent)],
+                passing,
+                theirs,
+            )
+
+        travelling = [term for term in self.blocks if self._travels(term.labels)]
+        first = list(map(self._start, self.exits))
+        carry = first, [self.blocks[term] for term in travelling], numbers[self.moving]
+        states = _repeat(lax.axis_size(tuple(self.ring)), visit, carry)[0]
+        return [y for exit, state in zip(self.exits, states) for y in self._finish(exit, state)]
+
+    def _start(self, exit: Fold | Term) -> State:
+        shape = self.stream.layout(_labels(exit)).block_shape(_shapes(exit)[0])
+        return (
+            (jnp.zeros(shape, exit.value.dtype),) if isinstance(exit, Term) else exit.start(shape)
+        )
+
+    def _finish(self, exit: Fold | Term, state: State) -> list[jax.Array]:
+        """Combines the states of the devices that saw other rows of a reduced dim."""
+        sides, kept = self.stream.sides, self.stream.layout(_labels(exit)).axes
+        over = [self.moving] if isinstance(exit, Term) else exit.recipe.reduced
+        split = (sides[k] if isinstance(k, Side) else k for k in over)
+        axes = list(dict.fromkeys(a for p in split for a in p.axes if a not in kept))
+        return [all_reduce(state[0], axes)] if isinstance(exit, Term) else exit.finish(state, axes)
+
+    def _turn(
+        self,
+        blocks: Mapping[Term, jax.Array],
+        numbers: Sequence[jax.Array],
+        turn: Any,
+        states: list[State],
+    ) -> list[State]:
+        """Adds one tile to the states. The last along a side overlaps the one before it."""
+        starts, rows, true = [], [], []
+        for side, place in zip(Side, divmod(turn, self.counts[1])):
+            length, p = self.lengths[side], self.stream.sides[side]
+            first = place * length if self.counts[side] > 1 else 0
+            overlaps = p.capacity % length != 0
+            starts.append(jnp.minimum(first, p.capacity - length) if overlaps else first)
+            rows.append(rows_from(numbers[side], 0, starts[side], length))
+            fresh = lax.iota(np.int32, length) >= first - starts[side] if overlaps else True
+            true.append((rows[side] >= 0) & fresh if overlaps or p.has_padding else None)
+        tile = Tile(rows, true)
+        given = {x: self._read(b, x.labels, starts, tile) for x, b in blocks.items()}
+        return [
+            tuple(self._updated(exit, state, part, starts, tile))
+            for exit, state, part in zip(self.exits, states, self._parts(given, tile))
+        ]
+
+    def _parts(self, given: Mapping[Term, jax.Array], tile: Tile) -> list[State]:
+        recipes = self.stream.recipes
+
+        def part(exit: Fold | Term, operands: list[jax.Array]) -> State:
+            arrays = operands if isinstance(exit, Term) else exit.part(operands, tile)
+            return tuple(tile.full(x, _labels(exit)) for x in arrays)
+
+        def parts(assumed: tiles.Assumption | None) -> list[State]:
+            made = tiles.evaluate(tiles.pruned(recipes, self.roots, assumed), given, tile)
+            return [part(exit, [made[x] for x in _roots(exit)]) for exit in self.exits]
+
+        if not self.assumed:
+            return parts(None)
+        mask, value = self.assumed
+        found = tiles.evaluate(tiles.pruned(recipes, [mask], None), given, tile)[mask]
+        uniform = (tile.filled(found, mask.labels, Side, value) == value).all()
+        return lax.cond(uniform, lambda: parts(self.assumed), lambda: parts(None))
+
+    def _window(
+        self, x: jax.Array, labels: Sequence[Label], starts: Sequence[Any], tile: Tile
+    ) -> tuple[list[Any], Any]:
+        """Where a tile lies in a block, and for a stored term how far into that it begins."""
+        corner: list[Any] = [starts[k] if isinstance(k, Side) else 0 for k in labels]
+        if not all(side in labels for side in Side):
+            return corner, None
+        dim, first = labels.index(self.moving), tile.rows[self.moving][0]
+        corner[dim] = jnp.clip(first, 0, x.shape[dim] - self.lengths[self.moving])
+        return corner, first - corner[dim]
+
+    def _read(
+        self, x: jax.Array, labels: Sequence[Label], starts: Sequence[Any], tile: Tile
+    ) -> jax.Array:
+        corner, late = self._window(x, labels, starts, tile)
+        x = _cut(x, corner, tile.shape(x.shape, labels))
+        return x if late is None else jnp.roll(x, -late, labels.index(self.moving))
+
+    def _updated(
+        self, exit: Fold | Term, state: State, part: State, starts: Sequence[Any], tile: Tile
+    ) -> list[jax.Array]:
+        labels = _labels(exit)
+        corner, late = self._window(state[0], labels, starts, tile)
+        old = tuple(_cut(x, corner, tile.shape(x.shape, labels)) for x in state)
+        new, true = part if isinstance(exit, Term) else exit.combine(old, part), list(tile.true)
+        if late is not None:
+            new = (jnp.roll(new[0], late, labels.index(self.moving)),)
+            mask = true[self.moving]
+            true[self.moving] = None if mask is None else jnp.roll(mask, late)
+        for side, mask in zip(Side, true):
+            if side in labels and mask is not None:
+                new = tuple(where_rows(mask, labels.index(side), y, x) for x, y in zip(old, new))
+        return [_pasted(x, y, corner) for x, y in zip(state, new)]
+
+
+def _repeat(count: int, body: Any, carry: Any) -> Any:
+    return (
+        body(0, carry) if count == 1 else lax.fori_loop(np.int32(0), np.int32(count), body, carry)
+    )
+
+
+def _cut(x: jax.Array, corner: Sequence[Any], shape: tuple[int, ...]) -> jax.Array:
+    if x.shape == shape:
+        return x
+    return lax.dynamic_slice(x, list(map(jnp.int32, corner)), shape, allow_negative_indices=False)
+
+
+def _pasted(x: jax.Array, y: jax.Array, corner: Sequence[Any]) -> jax.Array:
+    if x.shape == y.shape:
+        return y
+    return lax.dynamic_update_slice(
+        x, y, list(map(jnp.int32, corner)), allow_negative_indices=False
+    )

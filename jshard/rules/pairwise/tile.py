@@ -1,0 +1,223 @@
+"""Computes one tile of a region. Everything here runs inside `on_shards`.
+
+A term that does not vary along a side keeps length 1 there. So where a mask rules a whole tile out,
+what is left of the program is cheap, and is still the program: a row of attention in which every
+key is masked gets the same weights as on one device.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.local import local_mask, local_rows, where_rows
+from jshard.exchange.reduce import all_reduce, identity, widened
+from jshard.layout import Partition
+from jshard.rules.lax.random import drawn_at
+from jshard.rules.pairwise import forms
+from jshard.rules.pairwise.region import Label, Recipe, Side, Term
+
+Recipes = Mapping[Term, Recipe]
+# A mask, and the value that all its elements are taken to have.
+Assumption = tuple[Term, bool]
+
+
+@dataclasses.dataclass
+class Tile:
+    """For each side: the global index of the tile's rows, and which are true, unless all are."""
+
+    rows: Sequence[jax.Array]
+    true: Sequence[jax.Array | None]
+
+    def length(self, label: Side | Partition) -> int:
+        return label.capacity if isinstance(label, Partition) else len(self.rows[label])
+
+    def indices(self, label: Side | Partition) -> jax.Array:
+        return local_rows(label) if isinstance(label, Partition) else self.rows[label]
+
+    def mask(self, label: Side | Partition) -> jax.Array | None:
+        if isinstance(label, Partition):
+            return local_mask(label) if label.has_padding else None
+        return self.true[label]
+
+    def shape(self, logical: Sequence[Any], labels: Sequence[Label]) -> tuple[int, ...]:
+        return tuple(n if k is None else self.length(k) for n, k in zip(logical, labels))
+
+    def full(self, x: jax.Array, labels: Sequence[Label]) -> jax.Array:
+        """``x`` with the tile's length along each side."""
+        return jnp.broadcast_to(x, self.shape(x.shape, labels))
+
+    def filled(
+        self, x: jax.Array, labels: Sequence[Label], along: Iterable[Side | Partition], fill: Any
+    ) -> jax.Array:
+        """``x`` at full length ``along`` some labels, with ``fill`` where there is no true row."""
+        for label in along:
+            if label in labels:
+                x = self.full(x, [k if k == label else None for k in labels])
+                if (mask := self.mask(label)) is not None:
+                    x = where_rows(mask, labels.index(label), x, fill)
+        return x
+
+
+def pruned(
+    recipes: Recipes, roots: Iterable[Term], assumed: Assumption | None
+) -> dict[Term, Recipe | Term | bool]:
+    """What ``roots`` need, in order: each term's recipe, a term that it equals, or its value."""
+    known = dict([assumed] if assumed else [])
+    found: dict[Term, Recipe | Term | bool] = {}
+    for term, made in recipes.items():
+        first = known.get(made.operands[0]) if made.operands else None
+        if first is not None and made.op.name in (*forms.REARRANGING, "not"):
+            known[term] = first != (made.op.name == "not")
+        chosen = first is not None and made.op.name == "select_n"
+        found[term] = known.get(term, made.operands[1 + bool(first)] if chosen else made)
+    live = set(roots)
+    for term, made in reversed(found.items()):  # type: ignore[assignment]
+        if term in live and not isinstance(made, bool):
+            live.update(made.operands if isinstance(made, Recipe) else [made])
+    return {term: way for term, way in found.items() if term in live}
+
+
+def best_mask(recipes: Recipes, roots: Sequence[Term]) -> Assumption | None:
+    """The mask, made from integers alone, that spares the most work where it is uniform."""
+
+    def work(assumed: Assumption | None) -> int:
+        ways = pruned(recipes, roots, assumed).values()
+        return sum(20 if r.op.name == "dot_general" else 1 for r in ways if isinstance(r, Recipe))
+
+    if any(made.reduced for made in recipes.values()):
+        # Devices that take different branches could not reduce together.
+        return None
+    dear: set[Term] = set()
+    masks: dict[Term, None] = {}
+    for term, made in recipes.items():
+        if made.op.name == "random_bits" or any(
+            y in dear or (y.value.ndim and not _is_integral(y.value.dtype)) for y in made.operands
+        ):
+            dear.add(term)
+        if made.op.name == "select_n" and (mask := made.operands[0]) in recipes:
+            while (
+                recipes[mask].op.name in forms.REARRANGING and recipes[mask].operands[0] in recipes
+            ):
+                mask = recipes[mask].operands[0]
+            if mask not in dear and mask.value.dtype == bool:
+                masks[mask] = None
+    best = min(((m, value) for m in masks for value in (False, True)), key=work, default=None)
+    return best if work(best) < 0.75 * work(None) else None
+
+
+def _is_integral(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, np.integer) or dtype == np.bool_
+
+
+def evaluate(
+    ways: Mapping[Term, Recipe | Term | bool], given: Mapping[Term, jax.Array], tile: Tile
+) -> dict[Term, jax.Array]:
+    """The tiles of the terms of ``ways``, from the ``given`` ones of the leaves."""
+    tiles = dict(given)
+    for term, way in ways.items():
+        if term in tiles:
+            continue
+        if isinstance(way, bool):
+            shape = [
+                1 if isinstance(k, Side) else n
+                for k, n in zip(term.labels, tile.shape(term.value.shape, term.labels))
+            ]
+            tiles[term] = jnp.full(shape, way)
+        elif isinstance(way, Term):
+            tiles[term] = tiles[way]
+        else:
+            tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
+    return tiles
+
+
+def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:
+    op, labels = recipe.op, term.labels
+    if recipe.reduced:
+        axes = [a for p in recipe.reduced if isinstance(p, Partition) for a in p.axes]
+        total = all_reduce(reduced(recipe, operands, tile), axes, str(recipe.form.fold))
+        return total.astype(term.value.dtype)
+    indices = {d: tile.indices(k) for d, k in enumerate(labels) if k is not None}
+    if op.name == "random_bits":
+        keys = tile.full(operands[0], recipe.operands[0].labels)
+        return drawn_at(op, keys, indices, tile.shape(op.shape, labels))
+    operands, lengths = _matched(recipe, operands)
+    if op.name == "iota" and (dim := op.params["dimension"]) in indices:
+        lengths[labels[dim]] = len(indices[dim])
+    whole = zip(labels, tile.shape(term.value.shape, labels))
+    shape = [lengths.get(k, 1) if isinstance(k, Side) else n for k, n in whole]
+    if op.name == "iota" and dim in indices:
+        return lax.broadcast_in_dim(indices[dim].astype(term.value.dtype), shape, (dim,))
+    out = forms.bind(op, operands, shape, recipe.form)
+    assert term.value.equation
+    return out[term.value.equation.place] if op.primitive.multiple_results else out
+
+
+def _matched(
+    recipe: Recipe, operands: Sequence[jax.Array]
+) -> tuple[list[jax.Array], dict[Label, int]]:
+    """The operands with one length for each label, and those lengths."""
+    lengths: dict[Label, int] = {}
+    for x, term in zip(operands, recipe.operands):
+        for n, label in zip(x.shape, term.labels):
+            lengths[label] = max(lengths.get(label, 1), n)
+    shapes = [
+        [n if label is None else lengths[label] for n, label in zip(x.shape, term.labels)]
+        for x, term in zip(operands, recipe.operands)
+    ]
+    return list(map(jnp.broadcast_to, operands, shapes)), lengths
+
+
+def reduced(recipe: Recipe, operands: Sequence[jax.Array], tile: Tile) -> jax.Array:
+    """This tile's part of a sum, a product or an extreme, in 32 bits or more if it is a float."""
+    op, labels, along = recipe.op, [x.labels for x in recipe.operands], recipe.reduced
+    if op.name == "dot_general":
+        return _product(recipe, list(operands), tile)
+    if op.name == "scatter-add":
+        zeros, indices, updates = map(tile.full, operands, labels)
+        updates = _wide(tile.filled(updates, labels[2], along, 0))
+        unordered = {"unique_indices": False, "indices_are_sorted": False}
+        numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+        return lax.scatter_add(_wide(zeros), indices, updates, numbers, mode=mode, **unordered)
+    x = tile.filled(
+        operands[0], labels[0], along, identity(str(recipe.form.fold), operands[0].dtype)
+    )
+    return op.bind(_wide(x))
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x if x.dtype == bool else widened(x)
+
+
+def _product(recipe: Recipe, pair: list[jax.Array], tile: Tile) -> jax.Array:
+    labels = [x.labels for x in recipe.operands]
+    dtype = jax.eval_shape(_wide, jax.ShapeDtypeStruct((), recipe.op.avals[0].dtype)).dtype
+    for label in recipe.reduced:
+        dims = [own.index(label) for own in labels]
+        varying = [i for i in (0, 1) if pair[i].shape[dims[i]] == tile.length(label)]
+        # Against an operand that does not vary, the other can be summed first.
+        factored = len(varying) == 1 and all(x.dtype == dtype != np.bool_ for x in pair)
+        for i in varying if factored else (0, 1):
+            pair[i] = tile.filled(pair[i], labels[i], [label], 0)
+            pair[i] = pair[i].sum(dims[i], dtype, keepdims=True) if factored else pair[i]
+    pair = _matched(recipe, pair)[0]
+    if dtype == recipe.op.avals[0].dtype:
+        return recipe.op.bind(*pair)
+    return recipe.op.bind(*pair, preferred_element_type=dtype)
+
+
+def width(terms: Iterable[Term]) -> int:
+    """The most elements that one of ``terms`` has for a row and a column."""
+
+    def elements(term: Term) -> int:
+        dims = zip(term.value.shape, term.labels)
+        return math.prod(n if k is None else getattr(k, "capacity", 1) for n, k in dims)
+
+    return max([1, *(elements(term) for term in terms if not term.is_thin)])
