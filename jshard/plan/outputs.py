@@ -20,6 +20,7 @@ from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
 from jshard.plan.lineage import Path, stands_for_plain
 
+OUTPUT = "the function's output"
 # From this size on, a plain output that was computed in pieces stays split, evenly, where it can.
 _SPLIT_BYTES = 2**20
 _INITIALIZERS = jax.nn.initializers.zeros.__code__.co_filename
@@ -96,7 +97,7 @@ def leave(graph: Graph, y: Value, layout: Layout | None, may_split: bool) -> Nod
 
         return Placement([need], [final], step)
 
-    site = y.site.renamed("the function's output")
+    site = y.site.renamed(OUTPUT)
     return graph.add(Node(site, [y], [Value(y.aval, y.forward, y.site)], place))
 
 

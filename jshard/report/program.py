@@ -80,7 +80,8 @@ def explain(
             device_kind=device.device_kind,
             arguments=arguments,
             largest=_one_a_line(_intermediates(notes), _LARGEST),
-            whole=_one_a_line(_whole_values(notes), _WHOLE),
+            whole=_one_a_line(_whole_values(notes, "jshard.whole"), _WHOLE),
+            pairwise=_one_a_line(_whole_values(notes, "jshard.pairwise"), _WHOLE),
             device_memory_bytes=chips.memory if chips else _memory_of(device),
         )
         try:
@@ -201,8 +202,8 @@ def _intermediates(notes: Iterable[tuple[Any, np.dtype]]) -> Iterator[Intermedia
                 yield Intermediate(*_operation_and_source(site), str(dtype), block, nbytes)
 
 
-def _whole_values(notes: Iterable[tuple[Any, np.dtype]]) -> Iterator[WholeValue]:
+def _whole_values(notes: Iterable[tuple[Any, np.dtype]], kind: str) -> Iterator[WholeValue]:
     for note, _ in notes:
         match note:
-            case ("jshard.whole", site, *fields):
+            case (mark, site, *fields) if mark == kind:
                 yield WholeValue(*_operation_and_source(site), *fields)

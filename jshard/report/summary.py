@@ -65,7 +65,7 @@ class Intermediate:
 
 @dataclasses.dataclass(frozen=True)
 class WholeValue:
-    """A value that every device holds whole, and the ``reason``. Plain arguments are left out."""
+    """A value that every device holds whole, or whole along a sharded dim, and the ``reason``."""
 
     operation: str
     source: str | None
@@ -88,7 +88,8 @@ class Report:
       device_memory_bytes: a device's memory, where that is known.
       refusal: the compiler's message, if it gave up for lack of memory. There is then no compiled
         program to measure, and its figures are ``None``.
-      whole: the largest values that every device holds whole, one a line.
+      whole: the largest values that every device holds whole, one a line, but no plain argument.
+      pairwise: the largest values of rows by rows that are stored, each with the remedy.
     """
 
     name: str
@@ -105,6 +106,7 @@ class Report:
     device_memory_bytes: int | None = None
     refusal: str | None = None
     whole: tuple[WholeValue, ...] = ()
+    pairwise: tuple[WholeValue, ...] = ()
 
     @property
     def padding(self) -> float:
@@ -203,7 +205,7 @@ def _tables(report: Report) -> list[_Table]:
         tables.append(
             _Table("<><<<", [("large block", "bytes", "operation", "line", "code"), *blocks])
         )
-    if report.whole:
+    for title, values in (("held whole", report.whole), ("stored pairs", report.pairwise)):
         held = [
             (
                 f"{w.dtype}[{','.join(map(str, w.shape))}]",
@@ -212,10 +214,10 @@ def _tables(report: Report) -> list[_Table]:
                 *_line_and_code(w.source),
                 re.sub(r" at \S*/", " at ", w.reason.replace("`", "")),
             )
-            for w in report.whole
+            for w in values
         ]
-        header = ("held whole", "bytes", "operation", "line", "code", "reason")
-        tables.append(_Table("<><<<<", [header, *held]))
+        header = (title, "bytes", "operation", "line", "code", "reason")
+        tables += [_Table("<><<<<", [header, *held])] if held else []
     if not report.refusal:
         figures = {
             "collectives": report.collective_bytes,

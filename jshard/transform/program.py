@@ -18,7 +18,7 @@ from jshard.exchange import route
 from jshard.exchange.scope import program_scope
 from jshard.layout import Layout
 from jshard.layout.layout import all_auto, entry_axes
-from jshard.plan import outputs, whole
+from jshard.plan import outputs, stored, whole
 from jshard.plan.choose import choose
 from jshard.plan.describe import Graph, Stage
 from jshard.plan.emit import Schedule, key_of
@@ -85,6 +85,7 @@ class Program:
             for y, layout, aval in zip(results, layouts, avals)
         ]
         nodes = choose(graph, ends)
+        stored.account(nodes)
         finals = [end.results[0] for end in ends]
         needs = [Need(y, y.layout, 0 if layout else None) for y, layout in zip(finals, layouts)]
         schedule = Schedule(needs, self.site, self.options, effects=graph.effects)

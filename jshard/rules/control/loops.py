@@ -11,14 +11,16 @@ from jax import lax
 
 from jshard import compat
 from jshard.array.alignment import Operand
+from jshard.exchange.convert import gathered_dims
 from jshard.exchange.local import constrain
 from jshard.layout import Layout
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
-from jshard.plan.graph import Node, Offer, Placement, Value
+from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_serial
 from jshard.plan.propagate import flow_forward
 from jshard.rules.control import along
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
+from jshard.rules.pairwise import replay
 from jshard.rules.table import rule
 
 
@@ -105,7 +107,36 @@ def _carries(op: Op, inits: Sequence[Value]) -> list[Value]:
     return carries
 
 
-def _close(op: Op, body: Body, inits: Sequence[Value]) -> list[Value]:
+def _looped(
+    op: Op,
+    inits: Sequence[Value],
+    turn: Callable[[list[Value]], list[Value]],
+    is_apart: Callable[[int, Value, Value], bool] = lambda *_: False,
+) -> tuple[Body, list[Value], dict[int, Value]]:
+    """The body that ``turn`` describes from the carries, those, and the last value of each.
+
+    A carry that ``is_apart(place, carry, next value)`` is left to the caller.
+    """
+
+    def attempt(like: Sequence[Value]) -> tuple[Body, list[Value], dict[int, Value]]:
+        carries = _carries(op, like)
+        body = Body(op, lambda: turn(carries))
+        kept = [i for i, x in enumerate(carries) if not is_apart(i, x, body.results[i])]
+        body.parameters = [carries[i] for i in kept]
+        return body, carries, dict(zip(kept, _close(op, body, inits, kept)))
+
+    body, carries, lasts = attempt(inits)
+    if any(set(x.forward.axes) - set(init.forward.axes) for x, init in zip(carries, inits)):
+        # A carry that is split only from the second turn on may make values pairwise.
+        inside = (
+            n for n in live_nodes(y.node for y in lasts.values() if y.node) if n.serial > body.floor
+        )
+        if any(gathered_dims(x.forward, need) for node in inside for x, need in node.inputs):
+            return attempt(carries)
+    return body, carries, lasts
+
+
+def _close(op: Op, body: Body, inits: Sequence[Value], kept: Sequence[int]) -> list[Value]:
     """Ties each carry to its first and next values, and returns its last."""
 
     def close(init: Value, carry: Value, following: Value, aval: Any) -> Value:
@@ -127,7 +158,9 @@ def _close(op: Op, body: Body, inits: Sequence[Value]) -> list[Value]:
         return body.leave(last, 1)
 
     before = [x.forward for x in body.parameters]
-    lasts = list(map(close, inits, body.parameters, body.results, op.avals))
+    lasts = [
+        close(inits[i], x, body.results[i], op.avals[i]) for i, x in zip(kept, body.parameters)
+    ]
     changed = (x for x, layout in zip(body.parameters, before) if x.forward != layout)
     flow_forward(user for x in changed for user in x.users)
     return lasts
@@ -179,11 +212,29 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         stacked.known = False
         return body.leave(stacked)
 
+    def is_pairwise_sum(i: int, carry: Value, following: Value) -> bool:
+        added = following.pairing and not sent and replay.is_only_added_to(jaxpr, first + i, i)
+        return bool(added) and replay.is_less_to_stack(op, carry, following, changing)
+
+    def every_turn(y: Value) -> Value | None:
+        aval = jax.core.ShapedArray((op.params["length"], *y.shape), y.dtype, y.aval.weak_type)
+        stacks.extend([stack(y, aval)] if changing(y) else [])
+        return stacks[-1] if changing(y) else None
+
+    def changing(y: Value) -> bool:
+        return y.serial > outer and not y.known
+
+    outer = next_serial()
     rows = list(map(row, xs, compat.open_jaxpr(jaxpr)[0].invars[first + count :]))
-    carries = _carries(op, inits)
-    body = Body(op, lambda: op.graph.describe(jaxpr, [*consts, *carries, *rows], op.site), carries)
-    lasts = _close(op, body, inits)
-    stacks = list(map(stack, body.results[count:], op.avals[count:]))
+    describe = lambda carries: op.graph.describe(jaxpr, [*consts, *carries, *rows], op.site)
+    body, given, kept = _looped(op, inits, describe, is_pairwise_sum)
+    outputs = list(map(stack, body.results[count:], op.avals[count:]))
+    stacks, carries, lasts, count = list(outputs), body.parameters, list(kept.values()), len(kept)
+    sums = {
+        i: replay.summed(op, inits[i], x, body.results[i], every_turn)
+        for i, x in enumerate(given)
+        if i not in kept
+    }
 
     def scan(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> list[jax.Array]:
         def turn(carry: Sequence[jax.Array], rows: Sequence[jax.Array]) -> list[jax.Array]:
@@ -196,7 +247,8 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         ins = [need_of((row, 0)).layout for row in body.rows]
         return along.in_step(op, turn, carry, arrays[count:], ins, [y.layout for y in stacks])
 
-    return enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
+    enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
+    return [*(kept[i] if i in kept else sums[i]() for i in range(len(given))), *outputs]
 
 
 def _where_running(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
@@ -207,22 +259,21 @@ def _where_running(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Ar
 def _while(op: Op, *operands: Value) -> list[Value]:
     first, last = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
     inits, describe = operands[last:], op.graph.describe
-    carries = _carries(op, inits)
 
-    def running() -> Value:
+    def running(carries: list[Value]) -> Value:
         return describe(op.params["cond_jaxpr"], [*operands[:first], *carries], op.site)[0]
 
-    def turn() -> list[Value]:
+    def turn(carries: list[Value]) -> list[Value]:
         results = describe(op.params["body_jaxpr"], [*operands[first:last], *carries], op.site)
         if not op.params["cond_jaxpr"].out_avals[0].shape:
             return results
         # Under vmap each element has its own condition, and stops changing once that fails.
-        mask = running()
+        mask = running(carries)
         return [op.expand(_where_running, mask, *x)[0] for x in zip(results, carries)]
 
-    body = Body(op, turn, carries)
-    lasts = _close(op, body, inits)
-    condition = Body(op, lambda: op.expand(jnp.any, running()), carries)
+    body, carries, kept = _looped(op, inits, turn)
+    lasts = list(kept.values())
+    condition = Body(op, lambda: op.expand(jnp.any, running(carries)), carries)
     condition.leave(_whole_operand(op, condition.results[0]))
 
     def loop(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> Any:

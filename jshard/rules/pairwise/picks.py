@@ -108,6 +108,10 @@ def _counted_dims(op: Op, indices: Value, column: int) -> list[int]:
     return [d for d in dims if (np.moveaxis(own, d, -1) == np.arange(own.shape[d])).all()]
 
 
+def _equals(op: Op, x: Value, number: int) -> bool:
+    return x.known and bool((op.graph.contents(x) == number).all())
+
+
 def _counts(x: Value, dim: int) -> bool:
     """The same for indices whose length is run-time data, from how they were made."""
     if not x.equation:
@@ -115,11 +119,13 @@ def _counts(x: Value, dim: int) -> bool:
     op, operands, _ = x.equation
     if op.name == "iota":
         return op.params["dimension"] == dim
-    if op.name == "select_n" and (test := operands[0].equation):
+    if op.name in ("add", "mul"):
+        neutral, pairs = int(op.name == "mul"), (operands, operands[::-1])
+        return any(_equals(op, a, neutral) and _counts(b, dim) for a, b in pairs)
+    if op.name == "select_n" and (test := operands[0].equation) and test.op.name == "lt":
         # JAX wraps negative indices, of which a count has none.
-        zero = test.operands[-1]
-        negative = test.op.name == "lt" and zero.known and not op.graph.contents(zero).any()
-        return negative and _counts(test.operands[0], dim) and _counts(operands[1], dim)
+        tested, zero = test.operands
+        return _equals(op, zero, 0) and _counts(tested, dim) and _counts(operands[1], dim)
     if op.name in REARRANGING and (form := form_of(op, operands)):
         factor, names = form.result[dim], list(form.operands[0])
         return factor is not None and factor in names and _counts(operands[0], names.index(factor))

@@ -69,7 +69,9 @@ def term_of(y: Value) -> Term:
     """A pairwise value, labelled by its own partitions."""
     assert y.pairing
     sides = dict(zip(y.pairing.partitions, Side))
-    return Term(y, tuple(sides.get(d, p and p.declared()) for d, p in enumerate(y.forward.partitions)))
+    return Term(
+        y, tuple(sides.get(d, p and p.declared()) for d, p in enumerate(y.forward.partitions))
+    )
 
 
 def recipe(
@@ -81,7 +83,9 @@ def recipe(
     return Recipe(op, form, labels, list(map(term, operands, form.operands)))
 
 
-def behind(roots: Iterable[Term], sides: Iterable[Partition]) -> tuple[dict[Term, Recipe], list[Term]]:
+def behind(
+    roots: Iterable[Term], sides: Iterable[Partition]
+) -> tuple[dict[Term, Recipe], list[Term]]:
     """The recipes of ``roots``, in the program's order, and the leaves that they start from."""
     axes = frozenset(a for p in sides for a in p.axes)
     recipes: dict[Term, Recipe] = {}

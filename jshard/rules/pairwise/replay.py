@@ -5,7 +5,7 @@ Its thin leaves leave in its place, and it is made again outside.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jshard import compat
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.pairwise.region import behind, term_of
@@ -64,6 +65,15 @@ def summed(
         return first + terms.sum(0, first.dtype)
 
     return lambda: op.expand(total, init, *(y or x for x, y in zip(others, stacks)))[0]
+
+
+def is_less_to_stack(
+    op: Op, carry: Value, following: Value, changing: Callable[[Value], bool]
+) -> bool:
+    """Whether the ``changing`` leaves of all turns take less memory than the carry would."""
+    leaves = [x for x in _as_function(following)[1] if x is not carry and changing(x)]
+    dynamic = sum(map(is_symbolic, carry.shape)) > 1
+    return dynamic or op.params["length"] * sum(x.size for x in leaves) < carry.size
 
 
 def is_only_added_to(body: Any, argument: int, result: int) -> bool:

@@ -1,0 +1,44 @@
+"""Finds the pairwise values that must be in memory after all, and what the user can do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jshard.errors import RunTimeSizeError
+from jshard.layout.symbols import is_symbolic
+from jshard.plan.graph import Node, elements
+from jshard.plan.outputs import OUTPUT
+from jshard.plan.policies import explaining
+
+_IN_A_BODY = (
+    "it leaves the body of {}, as a residual for the gradient does. Put that body under "
+    "jax.checkpoint (remat), or reduce the value inside it"
+)
+_REMEDIES = {
+    OUTPUT: "it is an output. Return a reduction of it instead",
+    **dict.fromkeys(["scan", "while", "cond"], _IN_A_BODY),
+}
+_OTHERWISE = "{} cannot work on its tiles. Reduce it first, or cut the arrays that it is made from"
+
+
+def account(nodes: Sequence[Node]) -> None:
+    """Raises for one that has no static shape. Under `jshard.explain`, lists them in the jaxpr."""
+    live = set(nodes)
+    for y in (y for node in nodes for y in node.results if y.pairing):
+        user = next(user for user in y.users if user in live)
+        reason = _REMEDIES.get(user.site.op, _OTHERWISE).format(user.site)
+        if any(map(is_symbolic, y.layout.block_shape(y.shape))):
+            raise RunTimeSizeError(
+                f"{y.site} pairs all rows with all rows, in the shape {y.shape}, which cannot be "
+                f"stored with run-time sizes. It would have to be, since {reason}. Or shard with "
+                "static sizes in place of jshard.Dynamic."
+            )
+        if explaining.value:
+            stacks = [z for z in user.results if z.shape[1:] == y.shape]
+            held = stacks[0] if stacks else y
+            nbytes = elements(held.shape, held.layout) * y.dtype.itemsize
+            note = str(y.site), str(y.dtype), held.shape, nbytes, reason
+            checkpoint_name(jnp.zeros(()), ("jshard.pairwise", *note))

@@ -1,0 +1,177 @@
+"""Programs that pair all rows with all rows, as tiles round the ring."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import linen, nnx
+from jax import lax
+
+import jshard
+from jshard.rules.pairwise import stream
+from jshard.testing import poison
+from jshard.testing.compare import with_gradients
+from tests import pairwise_programs as programs
+from tests.pairwise_programs import PROGRAMS, distances, heads
+from tests.support import LOPSIDED, check, moved, normal, on, split
+
+X, Y, OTHER = normal(17, 4), normal(11, 4), (1, 7, 0, 3)
+
+
+def together(*fns):
+    return lambda *args: [fn(*args) for fn in fns]
+
+
+def large(rows, *rest, dim=0):
+    shape = (*[1] * dim, rows, *rest)
+    return jshard.shard(jax.ShapeDtypeStruct(shape, np.float32), on(8, *[None] * dim, "x"))
+
+
+def loops(fn, *args):
+    """How many times the program goes round the ring."""
+    return str(jshard.jit(fn).trace(*args).jaxpr).count("length=4")
+
+
+def reductions(x, y):
+    s = x @ y.T
+    exact = (s > 2).any(0), jnp.bitwise_xor.reduce((9 * s).astype(int), 1), (s > 0).argmax(0)
+    spoilt = jnp.where(s > 2, jnp.nan, 1.0)
+    ties = lax.top_k((2 * s).astype(int), 9), spoilt.argmin(1), spoilt.max(0) > 0
+    narrow = jnp.sign(s).astype("bfloat16") @ jnp.sign(y).astype("bfloat16")
+    return s.var(0), s.max(), jnp.prod(1 + 0.1 * s, 0), exact, ties, narrow
+
+
+def picks(x, y):
+    s, i = x @ y.T, jnp.arange(len(x))
+    taken = jnp.take_along_axis(s, (9 * x[:, :2]).astype(int), 1, mode="fill", fill_value=3)
+    bias = (jnp.arange(9.0) * x.mean())[jnp.clip(i[:, None] - jnp.arange(len(y)), -4, 4) + 4]
+    return taken, jnp.sin(s + bias).sum(0), distances(x, x).at[i, i].set(50.0).min(1)
+
+
+def small_dims(x, y):
+    def force(a, b):
+        return jnp.cross(a[:3], b[:3]) * jnp.linalg.norm(jnp.concatenate([a, b]) @ X[:8])
+
+    return jax.vmap(lambda a: jax.vmap(functools.partial(force, a))(y).sum(0))(x) / 9
+
+
+def stored(x, y):
+    s = x @ y.T
+    return s, s.T > 0, jnp.cumsum(s, 1) @ y
+
+
+def split_late(x, _):
+    def step(p, _):
+        return p + 0.1 * jnp.tanh(distances(p, p)).mean(1, keepdims=True) * x, None
+
+    return lax.scan(step, jax.random.normal(jax.random.key(0), x.shape), length=2)[0]
+
+
+def second_derivative(x, y):
+    return jax.jvp(jax.grad(lambda x: jnp.exp(-distances(x, y)).sum()), (x,), (x,))[1]
+
+
+def with_options(x, y):
+    """The last queries have no key left."""
+    options = {"local_window_size": (2, 1), "key_value_seq_lengths": jnp.array([9])}
+    keys, values = jnp.split(heads(y), 2, 2)
+    return jax.nn.dot_product_attention(heads(x), keys, values, is_causal=True, **options)
+
+
+class ValuesTest(parameterized.TestCase):
+    def setUp(self):
+        # Blocks of 9 and 7 rows then have several tiles, which overlap and may be skipped.
+        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 12))
+        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
+
+    @parameterized.parameters(
+        [[with_options, programs.forces, programs.contrastive, programs.gaussian_process]],
+        [[picks, small_dims, stored, split_late, second_derivative]],
+    )
+    def test_values_and_gradients(self, fns):
+        check(together(*fns), split(X), split(Y, OTHER), tol=1e-4)
+
+    def test_reductions(self):
+        check(reductions, split(X, auto=True), split(Y, OTHER, auto=True), grad=False)
+
+    def test_run_time_sizes(self):
+        x, y = (
+            poison(jshard.shard(a, on(4, "x"), jshard.Dynamic(name, 9, sizes)))
+            for a, name, sizes in [(X, "n", LOPSIDED), (Y, "m", OTHER)]
+        )
+        fns = programs.attention_by_hand, programs.chamfer, programs.sinkhorn, programs.nearest
+        check(together(*fns), x, y, tol=1e-4)
+        with self.assertRaisesRegex(jshard.RunTimeSizeError, "pairs all rows.*is an output"):
+            jshard.jit(lambda x, y: x @ y.T)(x, y)
+
+    @parameterized.parameters((("x", "y"), ("x", "y")), (("x",), (("y", "x"),)))
+    def test_two_mesh_axes(self, ours, theirs):
+        x, y = (poison(jshard.shard(a, on((2, 3), *s))) for a, s in [(X, ours), (Y, theirs)])
+        check(lambda x, y: (x @ y.T, programs.nearest(x, y)), x, y, tol=1e-4)
+
+    def test_a_stored_matrix_and_a_vector_on_one_axis(self):
+        check(lambda a, v: (a @ v, a * v), split(normal(17, 11)), split(normal(11), OTHER))
+
+    def test_flax_layers_under_scan_and_remat(self):
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        @nnx.remat
+        def layers(h, layer):
+            return h + layer(h)
+
+        def model(x):
+            create = lambda key: nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(key))
+            h = layers(x, nnx.vmap(create)(jax.random.split(jax.random.key(0), 2)))
+            layer = linen.MultiHeadDotProductAttention(2, dropout_rate=0.2, deterministic=False)
+            return layer.init_with_output(jax.random.key(1), h)[0]
+
+        check(model, split(X[None], dim=1), tol=1e-4)
+
+
+class CostTest(parameterized.TestCase):
+    def test_memory_is_linear(self):
+        def step(*args):
+            return [with_gradients(PROGRAMS[n])(*args) for n in ("stock_attention", "log_sinkhorn")]
+
+        small, big = (
+            jshard.jit(step, on_gather="raise").lower(*[large(n, 32)] * 2).compile()
+            for n in (131_075, 4 * 131_075)
+        )
+        temp = small.memory_analysis().temp_size_in_bytes
+        self.assertLess(temp, 200e6)
+        self.assertLess(big.memory_analysis().temp_size_in_bytes, 4.1 * temp)
+        self.assertNotIn("all-gather", moved(small))
+
+    def test_independent_reductions_share_a_loop(self):
+        x, y = split(X), split(Y, OTHER)
+        self.assertEqual(loops(programs.chamfer, x, y), 1)
+        # The maximum, the sum, the result, and two for the three gradients.
+        self.assertEqual(loops(with_gradients(programs.stock_attention), x, y), 5)
+
+    def test_only_large_blocks_are_tiled_and_masked_tiles_are_skipped(self):
+        causal = lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True)
+        small, big = (
+            str(jshard.jit(causal).trace(large(n, 2, 8, dim=1)).jaxpr) for n in (80, 80_000)
+        )
+        self.assertEqual((small.count("scan["), small.count("cond[")), (3, 0))
+        self.assertEqual((big.count("scan["), big.count("cond[")), (6, 3))
+
+    def test_explain_names_what_is_stored(self):
+        def loss(x, remat):
+            layer = lambda h, _: (h + jnp.tanh(h @ h.T) @ h, None)
+            return lax.scan(remat(layer), x, length=3)[0].sum()
+
+        x = large(800, 4)
+        report = jshard.explain(jax.grad(lambda x: loss(x, lambda f: f)), x)
+        (value,) = report.pairwise
+        self.assertEqual((value.shape, value.nbytes), ((3, 800, 800), 3 * 100 * 800 * 4))
+        self.assertIn("pairwise_test.py", value.source)
+        self.assertIn("jax.checkpoint", str(report))
+        self.assertNotIn("gather", [t.kind for t in report.transfers])
+        self.assertEmpty(jshard.explain(jax.grad(lambda x: loss(x, jax.checkpoint)), x).pairwise)
+
+
+if __name__ == "__main__":
+    absltest.main()
