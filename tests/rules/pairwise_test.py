@@ -11,6 +11,7 @@ from flax import linen, nnx
 from jax import lax
 
 import jshard
+from jshard.errors import RunTimeSizeError
 from jshard.rules.pairwise import stream
 from jshard.testing import poison
 from jshard.testing.compare import with_gradients
@@ -104,7 +105,7 @@ class ValuesTest(parameterized.TestCase):
         )
         fns = programs.attention_by_hand, programs.chamfer, programs.sinkhorn, programs.nearest
         check(together(*fns), x, y, tol=1e-4)
-        with self.assertRaisesRegex(jshard.RunTimeSizeError, "pairs all rows.*is an output"):
+        with self.assertRaisesRegex(RunTimeSizeError, "pairs all rows.*is an output"):
             jshard.jit(lambda x, y: x @ y.T)(x, y)
 
     @parameterized.parameters((("x", "y"), ("x", "y")), (("x",), (("y", "x"),)))
