@@ -20,6 +20,7 @@ _STANDARD_LIBRARY = pathlib.Path(sysconfig.get_path("stdlib"))
 _PUBLIC_NAMES = {
     "jshard_state": "jshard.reshard or unshard",
     "jshard_follow": "jshard.reshard or unshard",
+    "jshard_route": "jshard.route",
     "jshard_search": "jshard.ops.knn or radius_search",
 }
 

@@ -20,6 +20,8 @@ state_p = core.Primitive("jshard_state")
 # follow(t, new, old): the tangent of a `state` that took `old` to `new`. Only the layouts of `new`
 # and `old` matter. They are operands because layouts are unknown until the program is planned.
 follow_p = core.Primitive("jshard_follow")
+# route(indices, into): the indices, with a route to a dim of `into`, which counts from the end.
+route_p = core.Primitive("jshard_route")
 
 
 def state(x: Any, sharding: ShardingLike | None, sizes: Sizes) -> jax.Array:
@@ -67,6 +69,10 @@ def _follow_transpose(ct: Any, _: Any, new: Any, old: Any, **params: Any) -> lis
     return [None if type(ct) is ad.Zero else follow_p.bind(ct, old, new, **params), None, None]
 
 
+def _route_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return route_p.bind(*primals, **params), tangents[0]
+
+
 def _register(primitive: core.Primitive) -> None:
     def batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
         moved = (x if d is None else jax.numpy.moveaxis(x, d, 0) for x, d in zip(args, dims))
@@ -80,6 +86,8 @@ def _register(primitive: core.Primitive) -> None:
 
 _register(state_p)
 _register(follow_p)
+_register(route_p)
+ad.primitive_jvps[route_p] = _route_jvp
 ad.primitive_jvps[state_p] = _state_jvp
 ad.primitive_jvps[follow_p] = _follow_jvp
 ad.primitive_transposes[follow_p] = _follow_transpose

@@ -15,14 +15,15 @@ from jshard.exchange.local import (
     local_mask,
     on_shards,
     per_row,
+    rows_from,
     shifted,
     where_rows,
 )
 from jshard.exchange.reduce import all_reduce
-from jshard.exchange.window import repartition
+from jshard.exchange.window import assemble, moved_by, repartition
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
 from jshard.layout.layout import shard_count
-from jshard.layout.merged import Part, around_split, merge
+from jshard.layout.merged import Joined, Part, around_split, merge
 
 Placed = tuple[jax.Array, Layout]
 
@@ -152,6 +153,8 @@ def _make_contiguous(
     """Gives a merged dim consecutive rows on each shard."""
     old = layout.sharded[dim]
     assert isinstance(old, Merged)
+    if isinstance(old, Joined):
+        return _in_order(padded, layout, dim, old, wanted)
     length, (outer, _, _) = old.length, around_split(old)
     dims = range(dim, dim + len(old.parts))
     split = [dim + i for i, (_, p) in enumerate(old.parts) if p]
@@ -169,6 +172,23 @@ def _make_contiguous(
     if not wanted or isinstance(wanted, Merged) or wanted.axes != flat.axes:
         wanted = Partition(flat.axes, balanced_sizes(length, flat.shards))
     return _change(padded, layout, dim, wanted)
+
+
+def _in_order(
+    padded: jax.Array, layout: Layout, dim: int, old: Joined, wanted: Partition | None
+) -> Placed:
+    usable = wanted and not isinstance(wanted, Merged) and wanted.axes == old.axes
+    new = wanted if wanted and usable else old.balanced().declared()
+    out = layout.with_partitions({dim: new})
+
+    def local(block: jax.Array) -> jax.Array:
+        parts = [
+            (rows_from(block, dim, row, part.capacity), part, moved_by(new, -first))
+            for row, first, part in old.places()
+        ]
+        return assemble(parts, dim, new)
+
+    return on_shards(local, [layout], out)(padded), out
 
 
 def _resolve(padded: jax.Array, layout: Layout, new: Layout) -> Placed:

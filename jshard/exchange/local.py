@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.exchange.scope import named_sizes, remember, spare_axes
 from jshard.layout import Layout, Merged, Partition
+from jshard.layout.merged import Joined
 
 _places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("jshard_places")
 
@@ -139,6 +140,8 @@ def local_mask(partition: Partition) -> jax.Array:
     """Inside `on_shards`: which of the block's ``capacity`` rows are true rows."""
     if not isinstance(partition, Merged):
         return lax.iota(np.int32, partition.capacity) < local_size(partition)
+    if isinstance(partition, Joined):
+        return jnp.concatenate([local_mask(part) for *_, part in partition.places()])
     mask = jnp.ones((), bool)
     for length, part in partition.parts:
         mask = mask[..., None] & (local_mask(part) if part else jnp.ones(length, bool))
@@ -149,6 +152,8 @@ def local_rows(partition: Partition) -> jax.Array:
     """Inside `on_shards`: the global index of each row of the block; arbitrary in the padding."""
     if not isinstance(partition, Merged):
         return lax.iota(np.int32, partition.capacity) + local_offset(partition)
+    if isinstance(partition, Joined):
+        return jnp.concatenate([first + local_rows(p) for _, first, p in partition.places()])
     rows = jnp.zeros((), np.int32)
     for length, part in partition.parts:
         count = all_sizes(part).sum(dtype=np.int32) if part else length

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jshard.array import ShardArray
+from jshard.exchange.demand import Demand
 from jshard.exchange.ring import permute
 from jshard.layout import Partition
 
@@ -34,43 +35,64 @@ class GhostRound(NamedTuple):
 class Plan:
     """The static part of a route: the partition that it serves, and the rounds over mesh ``axes``.
 
-    ``rounds`` is ``None`` where whole blocks go round the ring.
+    ``rounds`` is ``None`` where rows are asked for as the program runs. A ``tame`` route has no
+    index below -1 or above the length, so that narrowing them, or wrapping them round a longer dim,
+    changes no other.
     """
 
     into: Partition
     axes: tuple[str, ...]
     rounds: tuple[GhostRound, ...] | None
     ghost_capacity: int | None = None
+    tame: bool = False
 
     @property
     def ghosts(self) -> int:
         """How many ghost rows follow a shard's own, round after round."""
         return sum(r.rows for r in self.rounds or ())
 
+    @property
+    def table_length(self) -> int:
+        return self.ghosts + 1
+
     def _spans(self) -> Iterator[tuple[GhostRound, int, int]]:
         starts = itertools.accumulate((r.rows for r in self.rounds or ()), initial=0)
         return ((r, start, start + r.rows) for r, start in zip(self.rounds or (), starts))
 
-    def extend(self, block: jax.Array, dim: int, table: jax.Array) -> jax.Array:
-        """Inside `on_shards`: the block with its ghost rows after it."""
-        ghosts = [
+    def fetch(self, block: jax.Array, dim: int, table: jax.Array) -> list[jax.Array]:
+        """Inside `on_shards`: the ghost rows of each round."""
+        return [
             permute(jnp.take(block, table[lo:hi], dim, mode="clip"), self.axes, r.pairs)
             for r, lo, hi in self._spans()
         ]
-        return lax.concatenate([block, *ghosts], dim) if ghosts else block
 
-    def returned(self, tree: Any, dim: int, table: jax.Array) -> list[tuple[jax.Array, Any]]:
-        """Inside `on_shards`: sends the ghost rows of extended blocks back to their owners.
+    def returned(
+        self, tree: Any, dim: int, start: int, table: jax.Array
+    ) -> list[tuple[jax.Array, Any]]:
+        """Inside `on_shards`: sends the ghost rows, from row ``start`` on, back to their owners.
 
         Returns, for each round, distinct rows of this shard and what came back for them. A row
         past the capacity stands for none.
         """
         found = []
         for r, lo, hi in self._spans():
-            first, last = self.into.capacity + lo, self.into.capacity + hi
+            first, last = start + lo, start + hi
             part = jax.tree.map(lambda x, a=first, b=last: lax.slice_in_dim(x, a, b, 1, dim), tree)
             found.append((table[lo:hi], permute(part, self.axes, [p[::-1] for p in r.pairs])))
         return found
+
+
+@dataclasses.dataclass(frozen=True)
+class DevicePlan:
+    """The static part of a route that the program makes, for indices split over mesh ``axes``."""
+
+    into: Partition
+    axes: tuple[str, ...]
+    demand: Demand
+
+    @property
+    def table_length(self) -> int:
+        return self.demand.table_length + 1
 
 
 @jax.tree_util.register_dataclass

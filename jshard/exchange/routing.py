@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import operator
 import warnings
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jshard.array import ShardArray, blocks, dispatch
+from jshard.array import ShardArray, blocks, dispatch, markers
 from jshard.array.alignment import check_meshes
 from jshard.array.construct import shard
 from jshard.array.processes import allgather
+from jshard.array.shard_array import reject
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route, checksum
 from jshard.exchange.route_tables import tabulate
@@ -18,15 +22,16 @@ from jshard.layout import Dynamic, Layout, Partition
 from jshard.source import Site
 
 
-def route(
-    indices: ShardArray, into: ShardArray, *, dim: int = 0, ghost_capacity: int | None = None
-) -> ShardArray:
+def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None = None) -> Any:
     """The same index array, carrying a plan for exchanging the rows of ``into`` that it names.
 
     Inside `jshard.jit`, ``x[indices]``, ``jnp.take``, ``x.at[indices]`` and the ``segment_sum``
     family then move each remote row once, for any ``x`` that is split like ``into``. An index that
-    is computed on loses its route, and stays right. Every process of the mesh makes the call, and
-    reads only its own indices.
+    is computed on may lose its route, and stays right.
+
+    Outside `jshard.jit` the route is made on the host: every process of the mesh makes the call,
+    and reads only its own indices. Inside, it is made on the devices, for indices that the program
+    computes, and is carried through loops and branches. On plain arrays the call does nothing.
 
     Args:
       indices: global indices of any shape, split over at least the mesh axes of ``into``'s dim.
@@ -34,16 +39,19 @@ def route(
       dim: the dim of ``into`` that the indices name.
       ghost_capacity: the most distinct rows that a shard may name of any one other shard. The
         plan's shape then does not depend on the indices, so with `Dynamic` sizes a new graph
-        needs no new compilation.
+        needs no new compilation. Inside `jshard.jit` it is the size of a message, and more rows
+        take more messages.
 
     >>> nodes = jshard.shard(np.arange(17.0) * 10, rows, sizes=(5, 0, 9, 3))
     >>> senders = jshard.route(jshard.shard(np.array([0, 5, 5, 13, 16]), rows), into=nodes)
     >>> jshard.jit(lambda x, i: x[i])(nodes, senders).tolist()
     [0.0, 50.0, 50.0, 130.0, 160.0]
     """
-    target = _target(indices, into, dim)
     if ghost_capacity is not None:
         ghost_capacity = _checked_capacity(ghost_capacity)
+    if dispatch.inside_program.value or not any(map(dispatch.is_sharded, (indices, into))):
+        return _marked(indices, into, dim, ghost_capacity)
+    target = _target(indices, into, dim)
     layout, mesh = indices.layout, blocks.concrete_mesh(indices.layout)
     today = Partition(target.axes, into.sizes(dim), target.capacity)
     numbers = {
@@ -69,12 +77,16 @@ def route(
         ghost_capacity,
         merge,
     )
-    plan = Plan(target, layout.axes, tuple(r for r in tables.rounds if r.rows), ghost_capacity)
+    wild = any(((i < -1) | (i > today.length)).any() for i in map(np.int64, pieces.values()))
+    # With a ghost capacity, the plan must not depend on the indices.
+    tame = ghost_capacity is None and not merge(np.array(wild))
+    rounds = tuple(r for r in tables.rounds if r.rows)
+    plan = Plan(target, layout.axes, rounds, ghost_capacity, tame)
     table = tables.table
     if ghost_capacity is None and any(p.is_dynamic for p in (target, *layout.sharded.values())):
         warnings.warn(
-            "With jshard.Dynamic sizes, a route needs a ghost_capacity; without one, whole blocks "
-            f"go round the ring. These indices need a ghost_capacity of {tables.largest} or more.",
+            "With jshard.Dynamic sizes, a route needs a ghost_capacity; without one, each use asks "
+            f"for its rows. These indices need a ghost_capacity of {tables.largest} or more.",
             stacklevel=2,
         )
         plan, table = Plan(target, layout.axes, None), table[:, -1:]
@@ -92,6 +104,28 @@ def route(
     routed = ShardArray(indices.padded, layout, indices._seal, carried)
     vars(routed)["_route_intact"] = True
     return routed
+
+
+def _marked(indices: Any, into: Any, dim: int, ghost_capacity: int | None) -> jax.Array:
+    """The indices, for which the planner is to make a route once it knows the layouts."""
+    for x in filter(dispatch.is_sharded, (indices, into)):
+        reject(x)
+    indices, into = jnp.asarray(indices), jnp.asarray(into)
+    _check_integers(indices)
+    if not -into.ndim <= dim < into.ndim:
+        raise ValueError(
+            f"jshard.route got dim={dim}, but `into` has shape {into.shape}. Pass the array that "
+            "is to be indexed, and the dim that the indices name."
+        )
+    last = dim % into.ndim - into.ndim
+    return markers.route_p.bind(indices, into, dim=last, ghost_capacity=ghost_capacity)
+
+
+def _check_integers(indices: ShardArray | jax.Array) -> None:
+    if not jnp.issubdtype(indices.dtype, np.integer):
+        raise TypeError(
+            f"jshard.route needs integer indices, got {indices.dtype}. Use `astype(int)`."
+        )
 
 
 def _rows(indices: np.ndarray, length: int) -> np.ndarray:
@@ -116,11 +150,6 @@ def _checked_capacity(capacity: int) -> int:
 
 def _target(indices: ShardArray, into: ShardArray, dim: int) -> Partition:
     """The partition that a route will serve, once the arguments have been checked."""
-    if dispatch.inside_program.value:
-        raise TypeError(
-            "jshard.route reads the indices on the host, so it cannot run inside jshard.jit. "
-            "Call it before, and pass its result as an argument."
-        )
     for name, x in (("indices", indices), ("into", into)):
         if not isinstance(x, ShardArray):
             raise TypeError(
@@ -130,12 +159,9 @@ def _target(indices: ShardArray, into: ShardArray, dim: int) -> Partition:
     if not indices._is_concrete:
         raise TypeError(
             f"jshard.route reads the indices on the host, but {indices} has no values. Call it on "
-            "concrete arrays, outside jit and grad."
+            "concrete arrays, or inside jshard.jit."
         )
-    if indices.dtype.kind not in "iu":
-        raise TypeError(
-            f"jshard.route needs integer indices, got {indices.dtype}. Use `astype(int)`."
-        )
+    _check_integers(indices)
     if indices.layout.partial:
         raise ValueError(f"{indices} has a pending reduction. Resolve it with jshard.reshard.")
     if not -into.ndim <= dim < into.ndim or not (target := into.layout.partitions[dim]):

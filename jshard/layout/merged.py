@@ -1,11 +1,11 @@
-"""A dim that a reshape made from several, left where its rows already were."""
+"""A dim that a reshape or a join made from several, left where its rows already were."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jshard.layout.partition import Partition
@@ -52,11 +52,34 @@ class Merged(Partition):
         return self._replace(parts=parts, origins=())
 
 
+class Joined(Merged):
+    """The partition of ``parts`` laid end to end. Each block is their blocks, one after another."""
+
+    def __init__(self, parts: Sequence[Partition]) -> None:
+        sizes = map(sum, zip(*(p.sizes for p in parts)))
+        alike = Partition(parts[0].axes, sizes, sum(p.capacity for p in parts))
+        vars(self).update(
+            vars(alike.descending_from(*parts)), parts=tuple((p.length, p) for p in parts)
+        )
+
+    def places(self) -> Iterator[tuple[int, int, Partition]]:
+        """Each part, after its first row in a block and its first global row."""
+        row = first = 0
+        for length, part in self.parts:
+            assert part
+            yield row, first, part
+            row, first = row + part.capacity, first + length
+
+    def part(self, first: int, end: int) -> Partition | None:
+        """The part that has just these global rows."""
+        return next((p for _, at, p in self.places() if (at, at + p.length) == (first, end)), None)
+
+
 def merge(parts: Sequence[Part]) -> Partition | None:
     """The partition of the dim that flattening each block of ``parts`` gives."""
     flat: list[Part] = []
     for length, partition in parts:
-        for n, p in partition.parts if isinstance(partition, Merged) else [(length, partition)]:
+        for n, p in partition.parts if type(partition) is Merged else [(length, partition)]:
             if p is None and flat and flat[-1][1] is None:
                 flat[-1] = (flat[-1][0] * n, None)
             elif p is not None or n != 1:
@@ -65,7 +88,7 @@ def merge(parts: Sequence[Part]) -> Partition | None:
     if not split or len(flat) == 1:
         return split[0] if split else None
     lead = flat[0][1]
-    if lead and len(split) == 1 and not lead.is_dynamic:
+    if lead and len(split) == 1 and not (lead.is_dynamic or isinstance(lead, Joined)):
         inner = flat[1][0]
         return lead.derive([s * inner for s in lead.sizes], lead.capacity * inner)
     return Merged(flat)
@@ -78,6 +101,12 @@ def runs(partition: Partition) -> list[list[tuple[int, int, int]]]:
     """
     if not isinstance(partition, Merged):
         return [[(0, lo, hi - lo)] for lo, hi in partition.intervals]
+    if isinstance(partition, Joined):
+        each = [
+            [(row, first + lo, hi - lo) for lo, hi in part.intervals]
+            for row, first, part in partition.places()
+        ]
+        return list(map(list, zip(*each)))
     outer, part, inner = around_split(partition)
     return [
         [

@@ -66,6 +66,8 @@ class Graph:
         self.effects: list[Node] = []
         # The partitions of the pairwise values of each shape, unless other values have it too.
         self.pairings: dict[Shape, dict[int, Partition] | None] = {}
+        # The partitions of routed indices, each with that of the rows which they name.
+        self.routed: dict[Partition, Partition] = {}
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
 
@@ -92,6 +94,11 @@ class Graph:
         shardings = (getattr(v.aval, "sharding", None) for v in env)
         self._typed_specs.update(sharding.spec for sharding in shardings if sharding)
         return [read(atom) for atom in jaxpr.outvars]
+
+    def note_route(self, indices: Layout, into: Partition) -> None:
+        """Notes the layout of indices that have a route."""
+        for partition in indices.declared().sharded.values():
+            self.routed.setdefault(partition, into)
 
     def spare_axes(self) -> set[str]:
         """The Explicit mesh axes that no type in the program names."""

@@ -150,6 +150,9 @@ class Schedule:
             if explaining.value:
                 mark = "gather" if step.gathers else "step"
                 name_stack = name_stack.extend(f"jshard.{mark}:{urllib.parse.quote(str(site), '')}")
+                if step.note:
+                    note = urllib.parse.quote(step.note, "")
+                    name_stack = name_stack.extend(f"jshard.note:{note}")
             with source_info_util.user_context(site.traceback, name_stack=name_stack):
                 with run_time_errors(site):
                     out = step.fn(*(read(*i) for i in inputs))
@@ -220,7 +223,7 @@ def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> ja
         # XLA may have a plain argument split already, and would gather it to enter a shard_map.
         typed = {d: p for d, p in value.even.sharded.items() if set(p.axes) <= set(layout.axes)}
         even = {
-            d: p for d, p in layout.sharded.items() if type(p) is not Merged and not p.has_padding
+            d: p for d, p in layout.sharded.items() if not (isinstance(p, Merged) or p.has_padding)
         }
         made = made.adding(typed).adding(even)
         padded = constrain(padded, made)

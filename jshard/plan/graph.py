@@ -59,7 +59,8 @@ class Step(NamedTuple):
     With ``keeps_zeros``, the result's padding is zero if that of every need is. A step that
     ``may_gather`` is one that the user asked for, such as `unshard`. One that ``gathers``, for the
     reason given, makes a whole array that its layouts do not show. ``share(step, other)`` gives one
-    step with the needs and the results of both, if that is less work than the two.
+    step with the needs and the results of both, if that is less work than the two. `jshard.explain`
+    prints a ``note`` beside what the step moves.
     """
 
     needs: Sequence[Need]
@@ -68,6 +69,7 @@ class Step(NamedTuple):
     may_gather: bool = False
     gathers: str | None = None
     share: Callable[[Step, Step], Step | None] | None = None
+    note: str | None = None
 
 
 class Placement(NamedTuple):
@@ -150,7 +152,7 @@ class Value:
       even: for a plain argument that XLA may have split, the split that its type states.
       stored: whether XLA is to keep it in memory, and not compute it again for each user.
       origin: the value that it is a clone of, or itself.
-      route: for an index array, what `jshard.rules.indexing.routes` knows of it.
+      route: for an index array, what `jshard.rules.indexing.trails` knows of it.
       pieces: the values that were joined along the last dim to make it, as columns of indices are.
     """
 

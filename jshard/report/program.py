@@ -25,6 +25,7 @@ from jshard.transform.jit import Jitted, jit
 from jshard.transform.trace import labelled_leaves
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
+_NOTE = re.compile(r"jshard\.note:([\w.~%-]*)")
 _LARGEST, _WHOLE = 3, 5
 _Row = TypeVar("_Row", Intermediate, WholeValue)
 # The leading fields of a `Transfer`.
@@ -151,10 +152,16 @@ def _transfers(found: Sequence[hlo.Collective]) -> tuple[Transfer, ...]:
             count=sum(c.runs for c in group),
             nbytes=hlo.total_bytes(group),
             exact=all(c.exact for c in group),
+            note=_note(group),
         )
         for origin, group in groups.items()
     ]
     return tuple(sorted(rows, key=lambda row: -row.nbytes))
+
+
+def _note(group: Sequence[hlo.Collective]) -> str | None:
+    notes = (note for c in group for note in _NOTE.findall(c.scope))
+    return next(map(urllib.parse.unquote, notes), None)
 
 
 def _origin(collective: hlo.Collective) -> _Origin:

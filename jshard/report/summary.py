@@ -27,6 +27,7 @@ class Transfer:
       count: how many run in one execution.
       nbytes: their result bytes on one device, in all.
       exact: false inside a loop whose trip count depends on data, which counts as one trip.
+      note: where rows go round the whole ring, or may, that and the reason.
     """
 
     kind: str
@@ -37,6 +38,7 @@ class Transfer:
     count: int
     nbytes: int
     exact: bool
+    note: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,7 +214,7 @@ def _tables(report: Report) -> list[_Table]:
                 _size(w.nbytes),
                 w.operation,
                 *_line_and_code(w.source),
-                re.sub(r" at \S*/", " at ", w.reason.replace("`", "")),
+                _short(w.reason),
             )
             for w in values
         ]
@@ -229,6 +231,10 @@ def _tables(report: Report) -> list[_Table]:
         totals = [("", *figures), ("a device", *map(_size, figures.values()))]
         tables.append(_Table("<>>>>>", totals))
     return tables
+
+
+def _short(reason: str) -> str:
+    return re.sub(r" at \S*/", " at ", reason.replace("`", ""))
 
 
 def _transfer_row(t: Transfer) -> tuple[str, ...]:
@@ -254,6 +260,9 @@ def _notes(report: Report) -> list[str]:
     if report.refusal:
         return ["\n".join(["The compiler gave up:", *report.refusal.splitlines()[:_REFUSAL_LINES]])]
     notes = [] if report.transfers else ["Nothing moves between devices."]
+    noted = (t for t in report.transfers if t.note)
+    lines = (f"{_line_and_code(t.source)[0]}: {t.operation} {_short(t.note or '')}." for t in noted)
+    notes += dict.fromkeys(lines)
     if not all(t.exact for t in report.transfers):
         notes.append("* In a loop whose trip count depends on data, counted as one trip.")
     if any(t.count == 0 for t in report.transfers):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from jshard.plan.describe import Op
 from jshard.plan.graph import Equation, Value, next_serial
+from jshard.rules.indexing import joins, routes
 from jshard.rules.opening import open_or_gather
-from jshard.rules.indexing import routes
 from jshard.rules.pairwise.detect import intercept
 from jshard.rules.table import RULES
 
@@ -20,7 +20,8 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     """The results of one equation, by its rule."""
     first = next_serial()
-    results = intercept(op, operands) or RULES.get(op.name, open_or_gather)(op, *operands)
+    results = intercept(op, operands) or joins.in_place(op, operands)
+    results = results or RULES.get(op.name, open_or_gather)(op, *operands)
     for place, y in enumerate(results):
         if y.serial > first and not y.equation:
             y.equation = Equation(op, operands, place)

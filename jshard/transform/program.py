@@ -141,6 +141,7 @@ class Program:
         if route.is_readable(x):
             enter = functools.partial(self._input, graph, given, label=f"the route of {label}")
             value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
+            graph.note_route(layout, x._route.plan.into)
         if not sharded and isinstance(aval, jax.core.ShapedArray):
             value.even = outputs.even_layout(graph, aval)
         return value

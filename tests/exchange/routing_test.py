@@ -195,7 +195,8 @@ class ErrorsTest(absltest.TestCase):
         for error, message, call in [
             (TypeError, "ShardArray as `indices`", lambda: jshard.route(INDICES, x)),
             (TypeError, "integer indices", lambda: jshard.route(x, x)),
-            (TypeError, "inside jshard.jit", lambda: jshard.jit(jshard.route)(i, x)),
+            (TypeError, "integer indices", lambda: jshard.jit(jshard.route)(x, x)),
+            (ValueError, "dim=2", lambda: jshard.jit(lambda *a: jshard.route(*a, dim=2))(i, x)),
             (TypeError, "has no values", lambda: jax.jit(jshard.route)(i, x)),
             (ValueError, "no sharded dim 1", lambda: jshard.route(i, x, dim=1)),
             (ValueError, "do not fit int32", lambda: jshard.route(huge, x)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +13,10 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_mask, local_offset, local_rows, local_size
-from jshard.exchange.route import Plan
 from jshard.layout import Layout
 from jshard.ops.indexing.access import Access
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
-
-
-class Routed(NamedTuple):
-    """A route along operand dim ``dim``, with this device's blocks of its arrays."""
-
-    plan: Plan
-    dim: int
-    slots: jax.Array
-    table: jax.Array
 
 
 @dataclasses.dataclass
@@ -65,6 +55,8 @@ class Points:
         self.owner_axes = self._axes(self.operand, access.indexed)
         self.user_axes = self._axes(self.values, access.free)
         self.ring = tuple(a for a in self.user_axes if a in self.owner_axes)
+        # Along these axes the devices have different points for the same rows.
+        self.copies = tuple(a for a in self.user_axes if a not in self.ring)
 
     def _axes(self, layout: Layout, dims: Sequence[int]) -> tuple[str, ...]:
         axes = (a for d, p in layout.sharded.items() if d in dims for a in p.axes)
@@ -80,24 +72,27 @@ class Points:
         rows = local_rows(partition) if partition else lax.iota(np.int32, self.block[dim])
         return self._over(rows, [dim])
 
-    def locate(self, indices: jax.Array, route: Routed | None = None) -> tuple[jax.Array, Any]:
-        """Each point's coordinates along the indexed dims, and whether it is in range.
+    def _start(self, indices: jax.Array, dim: int) -> jax.Array:
+        column = as_int32(indices[..., self.access.columns[dim]])
+        return self._over(column, self.access.index_dims)
 
-        They are global, but along a route's dim they are rows of the extended block.
-        """
+    def locate(self, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each point's global coordinates along the indexed dims, and whether it is in range."""
         access, inside = self.access, jnp.ones(self.shape, bool)
         starts = {d: jnp.zeros(self.shape, np.int32) for d in access.indexed}
-        for d, column in access.columns.items():
-            start = self._over(as_int32(indices[..., column]), access.index_dims)
+        for d in access.columns:
+            start = self._start(indices, d)
             last = 0 if d in access.tied or self._is_full(d) else self.lengths[d] - access.width(d)
             inside &= (start >= 0) & (start <= last)
             starts[d] = jnp.clip(start, 0, last)
-            if route and d == route.dim:
-                slots = self._over(route.slots[..., 0], access.index_dims)
-                starts[d] = jnp.where(start < 0, route.table[-1], slots - 1)
         for d, v in self.spread.items():
             starts[d] += self._rows(v)
         return jnp.stack([starts[d] for d in access.indexed], -1), inside
+
+    def slots(self, indices: jax.Array, dim: int, slots: jax.Array, zero: jax.Array) -> jax.Array:
+        """Each point's slot in a route along ``dim``. JAX clamps to row 0, which has ``zero``."""
+        slots = self._over(slots[..., 0], self.access.index_dims)
+        return jnp.where(self._start(indices, dim) < 0, zero, slots)
 
     def _is_full(self, dim: int) -> bool:
         return self.access.width(dim) == self.access.shape[dim]
@@ -127,6 +122,11 @@ class Points:
             if d in self.access.indexed
         ]
         return jnp.array(list(zip(*spans)), np.int32)
+
+    def in_box(self, box: jax.Array, coordinates: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The coordinates from the corner of a `box`, and whether each lies in it."""
+        local = coordinates - lax.broadcast_to_rank(box[0], coordinates.ndim)
+        return local, (local >= 0) & (local < lax.broadcast_to_rank(box[1], local.ndim))
 
     def along_values(self, mask: jax.Array) -> jax.Array:
         """A flag for each point, as one for each element of the values' block."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_se
 from jshard.plan.propagate import flow_forward
 from jshard.rules.control import along
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
+from jshard.rules.indexing.carried import Carried, out_of_branches
 from jshard.rules.pairwise import replay
 from jshard.rules.table import rule
 
@@ -84,7 +86,12 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
             body.leave(result, i)
         return result
 
+    def pinned(run: Callable[[], Any]) -> list[jax.Array]:
+        return _constrained(run(), results + further)
+
     def switch(runs: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
+        # XLA refuses branches whose last operations state their shardings differently.
+        runs = [functools.partial(pinned, run) for run in runs]
         if not platforms:
             return lax.switch(index, runs)
         chosen = {p: run for names, run in zip(platforms, runs) for p in names or ["default"]}
@@ -95,8 +102,11 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
     if len(platforms) == 2 and platforms[0] == ("mosaic",):
         return op.graph.describe(op.params["branches"][1], operands, op.site, own_lines=False)
     bodies = [branch(jaxpr) for jaxpr in op.params["branches"]]
-    results = list(map(join, op.avals, zip(*(body.results for body in bodies))))
-    return enclose(op, bodies, [(_whole_operand(op, index), 0)], results, switch)
+    choices = list(zip(*(body.results for body in bodies)))
+    results = list(map(join, op.avals, choices))
+    further = [x for pair in zip(results, choices) for x in out_of_branches(op, *pair, join)]
+    enclose(op, bodies, [(_whole_operand(op, index), 0)], results + further, switch)
+    return results
 
 
 def _carries(op: Op, inits: Sequence[Value]) -> list[Value]:
@@ -115,15 +125,28 @@ def _looped(
 ) -> tuple[Body, list[Value], dict[int, Value]]:
     """The body that ``turn`` describes from the carries, those, and the last value of each.
 
-    A carry that ``is_apart(place, carry, next value)`` is left to the caller.
+    A carry that ``is_apart(place, carry, next value)`` is left to the caller. The arrays of the
+    carries' routes are further parameters of the body, and have last values too.
     """
+    count, routes = len(inits), Carried(op, inits)
+    firsts = routes.packed(inits)
+    avals = [*op.avals[:count], *(x.aval for x in firsts[count:])]
 
     def attempt(like: Sequence[Value]) -> tuple[Body, list[Value], dict[int, Value]]:
-        carries = _carries(op, like)
-        body = Body(op, lambda: turn(carries))
-        kept = [i for i, x in enumerate(carries) if not is_apart(i, x, body.results[i])]
+        carries, nexts = _carries(op, [*like, *firsts[count:]]), []
+
+        def describe() -> list[Value]:
+            results = turn(routes.unpacked(dict(enumerate(carries))))
+            nexts.extend(routes.packed(results[:count]))
+            return results
+
+        body = Body(op, describe)
+        kept = [i for i, x in enumerate(carries) if i >= count or not is_apart(i, x, nexts[i])]
         body.parameters = [carries[i] for i in kept]
-        return body, carries, dict(zip(kept, _close(op, body, inits, kept)))
+        ends = [(firsts[i], nexts[i], avals[i]) for i in kept]
+        lasts = dict(zip(kept, _close(op, body, ends)))
+        routes.unpacked(lasts)
+        return body, carries[:count], lasts
 
     body, carries, lasts = attempt(inits)
     if any(set(x.forward.axes) - set(init.forward.axes) for x, init in zip(carries, inits)):
@@ -136,10 +159,10 @@ def _looped(
     return body, carries, lasts
 
 
-def _close(op: Op, body: Body, inits: Sequence[Value], kept: Sequence[int]) -> list[Value]:
-    """Ties each carry to its first and next values, and returns its last."""
+def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list[Value]:
+    """Ties each carry to its first and next values, and returns its last, of the type given."""
 
-    def close(init: Value, carry: Value, following: Value, aval: Any) -> Value:
+    def close(carry: Value, init: Value, following: Value, aval: Any) -> Value:
         resolved = False
 
         def forward(offer: Offer) -> Layout:
@@ -158,9 +181,7 @@ def _close(op: Op, body: Body, inits: Sequence[Value], kept: Sequence[int]) -> l
         return body.leave(last, 1)
 
     before = [x.forward for x in body.parameters]
-    lasts = [
-        close(inits[i], x, body.results[i], op.avals[i]) for i, x in zip(kept, body.parameters)
-    ]
+    lasts = [close(x, *own) for x, own in zip(body.parameters, ends)]
     changed = (x for x, layout in zip(body.parameters, before) if x.forward != layout)
     flow_forward(user for x in changed for user in x.users)
     return lasts
@@ -271,9 +292,9 @@ def _while(op: Op, *operands: Value) -> list[Value]:
         mask = running(carries)
         return [op.expand(_where_running, mask, *x)[0] for x in zip(results, carries)]
 
-    body, carries, kept = _looped(op, inits, turn)
-    lasts = list(kept.values())
-    condition = Body(op, lambda: op.expand(jnp.any, running(carries)), carries)
+    body, given, kept = _looped(op, inits, turn)
+    carries, lasts = body.parameters, list(kept.values())
+    condition = Body(op, lambda: op.expand(jnp.any, running(given)), carries)
     condition.leave(_whole_operand(op, condition.results[0]))
 
     def loop(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> Any:
@@ -283,4 +304,4 @@ def _while(op: Op, *operands: Value) -> list[Value]:
             _constrained(arrays, carries),
         )
 
-    return enclose(op, [condition, body], [(x, 0) for x in lasts], lasts, loop)
+    return enclose(op, [condition, body], [(x, 0) for x in lasts], lasts, loop)[: len(inits)]

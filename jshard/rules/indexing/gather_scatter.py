@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,17 @@ from jshard.exchange.local import on_shards
 from jshard.layout import Layout, Partition
 from jshard.ops.indexing import kernels
 from jshard.ops.indexing.access import Access
-from jshard.ops.indexing.points import Points, Routed, as_int32
+from jshard.ops.indexing.points import Points, as_int32
+from jshard.ops.indexing.writing import SCATTERS, Writing
 from jshard.plan import pending
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Split, divide
 from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.indexing import routes, splits
+from jshard.rules.indexing import splits, ways
 from jshard.rules.indexing.known import Known
-from jshard.rules.indexing.routes import Trail
 from jshard.rules.indexing.splits import axes_of, layouts, operand_factors
+from jshard.rules.indexing.ways import Column
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import rule
 
@@ -59,10 +60,11 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     if not access.indexed:
         return gather_and_bind(op, x, indices)
     factors = splits.factors_of(access, scatters=False)
+    column = ways.routed_column(access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]
-        split = _divide(op, access, factors, [x, indices], offer)
+        split = _divide(op, access, factors, [x, indices], offer, column)
         if not offer.forward:
             splits.remember_rows(op, access, x, given)
         split, local_axes = known.localize(split) if known else (split, ())
@@ -74,22 +76,22 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         partial = given.partial if set(given.partial).isdisjoint(used) else None
         operand, index, values = layouts(op, access, split, partial)
 
-        def kernel(route: Routed | None, block: jax.Array, indices: jax.Array) -> jax.Array:
-            points = Points(access, operand, values, list(map(true_length, x.shape)), local_axes)
-            return kernels.gather(points, op.params["fill_value"], block, indices, route)
+        def kernel(points: Points, *arguments: Any) -> jax.Array:
+            return kernels.gather(points, op.params["fill_value"], *arguments)
 
-        way = functools.partial(_way, access, split, local_axes, indices, known)
-        step = functools.partial(_step, op, kernel, [operand, index], way, known, values)
-        return Placement([operand, index], [values], step)
+        points = Points(access, operand, values, x.shape, local_axes)
+        reach = _Reach(op, "read", points, split, column, known)
+        return reach.placement(kernel, [operand, index], values)
 
     def suggest(node: Node) -> Iterator[tuple[Value, int, Partition]]:
         source = node.operands[0]
         if source.node and not source.node.cheap:
-            yield from _latent(access, factors, node, source)
+            yield from _latent(access, factors, node, source, column)
 
     born = {v for d, v in access.tied.items() if d in x.born}
     born |= {v for i, v in enumerate(access.index_dims) if i in indices.born and v in access.free}
-    return op.node([x, indices], place, [frozenset(born)], rigid=True, suggest=suggest).results
+    operands = [x, indices, *_slots(column)]
+    return op.node(operands, place, [frozenset(born)], rigid=True, suggest=suggest).results
 
 
 @rule(" ".join(_KINDS))
@@ -109,10 +111,11 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     if not access.indexed:
         return gather_and_bind(op, x, indices, updates)
     factors = splits.factors_of(access, scatters=True)
+    column = ways.routed_column(access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]
-        split = _divide(op, access, factors, [x, indices, updates], offer)
+        split = _divide(op, access, factors, [x, indices, updates], offer, column)
         if offer.forward:
             partial = offer.forward.results[0].partial
             partial = {} if set(partial) & set(axes_of(split, factors.results[0])) else partial
@@ -126,34 +129,31 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         operand, index, values = layouts(op, access, split, partial)
         if kind == "prod" or _shifts(kind, x, given):
             values = values.with_partial(None)
-        # A route sends back what combines by itself, and combines copies only by a reduction.
-        copies = set(axes_of(split, access.free)) - set(axes_of(split, access.rows))
-        routable = kind in ("sum", "max", "min") or (kind != "apply" and not copies)
 
-        def way() -> _Way | None:
-            return _way(access, split, local_axes, indices, known) if routable else None
-
-        def kernel(route: Routed | None, block: Any, indices: Any, updates: Any) -> jax.Array:
-            repeats = kind == "set" and (route is not None or not op.params["unique_indices"])
-            lengths = list(map(true_length, x.shape))
-            points = Points(access, operand, values, lengths, local_axes, single=repeats)
-            writing = kernels.Writing(
-                kind,
-                kernels.SCATTERS.get(kind) or _applying(op),
-                list(map(true_length, access.values)) if repeats else None,
-            )
-            signed = -updates if op.name == "scatter-sub" else updates
-            return kernels.scatter(points, writing, block, indices, signed, route)
+        def kernel(points: Points, way: kernels.Way, block: Any, indices: Any, new: Any) -> Any:
+            repeats = kind == "set" and (way is not None or not op.params["unique_indices"])
+            lengths = list(map(true_length, access.values)) if repeats else None
+            writing = Writing(kind, SCATTERS.get(kind) or _applying(op), lengths)
+            points = dataclasses.replace(points, single=repeats)
+            signed = -new if op.name == "scatter-sub" else new
+            return kernels.scatter(points, writing, way, block, indices, signed)
 
         # Where both have a derived partition, or the same one, the rows need not go back.
         back = {d: p for d, p in given.sharded.items() if not p.derived or d not in operand.sharded}
         home = op.graph.whole(x.ndim).with_partial(partial).adding(back).adding(operand.sharded)
-        needs = [operand, index, values]
-        step = functools.partial(_step, op, kernel, needs, way, known, operand)
-        return Placement(needs, [operand], step, None if home == operand else [home])
+        points = Points(access, operand, values, x.shape, local_axes, single=kind == "set")
+        reach = _Reach(op, kind, points, split, column, known)
+        at = reach.placement(kernel, [operand, index, values], operand)
+        return at._replace(homes=None if home == operand else [home])
 
-    suggest = lambda node: _latent(access, factors, node, node.results[0])
-    return op.node([x, indices, updates], place, [x.born], rigid=True, suggest=suggest).results
+    suggest = lambda node: _latent(access, factors, node, node.results[0], column)
+    operands = [x, indices, updates, *_slots(column)]
+    return op.node(operands, place, [x.born], rigid=True, suggest=suggest).results
+
+
+def _slots(column: Column | None) -> list[Value]:
+    """A route's slots are operands too, so that what computes them is split like the indices."""
+    return [source.slots for source in column.trail.sources] if column else []
 
 
 def _has_keys(x: Value) -> bool:
@@ -175,10 +175,15 @@ def _on_words(op: Op, access: Access, *operands: Value) -> list[Value]:
 
 
 def _divide(
-    op: Op, access: Access, factors: Factors, operands: Sequence[Value], offer: Offer
+    op: Op,
+    access: Access,
+    factors: Factors,
+    operands: Sequence[Value],
+    offer: Offer,
+    column: Column | None,
 ) -> Split:
     """The partition of each factor, with that of a route for the dim that it serves."""
-    (x, indices, *updates), given = operands, offer.layouts[0]
+    (x, _, *updates), given = operands, offer.layouts[0]
     roles = zip(
         ("operand", "indices", "updates"), operands, factors.describe(operands, offer.layouts)
     )
@@ -195,28 +200,28 @@ def _divide(
             if hard and d not in access.batch and d not in given.sharded and d not in x.born:
                 split.pop(v, None)
     split = divide(split, described, factors)[0]
-    trail = routes.trail_of(indices)
-    dim = trail and _routed_dim(access, trail)
-    if trail and dim in access.indexed:
-        into, row = trail.plan.into, ("row", dim)
-        if dim in given.sharded and not offer.forward:
-            routes.check_target(op, trail, x, dim, factors.in_order(row, given.sharded[dim]))
+    if column:
+        (trail, dim), row = column, ("row", column.dim)
+        if trail.strict and dim in given.sharded and not offer.forward:
+            ways.check_target(op, trail, x, dim, factors.in_order(row, given.sharded[dim]))
         others = axes_of(split, [f for f in operand_factors(access) if f != row])
-        fits = x.shape[dim] == routes.length_of(into) and set(into.axes).isdisjoint(others)
-        unlike = row in split and split[row].declared() != into
-        unlike = unlike and set(split[row].axes) <= set(into.axes)
-        if fits and (unlike or (row not in split and dim in x.born)):
-            split[row] = into.descending_from(split.get(row, into))
+        into, own = ways.served(trail, x.shape[dim]), split.get(row)
+        if into and set(into.axes).isdisjoint(others):
+            yields = own and (own.derived or trail.strict) and set(own.axes) <= set(into.axes)
+            if (yields and own and not own.same_boundaries(into)) or (not own and dim in x.born):
+                split[row] = into.descending_from(own or into)
     if not offer.forward:
         return _adding(split, splits.by_length(op, access, split, x), factors)
     # What a length gave stays, unless a user of a scatter's result knows better.
-    layouts = zip(
-        [*factors.operands, *factors.results], [*offer.forward.operands, *offer.forward.results]
-    )
-    usual = {names[d]: p for names, layout in layouts for d, p in layout.sharded.items()}
+    usual = _split_of(factors, offer.forward)
     wished = factors.wished(offer.wishes)
     better = {f: p for f, p in wished.items() if f in usual and usual[f].axes == p.axes}
     return _adding(split, usual | better, factors)
+
+
+def _split_of(factors: Factors, at: Placement) -> Split:
+    layouts = [*zip(factors.operands, at.operands), *zip(factors.results, at.results)]
+    return {names[d]: p for names, layout in layouts for d, p in layout.sharded.items()}
 
 
 def _adding(split: Split, more: Split, factors: Factors) -> Split:
@@ -228,86 +233,74 @@ def _adding(split: Split, more: Split, factors: Factors) -> Split:
 
 
 def _latent(
-    access: Access, factors: Factors, node: Node, x: Value
+    access: Access, factors: Factors, node: Node, x: Value, column: Column | None
 ) -> Iterator[tuple[Value, int, Partition]]:
     """Suggests a partition for the rows of ``x``: that of the indices' route, if they have one."""
-    layouts = zip([*factors.operands, *factors.results], [*node.at.operands, *node.at.results])
-    split = {names[d]: p for names, layout in layouts for d, p in layout.sharded.items()}
-    trail = routes.trail_of(node.operands[1])
-    for dim, partition in splits.spread_latent(access, split, x).items():
-        routed = trail and routes.length_of(trail.plan.into) == x.shape[dim]
-        yield x, dim, trail.plan.into if trail and routed else partition
+    for dim, partition in splits.spread_latent(access, _split_of(factors, node.at), x).items():
+        yield x, dim, (column and ways.served(column.trail, x.shape[dim])) or partition
 
 
-def _routed_dim(access: Access, trail: Trail) -> int:
-    return next(d for d, column in access.columns.items() if column == trail.column)
+@dataclasses.dataclass
+class _Reach:
+    """How one placement of a gather, whose ``kind`` is "read", or of a scatter gets at its rows."""
 
+    op: Op
+    kind: str
+    points: Points
+    split: Split
+    column: Column | None
+    known: Known | None
 
-class _Way(NamedTuple):
-    """A route that serves operand ``dim``."""
+    def placement(
+        self, kernel: Callable[..., jax.Array], given: Sequence[Layout], result: Layout
+    ) -> Placement:
+        """Runs ``kernel(points, way, *blocks)`` on each device. The indices are second."""
+        needs = [*given, *[given[1]] * len(_slots(self.column))]
+        return Placement(needs, [result], functools.partial(self._step, kernel, given, result))
 
-    trail: Trail
-    dim: int
+    def _find_column(self, slots: Sequence[Value]) -> Column | None:
+        if self.column:
+            trail, dim = self.column
+            sources = tuple(s._replace(slots=x) for s, x in zip(trail.sources, slots))
+            return Column(trail._replace(sources=sources), dim)
+        dims = [d for d in self.points.access.indexed if ("row", d) in self.split]
+        if not self.known or len(dims) != 1 or self.points.local_axes:
+            return None
+        found = self.points.access.width(dims[0]) == 1 and self.known.trail(self.split, dims[0])
+        return Column(found, dims[0]) if found else None
 
+    def _step(
+        self,
+        kernel: Callable[..., jax.Array],
+        given: Sequence[Layout],
+        result: Layout,
+        operands: Sequence[Value],
+    ) -> Step:
+        op, index, needs = self.op, given[1], list(map(Need, operands, given))
+        if not result.axes and not any(layout.axes for layout in given):
+            return Step(needs, op.bind)
+        find_column = functools.partial(self._find_column, operands[len(given) :])
+        choice = ways.choose(op, self.points, self.kind, needs[1], find_column)
+        columns = self.known.relied_on() if self.known else {}
+        for rows in columns.values():
+            partitions = [p if n > 1 else None for n, p in zip(rows.shape, index.partitions)]
+            needs.append(Need(op.graph.constant(rows, op.site), Layout(index.mesh, partitions)))
+        needs += choice.needs
 
-def _way(
-    access: Access, split: Split, local_axes: Sequence[str], indices: Value, known: Known | None
-) -> _Way | None:
-    """The route for an access that has one sharded indexed dim, and is laid out as it planned."""
-    dims = [d for d in access.indexed if ("row", d) in split]
-    if len(dims) != 1 or local_axes or access.width(dims[0]) != 1:
-        return None
-    (dim,), trail = dims, routes.trail_of(indices)
-    if known and not trail:
-        trail = known.trail(split, dim)
-    if not trail or trail.void or trail.plan.rounds is None or _routed_dim(access, trail) != dim:
-        return None
-    # The slots hold only on the devices that the route was planned for.
-    planned, placed = trail.slots.forward.sharded, [*map(split.get, access.index_dims), None]
-    stayed = all((own := placed[i]) and p.same_boundaries(own) for i, p in planned.items())
-    return _Way(trail, dim) if stayed and split["row", dim].declared() == trail.plan.into else None
+        def local(block: jax.Array, indices: jax.Array, *rest: jax.Array) -> jax.Array:
+            updates, more = rest[: len(given) - 2], rest[len(given) - 2 :]
+            if columns:
+                found = dict(enumerate(jnp.unstack(as_int32(indices), axis=-1)))
+                found |= zip(columns, more)
+                shape = indices.shape[:-1]
+                indices = jnp.stack([jnp.broadcast_to(c, shape) for c in found.values()], -1)
+            lengths = list(map(true_length, self.points.lengths))
+            points = dataclasses.replace(self.points, lengths=lengths)
+            return kernel(points, choice.make(*more[len(columns) :]), block, indices, *updates)
 
-
-def _step(
-    op: Op,
-    kernel: Callable[..., jax.Array],
-    given: Sequence[Layout],
-    find_way: Callable[[], _Way | None],
-    known: Known | None,
-    result: Layout,
-    operands: Sequence[Value],
-) -> Step:
-    """Runs ``kernel(route, *blocks)`` on each device. The indices are the second operand."""
-    needs = list(map(Need, operands, given))
-    if not result.axes and not any(layout.axes for layout in given):
-        return Step(needs, op.bind)
-    way, index = find_way(), given[1]
-    columns = known.relied_on() if known else {}
-    for rows in columns.values():
-        layout = Layout(
-            index.mesh, [p if n > 1 else None for n, p in zip(rows.shape, index.partitions)]
-        )
-        needs.append(Need(op.graph.constant(rows, op.site), layout))
-    if way:
-        plan, slots, table = way.trail[:3]
-        shards = table.shape[0] // (plan.ghosts + 1)
-        each = Layout(result.mesh, [Partition(plan.axes, [plan.ghosts + 1] * shards)])
-        needs += [Need(slots, index), Need(table, each)]
-
-    def local(block: jax.Array, indices: jax.Array, *rest: jax.Array) -> jax.Array:
-        updates, more = rest[: len(given) - 2], rest[len(given) - 2 :]
-        if columns:
-            found = dict(enumerate(jnp.unstack(as_int32(indices), axis=-1))) | dict(
-                zip(columns, more)
-            )
-            indices = jnp.stack(
-                [jnp.broadcast_to(c, indices.shape[:-1]) for c in found.values()], -1
-            )
-        route = Routed(way.trail.plan, way.dim, *more[-2:]) if way else None
-        return kernel(route, block, indices, *updates)
-
-    layouts = [need.layout for need in needs]
-    return Step(needs, lambda *padded: on_shards(local, layouts, result)(*padded))
+        layouts = [need.layout for need in needs]
+        compute = lambda *padded: on_shards(local, layouts, result)(*padded)
+        return Step(needs, compute, note=choice.note)
 
 
 def _applying(op: Op) -> Callable[..., jax.Array]:

@@ -1,4 +1,4 @@
-"""Gathers and scatters whose indices are known while tracing, so that rows need no ring."""
+"""Gathers and scatters whose indices are known while tracing, so that rows need no asking."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
 from jshard.plan.factors import Split
 from jshard.plan.graph import Value
-from jshard.rules.indexing.routes import Trail
 from jshard.rules.indexing.splits import axes_of
+from jshard.rules.indexing.trails import Source, Trail
 
 _COMBINE = {
     "scatter-add": jnp.add,
@@ -162,7 +162,7 @@ class Known:
             self._op.graph.constant(x, self._op.site) for x in (slots, tables.table.ravel())
         )
         plan = Plan(into.declared(), users.axes, tables.rounds)
-        return Trail(plan, slots_value, table, "column", access.columns[dim])
+        return Trail((Source(plan, slots_value, table),), slots_value.forward)
 
 
 def _varying(array: np.ndarray) -> list[int]:

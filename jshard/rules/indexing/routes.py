@@ -1,192 +1,243 @@
-"""Follows a route from an index array to the gathers and scatters that use it."""
+"""Follows a route from an index array to the gathers and scatters that use it.
+
+It passes an operation that leaves each index on its device, and either as it was or a constant.
+The same operation is then applied to its slots. All that JAX does to ``i`` in ``x[i]`` is such.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jshard.array.alignment import describe_split
-from jshard.errors import ShardAlignmentError
-from jshard.exchange.route import Plan, Route
-from jshard.layout import Partition
-from jshard.layout.merged import merge
-from jshard.layout.symbols import is_symbolic, symbol
+from jshard.layout import Layout, Partition
+from jshard.layout.merged import Joined, Merged, merge
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
+from jshard.rules.indexing import columns
+from jshard.rules.indexing.trails import (
+    UNCHANGING,
+    Lost,
+    Source,
+    Trail,
+    counted_dim,
+    length_of,
+    number_in,
+    operands_of,
+    trail_of,
+)
 from jshard.rules.table import RULES
 
-_UNCHANGING = ("copy", "name", "stop_gradient", "stage", "reshard", "sharding_constraint")
-_REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack")
-
-
-class Trail(NamedTuple):
-    """What a value has become of routed indices ``i``, with ``slots`` rearranged like them.
-
-    ``form`` is "index" for ``i``; "negative", "shifted" and "wrapped" for ``i < 0``, ``i + length``
-    and the choice between them that JAX makes; or "column" once it is a ``column`` of several.
-    The slots are ``void`` if that length was not the route's own.
-    """
-
-    plan: Plan
-    slots: Value
-    table: Value
-    form: str = "index"
-    column: int = 0
-    void: bool = False
-
-
-class _Length(NamedTuple):
-    """Marks a scalar as a run-time length."""
-
-    dim: Any
-
-
-def _trail(x: Value) -> Trail | None:
-    if isinstance(x.route, Route):
-        return Trail(x.route.plan, x.route.slots, x.route.table)
-    return x.route if isinstance(x.route, Trail) else None
-
-
-def length_of(partition: Partition) -> Any:
-    """The logical length of a partition's dim, as a traced function sees it."""
-    return symbol(partition.name) if partition.name else partition.length
+LARGEST = int(np.iinfo(np.int32).max)
 
 
 def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
-    """Hands a route on to results that still name the same rows from the same devices."""
-    if _joins_columns(op) and results[0] not in operands:
-        results[0].pieces = operands
-    elif pieces := _pieces_taken(op, operands):
-        results[0].pieces = pieces
-        if len(pieces) == 1 and results[0].route is None and _stays(op, pieces[0], results[0]):
-            results[0].route = pieces[0].route
-    if op.name == "dim_as_value":
-        results[0].route = _Length(op.params["dim"])
-    elif any(x.route is not None for x in operands):
-        for result, route in zip(results, _routes(op, operands, results)):
-            if result.route is None:
-                result.route = route
+    """Hands a trail on to an operation's new integer results, or notes that it ends there."""
+    made = [y for y in results if y.site is op.site and y.node and y not in operands]
+    if made and (pieces := columns.pieces_of(op, operands)):
+        made[0].pieces = pieces
+        made[0].route = trail_of(pieces[0]) if len(pieces) == 1 else None
+    marked = [x.route for x in operands if x.route is not None]
+    for y in made if marked else ():
+        if y.route is None and jnp.issubdtype(getattr(y.aval, "dtype", bool), np.integer):
+            passes = op.name in _PASSING and any(map(trail_of, operands))
+            lost = next((mark for mark in marked if isinstance(mark, Lost)), Lost(op.site))
+            y.route = (passes and _PASSING[op.name](op, y, *operands)) or lost
 
 
-def _routes(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> list[Any]:
-    x, trails = operands[0], list(map(_trail, operands))
-    if op.name in _UNCHANGING or (op.name == "convert_element_type" and _is_exact(x, results[0])):
-        return [x.route]
-    if _joins_columns(op):
-        for i, (piece, trail) in enumerate(zip(operands, trails)):
-            if trail and trail.form in ("index", "wrapped") and piece.shape[-1] == 1:
-                column = sum(y.shape[-1] for y in operands[:i])
-                return [trail._replace(form="column", column=column)]
-    forms = [trail and trail.form for trail in trails]
-    trail = trails[0]
-    if trail is None:
-        return []
-    if trail.form in ("index", "wrapped") and (
-        op.name in _REARRANGING or _columns_gathered(op, operands)
-    ):
-        typed = dataclasses.replace(op, avals=[aval.update(dtype=np.int32) for aval in op.avals])
-        moved = RULES[op.name](typed, trail.slots, *operands[1:])
-        return [trail._replace(slots=y) if _stays(op, trail.slots, y) else None for y in moved]
-    # Some versions of JAX saturate unsigned indices before they narrow them.
-    if op.name == "min" and forms == ["index", None]:
-        return [trail] if _equals(op, operands[1], np.iinfo(np.int32).max) else []
-    if op.name == "lt" and forms == ["index", None] and _equals(op, operands[1], 0):
-        return [trail._replace(form="negative")]
-    if op.name == "add" and forms == ["index", None]:
-        wraps = _equals(op, operands[1], length_of(trail.plan.into))
-        return [trail._replace(form="shifted", void=not wraps)]
-    if op.name == "select_n" and forms == ["negative", "index", "shifted"]:
-        same = all(other and other.slots is trail.slots for other in trails)
-        return [trails[2]._replace(form="wrapped")] if same and trails[2] else []
-    return []
+def _unchanged(op: Op, y: Value, x: Value) -> Trail | None:
+    return trail_of(x)
 
 
-def _joins_columns(op: Op) -> bool:
-    return op.name == "concatenate" and op.params["dimension"] == len(op.shape) - 1
+def _converted(op: Op, y: Value, x: Value) -> Trail | None:
+    trail = trail_of(x)
+    if not trail or np.can_cast(x.dtype, y.dtype):
+        return trail
+    # The indices of a route from the host all fit int32.
+    top, length = jnp.iinfo(y.dtype).max, length_of(trail.into)
+    fits = y.dtype.itemsize >= 4 or (trail.tame and length <= top)
+    if trail.on_device or not fits or any(map(is_symbolic, trail.numbers)):
+        return None
+    numbers = {np.array(n).astype(y.dtype).item() for n in trail.numbers}
+    if x.dtype.kind == "i" and y.dtype.kind == "u":
+        return trail._replace(numbers=frozenset({*numbers, min(top, LARGEST)}), strict=False)
+    return trail._replace(numbers=frozenset(numbers))
 
 
-def _pieces_taken(op: Op, operands: Sequence[Value]) -> list[Value]:
-    """If ``op`` only picks among columns that were joined, some of them routed: those it picks."""
-    x = operands[0] if operands else None
-    if not (x and any(map(_trail, x.pieces)) and len(x.pieces) == x.shape[-1]):
-        return []
-    if any(piece.shape[-1] != 1 for piece in x.pieces):
-        return []
-    if op.name == "slice" and op.shape[:-1] == x.shape[:-1]:
-        bounds = (
-            op.params[name] or [None] for name in ("start_indices", "limit_indices", "strides")
+def _rearranged(op: Op, y: Value, x: Value, *picks: Value) -> Trail | None:
+    trail = trail_of(x) if not picks or columns.gathered(op, [x, *picks]) else None
+    if not trail or not all(trail.holds_in(s.slots.forward) for s in trail.sources):
+        return None
+    typed = dataclasses.replace(op, avals=[op.avals[0].update(dtype=np.int32)])
+    kept = [s for s in trail.sources if not _is_cut_off(op, s)] or trail.sources[:1]
+    rule = RULES[op.name]
+    sources = tuple(Source(s.plan, rule(typed, s.slots, *picks)[0], s.table) for s in kept)
+    layout = sources[0].slots.forward
+    if op.name == "reshape":
+        before, after = (
+            merge(list(zip(z.shape, on.partitions))) for z, on in ((x, trail.layout), (y, layout))
         )
-        return list(x.pieces[slice(*(bound[-1] for bound in bounds))])
-    if op.name in _UNCHANGING:
-        return list(x.pieces)
-    return [x.pieces[column] for column in _columns_gathered(op, operands)]
+        stays = bool(before and after and before.same_boundaries(after))
+    else:
+        kept_splits = layout.sharded.values()
+        stays = all(any(map(p.same_boundaries, kept_splits)) for p in trail.layout.sharded.values())
+    return trail._replace(sources=sources, layout=layout) if stays else None
 
 
-def _columns_gathered(op: Op, operands: Sequence[Value]) -> list[int]:
-    """The constants ``c`` if ``op`` is ``x[..., c]``, as in the transpose of a sparse matrix."""
-    if op.name != "gather":
-        return []
-    (x, indices), numbers = operands, op.params["dimension_numbers"]
-    last = x.ndim - 1
-    along_last = tuple(numbers[:3]) == (tuple(range(last)), (last,), (last,))
-    if not (along_last and indices.known and indices.ndim == 2 and op.shape[:-1] == x.shape[:-1]):
-        return []
-    if last in x.forward.sharded or is_symbolic(x.shape[last]):
-        return []
-    columns = op.graph.contents(indices).ravel().tolist()
-    return columns if all(0 <= column < x.shape[last] for column in columns) else []
-
-
-def _is_exact(x: Value, result: Value) -> bool:
-    """Whether a conversion keeps every index. Those of a route all fit int32."""
-    wide = np.can_cast(x.dtype, result.dtype) or np.can_cast(np.int32, result.dtype)
-    return result.dtype.kind in "iu" and wide
-
-
-def _equals(op: Op, x: Value, number: Any) -> bool:
-    if isinstance(x.route, _Length):
-        return x.route.dim == number
-    return x.known and not x.ndim and op.graph.contents(x).item() == number
-
-
-def _stays(op: Op, old: Value, new: Value) -> bool:
-    """Whether every element of a rearranged array is on the device that had it."""
-    if op.name == "reshape" and op.params["dimensions"] is None:
-        before, after = (merge(list(zip(x.shape, x.forward.partitions))) for x in (old, new))
-        return bool(before and after and before.same_boundaries(after))
-    kept = new.forward.sharded.values()
-    return op.name != "reshape" and all(
-        any(map(p.same_boundaries, kept)) for p in old.forward.sharded.values()
-    )
-
-
-def trail_of(indices: Value) -> Trail | None:
-    """The route of the index operand of a gather or a scatter."""
-    trail = _trail(indices)
-    single = trail and trail.form in ("index", "wrapped") and indices.shape[-1] == 1
-    return trail if single or (trail and trail.form == "column") else None
-
-
-def _has_spare_rows(own: Partition, into: Partition) -> bool:
-    """Whether a derived dim is the route's with rows added, such as a segment for padded edges."""
-    if any(p.is_dynamic for p in (own, into)):
+def _is_cut_off(op: Op, source: Source) -> bool:
+    """Whether a slice has none of a source's indices, as ``stack([a, b])[0]`` has none of ``b``."""
+    if op.name != "slice" or not source.span:
         return False
-    return own.length > into.length and own.length not in map(length_of, own.origins)
+    dim, first, end = source.span
+    ends = op.params["start_indices"][dim], op.params["limit_indices"][dim]
+    return not any(map(is_symbolic, ends)) and (ends[1] <= first or end <= ends[0])
 
 
-def check_target(op: Op, trail: Trail, x: Value, dim: int, own: Partition) -> None:
-    """Raises unless a dim's ``own`` partition is the one that the route serves, or yields to it."""
-    into = trail.plan.into
-    yields = own.derived and (x.shape[dim] == length_of(into) or _has_spare_rows(own, into))
-    if own.same_boundaries(into) or yields or op.graph.policies.on_misaligned == "reshard":
-        return
-    raise ShardAlignmentError(
-        f"{op.site} uses a route on another partition than its own.\n"
-        f"  {trail.table.label}: was made for {describe_split(into)}\n"
-        f"  {x.label or 'the operand'}, of shape {x.shape}: dim {dim} has {describe_split(own)}\n"
-        "Make a route for this array with jshard.route(indices, into=x), or move the array with "
-        "jshard.align."
-    )
+def _wrapped(op: Op, negative: Value, x: Value, shifted: Value) -> Trail | None:
+    """The trail of ``where(x < 0, x + length, x)``, if that is what the operands are."""
+    trail, test, terms = trail_of(x), operands_of(negative, "lt"), operands_of(shifted, "add")
+    if not (trail and test and terms) or not x.origin is test[0].origin is terms[0].origin:
+        return None
+    if number_in(op, test[1]) != 0 or (length := number_in(op, terms[1])) is None:
+        return None
+    if not is_symbolic(length) and length < 0:
+        return None
+    numbers = set()
+    for n in trail.numbers:
+        unsure = is_symbolic(n) and n != length
+        numbers |= {n, n + length} if unsure else {n if is_symbolic(n) or n >= 0 else n + length}
+    same = length == length_of(trail.into)
+    if trail.tame and not same:
+        numbers.add(length - 1)
+    void = trail.void or not (trail.tame or (same and not trail.wrapped))
+    return trail._replace(numbers=frozenset(numbers), wrapped=True, void=void)
+
+
+def _selected(op: Op, y: Value, which: Value, *cases: Value) -> Trail | None:
+    if len(cases) == 2 and (wrapped := _wrapped(op, which, *cases)):
+        return wrapped
+
+    def select(slots: Sequence[Value]) -> Value:
+        return op.expand(lax.select_n, which, *slots)[0]
+
+    # Where a constant or an own row is chosen, the slots of a lone source do no harm.
+    slots = {s.slots.origin for t in map(trail_of, cases) if t for s in t.sources}
+    return either(op, cases, select if len(slots) > 1 else None)
+
+
+def _bounded(op: Op, y: Value, *operands: Value) -> Trail | None:
+    """A minimum or maximum with constants."""
+    routed = [x for x in operands if trail_of(x)]
+    return either(op, operands) if len(routed) == 1 and routed[0].shape == y.shape else None
+
+
+def _masked(op: Op, y: Value, *factors: Value) -> Trail | None:
+    """A product with booleans."""
+    for x, mask in (factors, factors[::-1]):
+        trail, flags = trail_of(x), operands_of(mask, "convert_element_type")
+        if trail and flags and flags[0].dtype == bool and x.shape == y.shape:
+            found = mixture(op, [x], [trail.layout])
+            return found and found._replace(numbers=found.numbers | {0})
+    return None
+
+
+def _concatenated(op: Op, y: Value, *operands: Value) -> Trail | None:
+    dim = int(op.params["dimension"])
+    pieces = [x for x in operands if x.shape[dim] != 0]
+    if is_symbolic(y.shape[dim]) or not any(map(trail_of, pieces)):
+        return None
+    layout = next(filter(None, map(trail_of, pieces))).layout
+    whole = y.forward.partitions[dim] if layout.partitions[dim] else None
+    if whole and whole.axes != layout.sharded[dim].axes:
+        return None
+    bounds = np.cumsum([0, *(x.shape[dim] for x in pieces)]).tolist()
+    parts = [whole and _part(whole, *ends) for ends in itertools.pairwise(bounds)]
+    found = mixture(op, pieces, [layout.with_partitions({dim: part}) for part in parts])
+    if not found or (whole and not all(parts)):
+        return None
+
+    def joined(source: Source) -> Source:
+        given = [i for i, x in enumerate(pieces) if _own_slots(source, x)]
+        (slots,) = op.expand(lambda *xs: lax.concatenate(xs, dim), *_slots(op, source, pieces))
+        return source._replace(slots=slots, span=(dim, bounds[given[0]], bounds[given[-1] + 1]))
+
+    sources = tuple(map(joined, found.sources))
+    return found._replace(sources=sources, layout=layout.with_partitions({dim: whole}))
+
+
+def _part(whole: Partition, first: int, end: int) -> Partition | None:
+    """How ``whole`` splits a stretch of its rows."""
+    if isinstance(whole, Merged):
+        return whole.part(first, end) if isinstance(whole, Joined) else None
+    return whole.derive(np.diff(np.clip(whole.bounds, first, end)))
+
+
+def mixture(op: Op, values: Sequence[Value], layouts: Sequence[Layout]) -> Trail | None:
+    """The trail of a value that has its elements from ``values``, laid out as ``layouts`` say.
+
+    The slots of its sources are still those of one value each.
+    """
+    trails = list(map(trail_of, values))
+    routed = [trail for trail in trails if trail]
+    if not routed or any(t.void or t.on_device or t.into != routed[0].into for t in routed):
+        return None
+    numbers, into = set().union(*(t.numbers for t in routed)), routed[0].into
+    for x, trail, layout in zip(values, trails, layouts):
+        if trail:
+            if not trail.holds_in(layout):
+                return None
+        elif (number := number_in(op, x)) is not None:
+            numbers.add(number)
+        else:
+            dim = counted_dim(op, x)
+            own = dim is not None and x.shape[dim] == length_of(into) and layout.partitions[dim]
+            if not (own and own.same_boundaries(into)):
+                return None
+    sources = {s.table: s._replace(span=None) for t in routed for s in t.sources}
+    wrapped = any(t.wrapped for t in routed)
+    return Trail(tuple(sources.values()), routed[0].layout, frozenset(numbers), wrapped)
+
+
+def either(
+    op: Op, values: Sequence[Value], choose: Callable[[Sequence[Value]], Value] | None = None
+) -> Trail | None:
+    """The trail of a choice among ``values``. ``choose(slots)`` makes the same among slots."""
+    trails = [trail for trail in map(trail_of, values) if trail]
+    found = mixture(op, values, [trails[0].layout] * len(values)) if trails else None
+    if not found or not choose:
+        return found
+    sources = (s._replace(slots=choose(_slots(op, s, values))) for s in found.sources)
+    return found._replace(sources=tuple(sources))
+
+
+def _own_slots(source: Source, x: Value) -> Value | None:
+    sources = trail.sources if (trail := trail_of(x)) else ()
+    return next((s.slots for s in sources if s.table is source.table), None)
+
+
+def _slots(op: Op, source: Source, values: Sequence[Value]) -> list[Value]:
+    """The slots that each of ``values`` has in one route."""
+
+    def zeros(shape: Sequence[Any]) -> Callable[[], jax.Array]:
+        return lambda: jnp.zeros(shape, np.int32)
+
+    return [_own_slots(source, x) or op.expand(zeros(x.shape))[0] for x in values]
+
+
+_PASSING: dict[str, Callable[..., Trail | None]] = {
+    **dict.fromkeys(UNCHANGING, _unchanged),
+    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"), _rearranged),
+    **dict.fromkeys(("min", "max", "clamp"), _bounded),
+    "concatenate": _concatenated,
+    "convert_element_type": _converted,
+    "gather": _rearranged,
+    "mul": _masked,
+    "select_n": _selected,
+}

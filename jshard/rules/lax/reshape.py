@@ -13,7 +13,7 @@ from jax import lax
 
 from jshard.exchange.convert import convert, reshape_blocks
 from jshard.layout import Layout, Partition
-from jshard.layout.merged import merge
+from jshard.layout.merged import Joined, merge
 from jshard.layout.reshaping import Group, groups, unmerge
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
@@ -46,10 +46,13 @@ def _reshape(op: Op, x: Value) -> list[Value]:
     # A sharded dim of length 1 that vanishes, or lies inside a merge, is sent to all its devices.
     lone = [d for old, new in pairs for d in (old[1:] if new else old) if x.shape[d] == 1]
     group_of = {d: (old, new) for old, new in pairs for d in new}
+    kept = {old[0] for old, new in pairs if len(old) == len(new) == 1}
 
     def place(offer: Offer) -> Placement:
         (given,) = offer.layouts
         source = given.with_partitions(dict.fromkeys(lone)) if given.sharded else given
+        joined = {d: p for d, p in source.sharded.items() if isinstance(p, Joined)}
+        source = source.with_partitions({d: joined[d].balanced() for d in joined.keys() - kept})
         partitions: list[Partition | None] = []
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
@@ -58,7 +61,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
             dim: p
             for dim, p in offer.wishes[0].items()
             if (old := group_of[dim][0]) and not any(source.partitions[d] for d in old)
-            if set(p.axes).isdisjoint(given.axes)
+            if set(p.axes).isdisjoint(given.axes) and (old[0] in kept or not isinstance(p, Joined))
         }
         final = Layout(given.mesh, partitions, given.partial).adding(wishes)
         before: list[Partition | None] = []

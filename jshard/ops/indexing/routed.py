@@ -1,0 +1,90 @@
+"""Gathers and scatters by routes that were made on the host. This runs inside `on_shards`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.demand import NO_ROW
+from jshard.exchange.local import local_offset, local_size, where_rows
+from jshard.exchange.reduce import all_reduce
+from jshard.exchange.route import Plan
+from jshard.ops.indexing.points import Points
+from jshard.ops.indexing.writing import Target, Updates, Writing
+
+
+class Routed(NamedTuple):
+    """Routes along operand ``dim``, each as its plan and this device's slots and table.
+
+    An index names the row of one of its slots, or a row of this device's own, or one of
+    ``numbers``, which every device gets. The block is extended by those rows, in that order.
+    """
+
+    dim: int
+    routes: Sequence[tuple[Plan, jax.Array, jax.Array]]
+    numbers: Sequence[Any] = ()
+
+    def gather(self, points: Points, block: jax.Array, indices: jax.Array) -> jax.Array:
+        """This device's block of the values."""
+        parts = [x for plan, _, table in self.routes for x in plan.fetch(block, self.dim, table)]
+        if self.numbers:
+            rows = self._own(points, self._shared_rows(points))
+            taken = where_rows(rows != NO_ROW, self.dim, block.take(rows, self.dim, mode="clip"), 0)
+            parts.append(all_reduce(taken, points.operand.sharded[self.dim].axes))
+        extended = lax.concatenate([block, *parts], self.dim)
+        return points.read(extended, self._coordinates(points, indices))
+
+    def scatter(
+        self,
+        points: Points,
+        writing: Writing,
+        block: jax.Array,
+        indices: jax.Array,
+        updates: Updates,
+    ) -> jax.Array:
+        """Combines the updates of each remote row here, so that the row travels once."""
+        dim, first = self.dim, block.shape[self.dim]
+        ghosts = sum(plan.ghosts for plan, *_ in self.routes) + len(self.numbers)
+        edges = [(0, ghosts if d == dim else 0, 0) for d in range(block.ndim)]
+        target = writing.target(points, lax.pad(block, writing.identity(block.dtype), edges))
+        coordinates = jnp.where(updates.coordinates < 0, -1, self._coordinates(points, indices))
+        target = written = writing.write(points, target, updates._replace(coordinates=coordinates))
+        for plan, _, table in self.routes:
+            for rows, theirs in plan.returned(written, dim, first, table):
+                rows = jnp.where(rows < plan.into.capacity, rows, NO_ROW)
+                target = writing.merge(target, dim, rows, theirs)
+            first += plan.ghosts
+        if self.numbers:
+            part = lax.slice_in_dim(written.block, first, None, axis=dim)
+            total = Target(all_reduce(part, points.operand.sharded[dim].axes, writing.kind), None)
+            target = writing.merge(target, dim, self._own(points, self._shared_rows(points)), total)
+        return lax.slice_in_dim(target.block, 0, block.shape[dim], axis=dim)
+
+    def _shared_rows(self, points: Points) -> jax.Array:
+        return jnp.clip(jnp.array(self.numbers, np.int32), 0, points.lengths[self.dim] - 1)
+
+    def _own(self, points: Points, rows: jax.Array, others: Any = NO_ROW) -> jax.Array:
+        """Global ``rows`` as rows of this device's block, with ``others`` for the rest."""
+        partition = points.operand.sharded[self.dim]
+        rows = rows - local_offset(partition)
+        return jnp.where((rows >= 0) & (rows < local_size(partition)), rows, others)
+
+    def _coordinates(self, points: Points, indices: jax.Array) -> jax.Array:
+        """Those in the extended block."""
+        columns = list(jnp.unstack(points.locate(indices)[0], axis=-1))
+        place = points.access.indexed.index(self.dim)
+        rows, first = columns[place], points.operand.sharded[self.dim].capacity
+        found = jnp.full_like(rows, -1)
+        for plan, slots, table in self.routes:
+            ghost = points.slots(indices, self.dim, slots, table[-1] + 1) - 1 - plan.into.capacity
+            found = jnp.where(ghost >= 0, first + ghost, found)
+            first += plan.ghosts
+        for i, row in enumerate(self._shared_rows(points) if self.numbers else ()):
+            found = jnp.where(rows == row, first + i, found)
+        columns[place] = self._own(points, rows, found)
+        return jnp.stack(columns, -1)

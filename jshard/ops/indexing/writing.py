@@ -1,0 +1,81 @@
+"""How a scatter's updates combine with a block, and with rows that other devices send back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.exchange.reduce import identity
+from jshard.ops.indexing.points import Points
+
+_METHODS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
+SCATTERS: dict[str, Callable[..., jax.Array]] = {
+    "sum": lax.scatter_add,
+    "prod": lax.scatter_mul,
+    "max": lax.scatter_max,
+    "min": lax.scatter_min,
+    "set": lax.scatter,
+}
+
+
+class Target(NamedTuple):
+    """A block, and for an overwrite the global order of the update that each element holds."""
+
+    block: jax.Array
+    stamps: Any
+
+
+class Updates(NamedTuple):
+    """Values, with their coordinates and, for an overwrite, their global order."""
+
+    coordinates: jax.Array
+    values: jax.Array
+    order: Any
+
+
+class Writing(NamedTuple):
+    """How a scatter combines.
+
+    Attributes:
+      kind: "sum", "prod", "max", "min", "set", or "apply" for a function of the user's.
+      scatter: the one-device scatter, called like ``lax.scatter_add``.
+      lengths: if repeated indices must be told apart, the logical lengths of the values.
+    """
+
+    kind: str
+    scatter: Callable[..., jax.Array]
+    lengths: Sequence[Any] | None = None
+
+    def identity(self, dtype: np.dtype) -> np.ndarray:
+        """What a ghost row holds before any update."""
+        return np.asarray(0 if self.kind == "set" else identity(self.kind, dtype), dtype)
+
+    def target(self, points: Points, block: jax.Array) -> Target:
+        """``block``, before any update."""
+        if self.lengths is None:
+            return Target(block, None)
+        apart = (*points.access.indexed, *points.access.batch)
+        shape = [n if d in apart else 1 for d, n in enumerate(block.shape)]
+        return Target(block, jnp.zeros(shape, np.int32))
+
+    def write(self, points: Points, target: Target, updates: Updates) -> Target:
+        """Applies the updates whose coordinates lie in the block."""
+        (block, stamps), (coordinates, values, order) = target, updates
+        if stamps is not None:
+            stamps = points.write(lax.scatter_max, stamps, coordinates, order)
+            latest = (points.read(stamps, coordinates) == order).reshape(*points.shape, 1)
+            coordinates = jnp.where(latest, coordinates, -1)
+        return Target(points.write(self.scatter, block, coordinates, values), stamps)
+
+    def merge(self, target: Target, dim: int, rows: jax.Array, theirs: Target) -> Target:
+        """Combines ghost rows with distinct ``rows`` of ``dim``. Those past its end are dropped."""
+        (block, stamps), at = target, (*[slice(None)] * dim, rows)
+        if stamps is None:
+            return Target(getattr(block.at[at], _METHODS[self.kind])(theirs.block), None)
+        latest = jnp.where(theirs.stamps > stamps[at], theirs.block, block[at])
+        return Target(block.at[at].set(latest), stamps.at[at].max(theirs.stamps))

@@ -1,0 +1,147 @@
+"""Routes that the program makes, and how a route leaves a branch or goes round a loop.
+
+Its slots and table go along as further results and carries.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jshard.exchange.demand import Demand
+from jshard.exchange.local import on_shards
+from jshard.exchange.route import DevicePlan, Plan
+from jshard.layout import Layout, Merged, Partition
+from jshard.layout.layout import shard_count
+from jshard.ops.indexing import asked
+from jshard.plan import pending
+from jshard.plan.apply import apply
+from jshard.plan.describe import Op
+from jshard.plan.factors import Factors
+from jshard.plan.graph import Need, Placement, Step, Value
+from jshard.rules.indexing import routes
+from jshard.rules.indexing.trails import Source, Trail, length_of, trail_of
+from jshard.rules.lax.shapes import true_length
+from jshard.rules.table import rule
+
+
+@rule("jshard_route")
+def _route(op: Op, indices: Value, into: Value) -> list[Value]:
+    """The indices, with a route if rows of ``into`` may have to travel to them."""
+    same = Factors([range(indices.ndim)], [range(indices.ndim)])
+    (y,) = apply(op, [indices], same, lambda _, x: x, passing=pending.jointly())
+    target, layout = into.forward.partitions[op.params["dim"]], indices.forward.with_partial(None)
+    y.label, y.route = indices.label, trail_of(indices)
+    if not target or target.shards == 1 or 0 in (*indices.shape, into.shape[op.params["dim"]]):
+        return [y]
+    if isinstance(target, Merged) or not set(target.axes) <= set(layout.axes):
+        return [y]
+    if y.route and not y.route.on_device and y.route.into.same_boundaries(target):
+        return [y]
+    plan = _plan(target.declared(), layout, indices.shape, op.params["ghost_capacity"])
+    if plan.demand.fits:
+        y.route = Trail((_made(op, indices, plan, layout),), layout)
+        op.graph.note_route(layout, plan.into)
+    return [y]
+
+
+def _plan(into: Partition, layout: Layout, shape: Sequence[Any], message: int | None) -> DevicePlan:
+    points = math.prod(layout.block_shape(shape)) + 1
+    demand = Demand(into.axes, into.shards, into.capacity, points, message)
+    return DevicePlan(into, layout.axes, demand)
+
+
+def table_layout(op: Op, plan: Plan | DevicePlan) -> Layout:
+    """The layout of a route's table, which has a part for each device."""
+    sizes = [plan.table_length] * shard_count(op.graph.mesh, plan.axes)
+    return Layout(op.graph.mesh, [Partition(plan.axes, sizes)])
+
+
+def _made(op: Op, indices: Value, plan: DevicePlan, layout: Layout) -> Source:
+    """The route of ``indices``, for when they are laid out so."""
+    tables, layout = table_layout(op, plan), layout.declared()
+
+    def local(block: jax.Array) -> list[jax.Array]:
+        length = true_length(length_of(plan.into))
+        slots, table = asked.route(plan.demand, plan.into, length, layout, block)
+        return [slots.reshape(block.shape), table]
+
+    def step(operands: Sequence[Value]) -> Step:
+        compute = lambda padded: on_shards(local, [layout], [layout, tables])(padded)
+        return Step([Need(operands[0], layout)], compute)
+
+    shapes = indices.shape, (tables.sharded[0].length,)
+    giving = op.giving(*(jax.core.ShapedArray(shape, np.int32) for shape in shapes))
+    node = giving.node([indices], lambda _: Placement([layout], [layout, tables], step), rigid=True)
+    return Source(plan, node.results[0], node.results[1])
+
+
+def _model(values: Sequence[Value]) -> Trail | None:
+    """The trail, without its arrays, that each of ``values`` can be given if one has its like."""
+    for x in values:
+        if (trail := trail_of(x)) and (plan := trail.on_device) and not trail.void:
+            plan = _plan(plan.into, trail.layout, x.shape, plan.demand.message)
+            return Trail((trail.sources[0]._replace(plan=plan),), trail.layout)
+    return None
+
+
+def _arrays(op: Op, model: Trail, x: Value) -> list[Value]:
+    """The slots and table of a route like ``model``: those that ``x`` has, or else new ones."""
+    trail, plan = trail_of(x), model.on_device
+    assert plan
+    usable = trail and trail.on_device == plan and not (trail.void or trail.wrapped)
+    if trail and usable and trail.holds_in(model.layout):
+        return [trail.sources[0].slots, trail.sources[0].table]
+    return list(_made(op, x, plan, model.layout)[1:3])
+
+
+def _with_arrays(model: Trail, slots: Value, table: Value) -> Trail:
+    return model._replace(sources=(Source(model.sources[0].plan, slots, table),))
+
+
+def out_of_branches(
+    op: Op, y: Value, choices: Sequence[Value], join: Callable[[Any, Sequence[Value]], Value]
+) -> list[Value]:
+    """Gives a result of a ``cond`` the route of its ``choices``, and returns the further results.
+
+    ``join(aval, choices)`` adds a result.
+    """
+    further = []
+
+    def choose(values: Sequence[Value]) -> Value:
+        further.append(join(values[0].aval, values))
+        return further[-1]
+
+    if model := _model(choices):
+        each = map(functools.partial(_arrays, op, model), choices)
+        y.route = _with_arrays(model, *map(choose, zip(*each)))
+    else:
+        y.route = routes.either(op, choices, choose)
+    return further
+
+
+class Carried:
+    """The carries of a loop, with the arrays of their routes after them."""
+
+    def __init__(self, op: Op, inits: Sequence[Value]) -> None:
+        self._op, self._count = op, len(inits)
+        self._models = {i: model for i, x in enumerate(inits) if (model := _model([x]))}
+
+    def packed(self, values: Sequence[Value]) -> list[Value]:
+        """The first or the next carries. One that has lost its route gets a new one."""
+        arrays = (_arrays(self._op, model, values[i]) for i, model in self._models.items())
+        return [*values, *(x for pair in arrays for x in pair)]
+
+    def unpacked(self, values: Mapping[int, Value]) -> list[Value]:
+        """The user's own of the present or the last carries, by place, given their routes."""
+        arrays = (x for i, x in values.items() if i >= self._count)
+        for i, model in self._models.items():
+            trail = _with_arrays(model, next(arrays), next(arrays))
+            if i in values:
+                values[i].route = trail
+        return [x for i, x in values.items() if i < self._count]

@@ -1,0 +1,93 @@
+"""Joins arrays over routed edges, as in adding self edges, with every row left on its device.
+
+Consecutive rows on each shard would take most edges away from their nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import lax
+
+from jshard.exchange.local import on_shards
+from jshard.layout import Layout, Merged, Partition
+from jshard.layout.merged import Joined
+from jshard.layout.symbols import is_symbolic
+from jshard.plan.describe import Op
+from jshard.plan.graph import Need, Offer, Placement, Step, Value
+
+
+def in_place(op: Op, operands: Sequence[Value]) -> list[Value] | None:
+    """The result of such a join, or of a slice that undoes one; else ``None``."""
+    if not op.graph.routed or op.name not in ("concatenate", "slice"):
+        return None
+    return (_join if op.name == "concatenate" else _part)(op, *operands)
+
+
+def _join(op: Op, *operands: Value) -> list[Value] | None:
+    dim = int(op.params["dimension"])
+    pieces = [x for x in operands if x.shape[dim] != 0]
+    split = [x.forward for x in pieces if dim in x.forward.sharded]
+    routed = op.graph.routed
+    model = next((on for on in split if on.sharded[dim].declared() in routed), None)
+    if not model or is_symbolic(op.shape[dim]):
+        return None
+    edges = model.sharded[dim]
+    likely = [p for p in (routed[edges.declared()], edges) if not p.is_dynamic]
+
+    def partition(x: Value) -> Partition | None:
+        fitting = (p.descending_from(p) for p in likely if p.length == x.shape[dim])
+        return x.forward.partitions[dim] or next(fitting, None)
+
+    found = list(map(partition, pieces))
+    parts = [p or edges.balanced(x.shape[dim]) for x, p in zip(pieces, found)]
+    if sum(map(bool, found)) < 2 or any(p.axes != edges.axes for p in parts):
+        return None
+    rest = model.with_partitions({dim: None}).with_partial(None)
+    others = {x.forward.with_partitions({dim: None}) for x in pieces}
+    if others - {rest, op.graph.whole(len(op.shape))} or any(isinstance(p, Merged) for p in parts):
+        return None
+    join = lambda *blocks: lax.concatenate(blocks, dim)
+    return _on_blocks(op, pieces, dim, parts, Joined(parts), rest, join)
+
+
+def _part(op: Op, x: Value) -> list[Value] | None:
+    cut = [d for d in range(x.ndim) if op.shape[d] != x.shape[d]]
+    if len(cut) != 1 or not isinstance(whole := x.forward.partitions[cut[0]], Joined):
+        return None
+    (dim,), first = cut, op.params["start_indices"][cut[0]]
+    part = whole.part(first, op.params["limit_indices"][dim])
+    if not part or part.length != op.shape[dim]:
+        return None
+    start = next(row for row, begins, _ in whole.places() if begins == first)
+    take = lambda block: lax.slice_in_dim(block, start, start + part.capacity, axis=dim)
+    rest = x.forward.with_partitions({dim: None}).with_partial(None)
+    return _on_blocks(op, [x], dim, [whole], part.descending_from(part), rest, take)
+
+
+def _on_blocks(
+    op: Op,
+    operands: Sequence[Value],
+    dim: int,
+    given: Sequence[Partition],
+    made: Partition,
+    rest: Layout,
+    fn: Callable[..., jax.Array],
+) -> list[Value]:
+    """Applies ``fn`` to blocks that have the ``given`` partitions of ``dim``, and ``rest``."""
+
+    def place(offer: Offer) -> Placement:
+        result = rest.with_partitions({dim: made})
+        for more in (*(layout.sharded for layout in offer.layouts), *offer.wishes):
+            usable = {d: p for d, p in more.items() if offer.banned.isdisjoint(p.axes)}
+            result = result.adding(usable)
+        needs = [result.with_partitions({dim: p}) for p in given]
+
+        def step(operands: Sequence[Value]) -> Step:
+            compute = lambda *padded: on_shards(fn, needs, result)(*padded)
+            return Step(list(map(Need, operands, needs)), compute)
+
+        return Placement(needs, [result], step)
+
+    return op.node(operands, place, rigid=True).results
