@@ -76,3 +76,14 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def shares(sharded, one_device, devices=8):
+    """The shares of memory and of arithmetic that a device takes, by the compiler's figures."""
+
+    def cost(compiled):
+        held, work = compiled.memory_analysis(), compiled.cost_analysis()
+        memory = held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes
+        return np.array([memory, work["flops"] + work.get("transcendentals", 0)])
+
+    return devices * cost(sharded) / cost(one_device)

@@ -98,7 +98,7 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
         return lax.platform_dependent(**chosen)
 
     # Mosaic compiles Pallas kernels, and never a whole program.
-    platforms = op.params.get("branches_platforms") or ()
+    platforms: Sequence[Any] = op.params.get("branches_platforms") or []
     if len(platforms) == 2 and platforms[0] == ("mosaic",):
         return op.graph.describe(op.params["branches"][1], operands, op.site, own_lines=False)
     bodies = [branch(jaxpr) for jaxpr in op.params["branches"]]

@@ -91,9 +91,9 @@ def _keep_split(
         # A burden is split along the summed dim, to which the other operand's axes move.
         if len(split) == 1 and split.keys().isdisjoint(x.factors) and is_burden(i):
             (held,) = split.values()
-            summed = spare(held, [f for f in x.factors if factors.is_reduced(f)])
+            shared = spare(held, [f for f in x.factors if factors.is_reduced(f)])
             own = spare(held, [f for f in x.factors if f not in operands[1 - i].factors])
-            for one, other in zip(summed.items(), own.items()):
+            for one, other in zip(shared.items(), own.items()):
                 usable = not held.is_dynamic and offer.banned.isdisjoint(held.axes)
                 if usable and _is_even(one[1]) and _is_even(other[1]):
                     return dict([one]), dict([other])

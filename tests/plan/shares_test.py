@@ -1,0 +1,165 @@
+"""Each device holds and computes only its share, whatever a program makes inside."""
+
+import pathlib
+import runpy
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jshard
+from jshard.testing import assert_no_gather, poison
+from tests.plan.random_programs import program
+from tests.support import assert_close, check, moved, normal, on, shares, split, traffic, whole
+
+KEY = jax.random.key(0)
+
+
+def abstract(*shape, devices=8, dtype=np.float32):
+    return jshard.shard(jax.ShapeDtypeStruct(shape, dtype), on(devices, "x"))
+
+
+def masked_mean(x):
+    h = x[::2, ::2]
+    mask = jax.random.bernoulli(KEY, 0.5, h.shape)
+    return (h * mask).sum() / mask.sum()
+
+
+def noise_through_a_loop(x):
+    noise = jax.random.normal(KEY, x[1:].shape)
+    return lax.fori_loop(0, 3, lambda _, h: jnp.tanh(h), noise) * x[1:]
+
+
+def deep_noise(x):
+    h = jax.random.normal(KEY, x.shape)
+    for _ in range(8):
+        h = jnp.tanh(h + jnp.pad(h[1:], [(0, 1), (0, 0)]))
+    return h * x
+
+
+def there_and_back(x, m):
+    return jnp.einsum("lk,kjc->ljc", m, jnp.tanh(jnp.einsum("kl,ljc->kjc", m, x)))
+
+
+def resized(x):
+    return jax.image.resize(x, (361, 720, 16), "linear")
+
+
+def grid_to_mesh(x, senders, receivers, w):
+    """The latent nodes are tied to the grid by indices alone."""
+    latent = jax.ops.segment_sum(x[senders], receivers, 40_962)
+    return jnp.tanh(jnp.tanh(latent @ w) @ w.T)[receivers].sum(0)
+
+
+class SharesTest(parameterized.TestCase):
+    @parameterized.parameters(range(6))
+    def test_random_programs(self, seed):
+        fn, steps = program(seed)
+        x = poison(jshard.shard(normal(8003, 16), on(8, "x", auto=seed % 2)))
+        ours = jshard.jit(fn, on_gather="raise").lower(KEY, x).compile()
+        theirs = jax.jit(fn).lower(KEY, whole(x)).compile()
+        for found, expected in zip(ours(KEY, x), theirs(KEY, whole(x))):
+            scale = np.abs(expected).max()
+            assert_close(whole(found) / scale, expected / scale, 1e-4)
+        memory, arithmetic = shares(ours, theirs)
+        self.assertLessEqual(memory, 2, steps)
+        self.assertLessEqual(arithmetic, 3, steps)
+        self.assertNotIn("all-gather", moved(ours))
+
+    @parameterized.parameters(
+        (masked_mean, [(721, 1440, 16)], 2),
+        (noise_through_a_loop, [(100_003, 64)], 2),
+        (deep_noise, [(100_003, 64)], 2),
+        (there_and_back, [(721, 1440, 16), (721, 721)], 2.5),
+        (resized, [(721, 1440, 16)], 2.5),
+    )
+    def test_values_made_inside_and_dense_products(self, fn, shapes, most):
+        types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        ours = jshard.jit(fn, on_gather="raise").lower(abstract(*shapes[0]), *types[1:]).compile()
+        memory, arithmetic = shares(ours, jax.jit(fn).lower(*types).compile())
+        self.assertLessEqual(memory, most)
+        self.assertLessEqual(arithmetic, 3)
+        self.assertNotIn("all-gather", moved(ours))
+
+    def test_latent_nodes_are_split(self):
+        edges = abstract(100_003, dtype=np.int32)
+        args = abstract(100_003, 8), edges, edges, jnp.ones((8, 256))
+        jshard.jit(grid_to_mesh, max_whole_bytes=2**16).trace(*args)
+
+    def test_a_sum_as_a_product_adds_no_gather_of_an_even_field(self):
+        def fn(x):
+            f = jnp.einsum("ij,iab->jab", jnp.tri(8), x)
+            return x * (f + jnp.pad(f, [(1, 0), (0, 0), (0, 0)])[:-1])
+
+        check(fn, jshard.shard(normal(8, 64, 32), on(4, "x")))
+
+    def test_a_window_over_all_rows_is_a_reduction(self):
+        fn = lambda x: lax.reduce_window(x, 0.0, lax.add, x.shape, (1, 1), "VALID")
+        found = traffic(fn, abstract(721, 1440))
+        self.assertEqual(list(found), ["all-reduce"])
+        self.assertLess(found["all-reduce"], 64)
+
+    def test_a_value_stays_where_an_all_to_all_left_it(self):
+        fn = jshard.jit(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * 2))
+        self.assertEqual(str(fn.trace(abstract(721, 1440)).jaxpr).count("all_to_all["), 2)
+
+
+class NamesTest(absltest.TestCase):
+    def test_no_name_of_a_function_or_a_file_counts(self):
+        source = (
+            "import jax, jax.numpy as jnp\n"
+            "@jax.jit\n"
+            "def _resize(x): return jnp.ones((17, 17)) @ x + x\n"
+            "def both(x): return _resize(x), jnp.zeros(x.shape)\n"
+        )
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "my_initializers.py")
+        path.write_text(source)
+        for y in check(runpy.run_path(str(path))["both"], split(normal(17, 3)), grad=False):
+            self.assertIsInstance(y, jshard.ShardArray)
+
+
+class WholeTest(absltest.TestCase):
+    @staticmethod
+    def fn(x):
+        table = jnp.sin(jnp.arange(5000.0))
+        return x * table.sum()
+
+    def test_explain_lists_it_with_its_line_and_the_reason(self):
+        largest = jshard.explain(self.fn, split(normal(17, 3))).whole[0]
+        self.assertEqual((largest.shape, largest.nbytes), ((5000,), 20_000))
+        self.assertIn("shares_test.py", largest.source)
+        self.assertIn("meets a sharded one", largest.reason)
+
+    def test_a_limit_forbids_it_but_not_a_plain_argument(self):
+        x = split(normal(17, 3))
+        with self.assertRaisesRegex(jshard.GatherError, "shares_test.py.*20000 bytes"):
+            jshard.jit(self.fn, max_whole_bytes=19_999)(x)
+        with self.assertRaisesRegex(AssertionError, "20000 bytes"):
+            assert_no_gather(self.fn, x, max_whole_bytes=19_999)
+        assert_no_gather(lambda x, w: x * jnp.sin(w).sum(), x, normal(5000), max_whole_bytes=100)
+
+
+class PlainTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (lambda w, x: ((x[-6:] * w) ** 2).sum(), (6, 8)),
+        (lambda w, x: (jnp.concatenate([w, x]) ** 2 * jnp.arange(18)[:, None]).sum(), (1, 8)),
+    )
+    def test_the_gradient_and_the_update_of_a_plain_argument_are_plain(self, loss, shape):
+        optimizer, w, x = optax.adam(0.1), jnp.asarray(normal(*shape)), split(normal(17, 8))
+
+        def step(w, state, x):
+            gradient = jax.grad(loss)(w, x)
+            updates, state = optimizer.update(gradient, state)
+            return gradient, optax.apply_updates(w, updates), state
+
+        out = check(step, w, optimizer.init(w), x, grad=False), jax.grad(jshard.jit(loss))(w, x)
+        for leaf in jax.tree.leaves(out, lambda y: isinstance(y, jshard.ShardArray)):
+            self.assertIsInstance(leaf, jax.Array)
+
+
+if __name__ == "__main__":
+    absltest.main()
