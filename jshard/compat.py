@@ -156,7 +156,8 @@ def names_in_cache_key() -> Iterator[None]:
 
 
 _SYMBOL = type(jax.export.symbolic_shape("n")[0])
-_TOP_K_SHAPE_RULES = ("_top_k_abstract_eval", "_top_k_shape_rule")
+# The functions that refuse to take more rows than there are.
+_COUNT_CHECKS = ("_top_k_abstract_eval", "_top_k_shape_rule", "choice")
 
 
 def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> None:
@@ -164,7 +165,7 @@ def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> N
 
     It is called as ``overrule(method, caller's frame, result, *operands)``, and so too for the
     methods behind ``jax.core.max_dim`` and ``min_dim``. JAX has no hook for this, and refuses a
-    subclass as an array operand. The result is ``None`` where the shape rule of ``top_k`` cannot
+    subclass as an array operand. The result is ``None`` where ``top_k`` or ``random.choice`` cannot
     tell whether a length reaches ``k``; if ``overrule`` returns that, JAX's error is raised.
     """
 
@@ -176,7 +177,7 @@ def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> N
             try:
                 result = original(*operands)
             except core.InconclusiveDimensionOperation:
-                checks_k = caller.f_code.co_name in _TOP_K_SHAPE_RULES
+                checks_k = caller.f_code.co_name in _COUNT_CHECKS
                 if not checks_k or (result := overrule(method, caller, None, *operands)) is None:
                     raise
                 return result
@@ -188,6 +189,21 @@ def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> N
         intercept(method, 1)
     for method in ("max", "rmax", "min", "rmin"):
         intercept(method, 2)
+
+
+def intercept_shuffles(overrule: Callable[..., jax.Array | None]) -> None:
+    """Has ``overrule(key, x, axis)`` shuffle for ``jax.random``, unless it returns ``None``.
+
+    JAX's own function refuses a symbolic length, and has no hook either.
+    """
+    module = vars(sys.modules[jax.random.permutation.__module__])
+    original = module["_shuffle"]
+
+    def shuffle(*args: Any) -> jax.Array:
+        shuffled = overrule(*args)
+        return original(*args) if shuffled is None else shuffled
+
+    module["_shuffle"] = shuffle
 
 
 def needs_a_number(error: Exception) -> bool:

@@ -20,6 +20,7 @@ from jshard.exchange.local import (
     where_rows,
 )
 from jshard.exchange.reduce import all_reduce
+from jshard.exchange.stretches import move
 from jshard.exchange.window import assemble, moved_by, repartition
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
 from jshard.layout.layout import shard_count
@@ -71,8 +72,11 @@ def convert(padded: jax.Array, old: Layout, new: Layout, by_sum: bool = False) -
     if layout.partial != new.partial:
         padded, layout = _resolve(padded, layout, new)
     for dim, p in layout.sharded.items():
-        if isinstance(p, Merged) and p != new.partitions[dim]:
-            padded, layout = _make_contiguous(padded, layout, dim, new.partitions[dim])
+        if isinstance(p, Merged) and p != (wanted := new.partitions[dim]):
+            if p.is_dynamic:
+                padded, layout = _change(padded, layout, dim, p.balanced().declared())
+            else:
+                padded, layout = _make_contiguous(padded, layout, dim, wanted)
     # Splitting first makes every later exchange smaller.
     for dim, p in new.sharded.items():
         if not layout.partitions[dim] and not set(p.axes) & set(layout.axes):
@@ -101,6 +105,8 @@ def _change(
     if old.same_boundaries(new):
         repad = functools.partial(shifted, dim=dim, shifts=[0], axes=(), rows=new.capacity)
         return on_shards(repad, [layout], out)(padded), out
+    if old.is_dynamic or new.is_dynamic:
+        return on_shards(lambda block: move(block, dim, old, new), [layout], out)(padded), out
     return repartition(padded, layout, dim, new), out
 
 

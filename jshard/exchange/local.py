@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jshard.exchange.scope import named_sizes, remember, spare_axes
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Layout, Merged, Partition, symbols
 from jshard.layout.merged import Joined
 
 _places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("jshard_places")
@@ -101,6 +101,10 @@ def constrain(padded: jax.Array, layout: Layout) -> jax.Array:
 
 def all_sizes(partition: Partition) -> jax.Array | np.ndarray:
     """Every shard's size, as an int32 array that is traced if the sizes are run-time data."""
+    if partition.name and symbols.is_formula(partition.name):
+        total = symbols.evaluate(symbols.symbol(partition.name), lambda n: named_sizes(n).sum())
+        each, extra = jnp.divmod(jnp.maximum(total, 0).astype(np.int32), np.int32(partition.shards))
+        return each + (lax.iota(np.int32, partition.shards) < extra).astype(np.int32)
     if partition.name:
         return named_sizes(partition.name)
     return np.asarray(partition.sizes, np.int32)

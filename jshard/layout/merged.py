@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jshard.layout import symbols
 from jshard.layout.partition import Partition
 
 # One of the dims that were merged: its logical length, and its partition if it has one.
@@ -43,6 +44,12 @@ class Merged(Partition):
     def block(self) -> tuple[int, ...]:
         """The shape that one shard's rows had before the merge."""
         return tuple(p.capacity if p else n for n, p in self.parts)
+
+    def balanced(self, length: int | None = None) -> Partition:
+        if length is not None or not self.is_dynamic:
+            return super().balanced(length)
+        name = symbols.formula(math.prod(n for n, _ in self.parts))
+        return Partition.dynamic(self.axes, self.shards, name, self.capacity).descending_from(self)
 
     def same_boundaries(self, other: Partition) -> bool:
         return isinstance(other, Merged) and self.declared() == other.declared()

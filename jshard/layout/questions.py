@@ -8,6 +8,7 @@ answer reversed, or is refused.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import types
@@ -97,9 +98,9 @@ def _is_ours(x: Any) -> bool:
     return hasattr(type(x), "__index__") and not isinstance(x, jax.Array) and not jax.numpy.ndim(x)
 
 
-def _lacks_rows(ledger: Ledger | None, length: Length, k: Length) -> bool:
-    """Answers ``top_k``'s check that ``length < k``: no, or an error for a sample that short."""
-    site = Site.here("top_k")
+def _lacks_rows(ledger: Ledger | None, length: Length, k: Length, function: str) -> bool:
+    """Answers a check that ``length < k``: no, or an error for a sample that short."""
+    site = Site.here("top_k" if "top_k" in function else function)
     if ledger and not ledger.ask(length - k, False, True, site):
         raise RunTimeSizeError(
             f"{site} takes k={k} of a dim of run-time length {length}, and this sample has fewer "
@@ -112,11 +113,13 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
     """What ``a.method(b)`` gives in place of JAX's ``answer``.
 
     JAX's and jshard's own questions choose between ways to one result, and keep their answers.
+    But a maximum or a minimum becomes a length, as in ``x[:1]``, whoever takes it.
     """
     ledger = recording.value
     if answer is None:
-        return _lacks_rows(ledger, a, b) if method == "__lt__" and _is_ours(a) else None
-    if ledger is None or a is b or is_framework(caller.f_globals.get("__file__") or ""):
+        return _lacks_rows(ledger, a, b, caller.f_code.co_name) if method == "__lt__" and _is_ours(a) else None
+    framework = is_framework(caller.f_globals.get("__file__") or "")
+    if ledger is None or a is b or (framework and not method.endswith(("max", "min"))):
         return answer
     if method == "__rpow__" and symbols.is_symbolic(b):
         return jax.numpy.asarray(b, float) ** a
@@ -138,6 +141,8 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         return answer
     other = b if answer is a else a
     lead = answer - other if method.endswith("max") else other - answer
+    if framework and symbols.extent(lead, collections.defaultdict(lambda: 2**31))[0] >= 0:
+        return answer
     return answer if ledger.ask(lead, False, True, Site.here(f"{method}({a}, {b})")) else other
 
 

@@ -10,8 +10,10 @@ from typing import Any
 from jax.extend import core
 
 from jshard.errors import RunTimeSizeError
+from jshard.layout import computed
 from jshard.layout.merged import Merged, Part, merge
 from jshard.layout.partition import Partition
+from jshard.layout.symbols import is_symbolic
 
 Group = tuple[range, range]
 
@@ -56,6 +58,10 @@ def unmerge(flat: Partition, lengths: Sequence[Any]) -> list[Partition | None]:
         if regrouped := _regroup(list(flat.parts), lengths):
             return regrouped
         flat = flat.balanced()
+    if flat.is_dynamic:
+        dim = next(d for d, n in enumerate(lengths) if is_symbolic(n))
+        if found := computed.partition_of(lengths[dim], flat.origins or [flat]):
+            return [found if d == dim else None for d in range(len(lengths))]
     lead = next((d for d, n in enumerate(lengths) if n != 1), 0)
     dim, partition = lead, _divided(flat, math.prod(lengths[lead + 1 :]))
     if partition.capacity * math.prod(lengths[lead + 1 :]) > 2 * flat.capacity:
@@ -94,7 +100,7 @@ def _regroup(parts: list[Part], lengths: Sequence[Any]) -> list[Partition | None
                 length = left
                 continue
             inner = _quotient(n, length)
-            if inner is None or (p and any(s % inner for s in (*p.sizes, p.capacity))):
+            if inner is None or (p and (p.is_dynamic or any(s % inner for s in (*p.sizes, p.capacity)))):
                 return None
             taken.append((length, p and _divided(p, inner)))
             parts.insert(0, (inner, None))

@@ -32,6 +32,8 @@ INTEGERS: Arithmetic = {
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
 _names: dict[str, str] = {}
+# The lengths that are computed from others, by the names of their partitions.
+_formulas: dict[str, Length] = {}
 
 
 @functools.cache
@@ -42,12 +44,35 @@ def scope() -> jax.export.SymbolicScope:
 
 @functools.cache
 def symbol(name: str) -> Length:
-    """The symbolic length of the ``Dynamic`` called ``name``."""
+    """The symbolic length of the ``Dynamic`` called ``name``, or that of a `formula`."""
+    if name in _formulas:
+        return _formulas[name]
     text = re.sub(r"\W|^(?=\d|_|(?:min|max|mod|floordiv)$)", "n_", name, flags=re.ASCII)
     while text in _names or keyword.iskeyword(text):
         text += "_"
     _names[text] = name
     return jax.export.symbolic_shape(text, scope=scope())[0]
+
+
+def formula(length: Length) -> str:
+    """The name, inside a program, of the partition of a length that is computed from others."""
+    _formulas[name := f"= {length}"] = length
+    return name
+
+
+def is_formula(name: str) -> bool:
+    """Whether `formula` made this name."""
+    return name in _formulas
+
+
+def in_words(name: str) -> str:
+    """A ``Dynamic`` name for the partition called ``name``, which may be a `formula`."""
+
+    def spelled(word: re.Match[str]) -> str:
+        known = _names.get(word[0])
+        return word[0] if known is None else known if known.isidentifier() else f"({known})"
+
+    return re.sub(r"\w+", spelled, str(_formulas[name])) if is_formula(name) else name
 
 
 def is_symbolic(length: Length) -> bool:
@@ -105,3 +130,20 @@ def bound(length: Length, most: Mapping[str, int]) -> int:
     """A magnitude that no step of computing ``length`` exceeds, with ``most`` rows of each name."""
     sizes = dict.fromkeys(("floordiv", "mod", "max", "min"), max) | {"sub": operator.add}
     return fold(length, most.__getitem__, {**INTEGERS, **sizes})
+
+
+def extent(length: Length, most: Mapping[str, int]) -> tuple[int, int]:
+    """Numbers that ``length`` is never below and never above, with up to ``most`` of each name."""
+
+    def at_corners(fn: Callable[[int, int], int]) -> Callable[..., tuple[int, int]]:
+        return lambda a, b: (min(found := [fn(x, y) for x in a for y in b]), max(found))
+
+    def quotient(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+        if b[0] >= 0:
+            return at_corners(operator.floordiv)(a, (max(b[0], 1), max(b[1], 1)))
+        return -(largest := max(map(abs, a))), largest
+
+    intervals = {name: at_corners(INTEGERS[name]) for name in ("add", "sub", "mul", "max", "min")}
+    intervals["mod"] = lambda _, b: (min(b[0] + 1, 0), max(b[1] - 1, 0))
+    intervals |= {"floordiv": quotient, "constant": lambda n: (n, n)}
+    return fold(length, lambda name: (0, most[name]), intervals)

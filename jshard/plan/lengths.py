@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from jshard.layout import Layout, Partition
-from jshard.layout.symbols import bound, is_symbolic, name_of, names_in
+from jshard.layout import Layout, Partition, computed
+from jshard.layout.symbols import bound, is_symbolic, names_in
 from jshard.plan.graph import Shape, Value
 
 
@@ -54,11 +54,16 @@ class Lengths:
         return _outline(shape) in self._plain
 
     def partition_of(self, length: Any) -> Partition | None:
-        """The one declared partition of this length, if no other dim of an input has it."""
+        """The one declared partition of this length, if no other dim of an input has it.
+
+        A run-time length always has one.
+        """
+        if is_symbolic(length):
+            return computed.partition_of(length, self._declared)
         found = [p for p, n in self._declared.items() if n == length]
         if not found or length == 1 or length in self._unsharded:
             return None
-        unique = name_of(length) or all(map(found[0].same_boundaries, found))
+        unique = all(map(found[0].same_boundaries, found))
         return found[0].descending_from(found[0]) if unique else None
 
     def most(self, length: Any) -> int:

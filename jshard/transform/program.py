@@ -15,8 +15,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jshard.array import ShardArray, dispatch, seal
 from jshard.array.alignment import logical_shape
 from jshard.exchange import route
+from jshard.exchange.local import all_sizes
 from jshard.exchange.scope import program_scope
-from jshard.layout import Layout
+from jshard.layout import Layout, computed
 from jshard.layout.layout import all_auto, entry_axes
 from jshard.plan import outputs, stored, whole
 from jshard.plan.choose import choose
@@ -69,7 +70,8 @@ class Program:
         """The outputs: a ``ShardArray`` for each that is sharded or pending."""
         graph = Graph(self.mesh, self.options, apply_rule, self.stage)
         given: list[tuple[Value, Any]] = []
-        values = [self._input(graph, given, *item) for item in zip(inputs, self.labels)]
+        items = zip(inputs, self.labels, self.jaxpr.in_avals)
+        values = [self._input(graph, given, x, label, aval) for x, label, aval in items]
         for value in values:
             graph.lengths.declare_input(value)
         results, avals = graph.describe(self.jaxpr, values, self.site), self.jaxpr.out_avals
@@ -77,7 +79,7 @@ class Program:
             ins, outs = (paths or itertools.repeat(()) for paths in self.paths)
             layouts = outputs.kinds(graph, list(zip(ins, values)), list(zip(outs, results, avals)))
         else:
-            layouts = list(self.out_layouts)
+            layouts = [x and computed.inside(x, y.shape) for x, y in zip(self.out_layouts, avals)]
         ends = [
             outputs.leave(
                 graph, y, layout, self.out_layouts is None and not any(aval.sharding.spec)
@@ -109,9 +111,10 @@ class Program:
                 ]
                 arrays = [_replicated(a) if k[0] in loose else a for k, a in zip(keys, arrays)]
                 padded = schedule.run(dict(zip(keys, arrays)))
+                made = [layout and _seal(layout) for layout in layouts]
             padded = list(map(_typed_like, padded, avals))
             placed = [self._place(x, y.layout, inputs) for x, y in zip(padded, finals)]
-            return placed, [layout and seal.make_seal(layout, sizes) for layout in layouts]
+            return placed, made
 
         specs = [
             y.layout.stored_spec if y.layout.axes else aval.sharding.spec
@@ -122,20 +125,23 @@ class Program:
             arrays, seals = with_auto_axes(evaluate, self.mesh, specs)(*arguments)
         routes = {value: getattr(x, "_route", None) for value, x in zip(values, inputs)}
         return [
-            ShardArray(x, layout, leaves, routes.get(value)) if layout else x
+            ShardArray(x, computed.outside(layout), leaves, routes.get(value)) if layout else x
             for x, layout, leaves, value in zip(arrays, layouts, seals, results)
         ]
 
-    def _input(self, graph: Graph, given: list[Any], x: Any, label: str) -> Value:
+    def _input(self, graph: Graph, given: list[Any], x: Any, label: str, seen: Any = None) -> Value:
+        """The value of an input, which the jaxpr has ``seen`` with that type."""
         sharded = isinstance(x, ShardArray)
+        shape = sharded and (seen.shape if seen else logical_shape(x))
         aval = (
             jax.typeof(x)
             if not sharded
-            else jax.core.ShapedArray(logical_shape(x), x.dtype, jax.typeof(x.padded).weak_type)
+            else jax.core.ShapedArray(shape, x.dtype, jax.typeof(x.padded).weak_type)
         )
         layout = graph.whole(aval.ndim)
         if sharded:
             layout = Layout(self.mesh, x.layout.partitions, x.layout.partial)
+            layout = computed.inside(layout, aval.shape)
         value = Value(aval, layout, self.site, label=label)
         given.append((value, x.padded if sharded else x))
         if route.is_readable(x):
@@ -154,6 +160,13 @@ class Program:
         named = any(map(dispatch.is_sharded, inputs))
         mesh = all_auto(self.mesh.abstract_mesh if named else self.mesh)
         return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
+
+
+def _seal(layout: Layout) -> seal.Seal | None:
+    """The seal of an output that has ``layout`` inside the program."""
+    named = computed.outside(layout)
+    sizes = {p.name: all_sizes(layout.sharded[d]) for d, p in named.sharded.items() if p.name}
+    return seal.make_seal(named, sizes)
 
 
 def _typed_like(x: Any, aval: Any) -> Any:

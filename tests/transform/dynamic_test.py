@@ -97,8 +97,6 @@ class RunTimeSizesTest(parameterized.TestCase):
         ("len", lambda x: x / len(x)),
         ("sqrt", lambda x: x / math.sqrt(x.shape[0])),
         ("range", lambda x: [x for _ in range(x.shape[0])]),
-        ("slice", lambda x: x[1:]),
-        ("join", lambda x: jnp.concatenate([x, x])),
         ("gram", lambda x: x @ x.T),
         ("convolution", lambda x: lax.conv(x.T[None], jnp.ones((2, 3, 3)), (2,), "SAME")),
     )

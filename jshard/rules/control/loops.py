@@ -23,6 +23,7 @@ from jshard.rules.control import along
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.indexing.carried import Carried, out_of_branches
 from jshard.rules.pairwise import replay
+from jshard.rules.lax import run_time
 from jshard.rules.table import rule
 
 
@@ -207,6 +208,7 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     jaxpr, (first, count) = op.params["jaxpr"], compat.scan_counts(op.params)
     consts, inits, xs = operands[:first], operands[first : first + count], operands[first + count :]
 
+    xs = tuple(run_time.split(op, x, 0) for x in xs)
     if results := along.on_own_rows(op, consts, inits, xs):
         return results
     sent = [x for x in xs if along.is_sent_by_row(x)]

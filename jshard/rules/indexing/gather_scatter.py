@@ -22,9 +22,10 @@ from jshard.plan.factors import Factors, Split, divide
 from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
 from jshard.rules.fallback import gather_and_bind
 from jshard.rules.indexing import splits, ways
-from jshard.rules.indexing.known import Known
+from jshard.rules.indexing.known import COMBINE, Known
 from jshard.rules.indexing.splits import axes_of, layouts, operand_factors
 from jshard.rules.indexing.ways import Column
+from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import rule
 
@@ -54,6 +55,8 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         return op.expand(lambda: jnp.zeros(op.shape, x.dtype))
     if _has_keys(x):
         return _on_words(op, access, x, indices)
+    if run_time.is_one_window(access, indices):
+        return run_time.as_slice(op, access, [x, indices])
     known = Known.of(op, access, indices)
     if known and known.is_one_window:
         return known.as_slice(x)
@@ -103,6 +106,8 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     if _has_keys(x):
         return _on_words(op, access, x, indices, updates)
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
+    if run_time.is_one_window(access, indices) and kind != "apply":
+        return run_time.as_slice(op, access, [x, indices, updates], COMBINE.get(op.name))
     known = Known.of(op, access, indices)
     rows = axes_of(x.forward.sharded, access.indexed)
     crossed = set(rows).intersection(axes_of(updates.forward.sharded, list(access.tied.values())))

@@ -20,7 +20,7 @@ from jshard.plan.graph import Value
 from jshard.rules.indexing.splits import axes_of
 from jshard.rules.indexing.trails import Source, Trail
 
-_COMBINE = {
+COMBINE = {
     "scatter-add": jnp.add,
     "scatter-sub": jnp.subtract,
     "scatter-mul": jnp.multiply,
@@ -106,8 +106,8 @@ class Known:
 
         def write(x: jax.Array, updates: jax.Array) -> jax.Array:
             window = lax.expand_dims(lax.squeeze(updates, access.index_dims), collapsed)
-            if op.name in _COMBINE:
-                window = _COMBINE[op.name](lax.slice(x, starts, limits), window)
+            if op.name in COMBINE:
+                window = COMBINE[op.name](lax.slice(x, starts, limits), window)
             return lax.dynamic_update_slice(x, window, starts, allow_negative_indices=False)
 
         return op.expand(read, x) if updates is None else op.expand(write, x, updates)

@@ -12,7 +12,7 @@ from typing import Any
 
 from jshard.array.alignment import Factor
 from jshard.layout import Layout, Merged, Partition, balanced_sizes
-from jshard.layout.symbols import is_symbolic, name_of
+from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Split
@@ -77,11 +77,11 @@ def by_length(op: Op, access: Access, split: Split, x: Value) -> Split:
     """
     lengths = op.graph.lengths
     found: dict[Any, Partition | None] = {
-        v: lengths.partition_of(n) for v, n in enumerate(access.values) if name_of(n)
+        v: lengths.partition_of(n) for v, n in enumerate(access.values) if is_symbolic(n)
     }
     for dim in access.indexed:
         length = x.shape[dim]
-        if name_of(length) or (dim in x.born and axes_of(split, access.free)):
+        if is_symbolic(length) or (dim in x.born and axes_of(split, access.free)):
             seen = lengths.indexed.get((x.shape, dim), lengths.indexed.get(length))
             found["row", dim] = seen.descending_from(seen) if seen else lengths.partition_of(length)
     return {factor: partition for factor, partition in found.items() if partition}

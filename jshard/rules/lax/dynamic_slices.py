@@ -20,6 +20,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Shape, Value
+from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.lax.slices import linked, padding_link
 from jshard.rules.table import rule
@@ -34,6 +35,11 @@ def _known_starts(op: Op, starts: Sequence[Value], long: Shape, short: Shape) ->
     }
 
 
+def _long_run_time_dim(long: Shape, short: Shape) -> int | None:
+    """A run-time dim along which the window has several rows. One is sent to all shards."""
+    return run_time.changed_dim([1 if n == 1 else m for m, n in zip(long, short)], short)
+
+
 def _clamped(start: jax.Array, most: Any) -> jax.Array:
     narrow = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(np.int32)
     return jnp.minimum(narrow, true_length(most)).astype(np.int32)
@@ -43,6 +49,8 @@ def _clamped(start: jax.Array, most: Any) -> jax.Array:
 def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     sizes = op.shape
     cut = [d for d in range(x.ndim) if sizes[d] != x.shape[d]]
+    if (dim := _long_run_time_dim(x.shape, sizes)) is not None:
+        return run_time.dynamic_slice(op, x, starts, dim)
     if known := _known_starts(op, starts, x.shape, sizes):
 
         def static_first(x: jax.Array, *starts: jax.Array) -> jax.Array:
@@ -87,6 +95,8 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
     cut = [d for d in dims if sizes[d] != x.shape[d]]
     if 0 in sizes:
         return [x]
+    if (dim := _long_run_time_dim(x.shape, sizes)) is not None:
+        return run_time.dynamic_update(op, x, update, starts, dim)
     known = _known_starts(op, starts, x.shape, sizes)
 
     def link(d: int) -> Link:

@@ -14,11 +14,13 @@ from jshard.exchange.local import shifted
 from jshard.exchange.window import assemble, moved_by
 from jshard.layout import Partition
 from jshard.layout.derived import ceil_div, joined, mapped, settled
+from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Value
+from jshard.rules.lax import run_time
 from jshard.rules.table import rule
 
 
@@ -31,6 +33,8 @@ def linked(ndim: int, links: Sequence[Link], scalars: int = 0) -> Factors:
 
 @rule("slice")
 def _slice(op: Op, x: Value) -> list[Value]:
+    if (dim := run_time.changed_dim(x.shape, op.shape)) is not None:
+        return run_time.slice_(op, x, dim)
     starts, strides = op.params["start_indices"], op.params["strides"] or (1,) * x.ndim
     cut = [d for d in range(x.ndim) if op.shape[d] != x.shape[d]]
 
@@ -106,6 +110,8 @@ def padding_link(source: Any, target: Any, old: int, new: int, low: int, step: i
 def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
     config = op.params["padding_config"]
     padded_dims = [d for d in range(x.ndim) if any(n != 0 for n in config[d])]
+    for dim in (d for d in padded_dims if is_symbolic(x.shape[d]) or is_symbolic(op.shape[d])):
+        return run_time.pad(op, x, fill, dim)
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
         split = {d: p for d, p in at.results[0].sharded.items() if d in padded_dims}
@@ -150,6 +156,8 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
     if len(pieces) == 1:
         return pieces
     lengths = [x.shape[dim] for x in pieces]
+    if any(map(is_symbolic, lengths)):
+        return run_time.concatenate(op, pieces, dim)
     starts = list(itertools.accumulate(lengths, initial=0))
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
@@ -178,6 +186,8 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
 @rule("rev")
 def _reverse(op: Op, x: Value) -> list[Value]:
     dims = list(map(int, op.params["dimensions"]))
+    for dim in (d for d in dims if is_symbolic(x.shape[d])):
+        return run_time.reverse(op, x, dims, dim)
 
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
         split = {d: p for d, p in at.results[0].sharded.items() if d in dims}

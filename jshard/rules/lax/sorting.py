@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard import compat
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.ring import reduce_shards
 from jshard.exchange.sort import in_total_order, sort
-from jshard.layout.symbols import is_symbolic
+from jshard.layout.symbols import is_symbolic, scope
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
@@ -62,12 +63,12 @@ def _top_k(op: Op, x: Value) -> list[Value]:
     if 0 in op.shape:
         return op.expand(lambda: [jnp.zeros(op.shape, aval.dtype) for aval in op.avals])
     # The search gives every device the result, so a long one would be a gather in effect.
-    if held and (is_symbolic(k) or k > max(held.capacity // 8, 64)):
+    if is_symbolic(k) or (held and k > max(held.capacity // 8, 64)):
         return op.expand(lambda x: _by_sorting(x, k, dim), x)
 
     def factors(offer: Offer) -> Factors:
         partition = offer.layouts[0].partitions[dim]
-        if not partition or is_symbolic(k) or k > max(partition.capacity, 64):
+        if not partition or k > max(partition.capacity, 64):
             return along(op, [x], [dim])
         return Factors([range(x.ndim)], [kept, kept], ordered=[dim])
 

@@ -41,7 +41,6 @@ SAMPLES = [
         label="merge",
         focus="merged merged_too",
         lengths={"merged_too": 4},
-        static="*",
     ),
     Sample(
         "reshape", lambda x: x.reshape(-1, 2, x.shape[1]), "cut columns", label="split", static="cut"
@@ -51,13 +50,13 @@ SAMPLES = [
     _variant(
         "reshape", lambda x: lax.reshape(x, (x.size,), (1, 0)), "transposed", "cut merged", static="*"
     ),
-    Sample("slice", lambda x: x[1:7], "cut columns", static="cut"),
-    _variant("slice", lambda x: x[2::3, 1:], "strided", "cut cut_too", static="*"),
+    Sample("slice", lambda x: x[1:7], "cut columns"),
+    _variant("slice", lambda x: x[2::3, 1:], "strided", "cut cut_too"),
     _variant("slice", lambda x: x[5], "one row", "cut columns", static="cut"),
     Sample("split", lambda x: jnp.split(x, [3, 4]), "cut columns", static="cut"),
-    Sample("tile", lambda x: lax.tile(x, (2, 1)), "tiled columns", static="tiled"),
-    Sample("pad", _pad((2, 1, 0), (0, 0, 0)), "padded columns, ", static="padded", effort=PRODUCT),
-    _variant("pad", _pad((-1, 3, 1), (1, -1, 0)), "interior", "padded padded_too, ", static="*"),
+    Sample("tile", lambda x: lax.tile(x, (2, 1)), "tiled columns"),
+    Sample("pad", _pad((2, 1, 0), (0, 0, 0)), "padded columns, ", effort=PRODUCT),
+    _variant("pad", _pad((-1, 3, 1), (1, -1, 0)), "interior", "padded padded_too, "),
     _variant(
         "concatenate",
         lambda x: jnp.pad(x, [(3, 2), (0, 0)], "reflect"),
@@ -65,17 +64,16 @@ SAMPLES = [
         "joined columns",
         static="joined",
     ),
-    _variant("concatenate", lambda x: jnp.roll(x, 3, 0), "roll", "joined columns", static="joined"),
+    _variant("concatenate", lambda x: jnp.roll(x, 3, 0), "roll", "joined columns"),
     Sample(
         "concatenate",
         lambda *xs: lax.concatenate(xs, 0),
         "joined columns, joined_too columns",
-        static="joined joined_too",
         focus="joined joined_too",
         lengths={"joined_too": 5},
         effort=PRODUCT,
     ),
-    Sample("rev", lambda x: x[::-1], "reversed columns", static="reversed"),
+    Sample("rev", lambda x: x[::-1], "reversed columns"),
     Sample(
         "dynamic_slice",
         lambda x, i: lax.dynamic_slice_in_dim(x, i, 5),

@@ -1,0 +1,224 @@
+"""Slices, pads and joins along a dim whose length is run-time data.
+
+Each is made of `window`s and masks. A length that is no input's, such as ``n - 1`` or ``n + m``,
+has balanced sizes wherever it turns up, so ``x[1:]`` and ``x[:-1]`` are aligned.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.errors import RunTimeSizeError
+from jshard.exchange.local import local_offset, on_shards
+from jshard.exchange.slide import rows_at
+from jshard.exchange.stretches import move
+from jshard.layout import Layout, Merged, Partition
+from jshard.layout.symbols import Length, is_symbolic
+from jshard.ops.indexing.access import Access
+from jshard.plan.describe import Op
+from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
+
+
+def changed_dim(old: Shape, new: Shape) -> int | None:
+    """The first dim whose length changes, and is run-time data before or after."""
+    pairs = enumerate(zip(old, new))
+    return next((d for d, (a, b) in pairs if a != b and (is_symbolic(a) or is_symbolic(b))), None)
+
+
+def _partition(op: Op, length: Length) -> Partition:
+    if not (partition := op.graph.lengths.partition_of(length)):
+        raise RunTimeSizeError(f"No argument has the sizes on which the length {length} depends.")
+    return partition
+
+
+def split(op: Op, x: Value, dim: int) -> Value:
+    """``x``, split along ``dim`` if its length is run-time data, though a shape alone made it."""
+    if x.forward.partitions[dim] or not is_symbolic(x.shape[dim]):
+        return x
+    partition = _partition(op, x.shape[dim])
+
+    def place(offer: Offer) -> Placement:
+        layout = _beside(offer, dim, partition).adding({dim: partition})
+        return Placement([layout], [layout], lambda given: Step([Need(given[0], layout)], lambda a: a))
+
+    return op.giving(x.aval).node([x], place).results[0]
+
+
+def _beside(offer: Offer, dim: int, partition: Partition) -> Layout:
+    """The layout of the other dims, which leave ``dim`` the mesh axes of ``partition``."""
+    given = offer.layouts[0]
+    layout = Layout(given.mesh, [None] * len(given.partitions)).adding({dim: partition})
+    if set(given.partial).isdisjoint(partition.axes):
+        layout = layout.with_partial(given.partial)
+    return layout.adding(given.sharded).adding(offer.wishes[0]).with_partitions({dim: None})
+
+
+def window(op: Op, x: Value, dim: int, length: Length, start: Value | Length) -> Value:
+    """``length`` rows of ``x`` from row ``start`` on. Those that it lacks are arbitrary."""
+    if not isinstance(start, Value):
+        (start,) = op.expand(lambda first=start: jnp.asarray(first, np.int32))
+    x, scalar = split(op, x, dim), op.graph.whole(0)
+    new = _partition(op, length if is_symbolic(length) else x.shape[dim])
+    new = new if is_symbolic(length) else new.balanced(length)
+
+    def place(offer: Offer) -> Placement:
+        held, others = offer.layouts[0].partitions[dim], _beside(offer, dim, new)
+        if held and (isinstance(held, Merged) or held.axes != new.axes):
+            held = _partition(op, x.shape[dim]) if held.is_dynamic else new.balanced(held.length)
+        if held and held.axes != new.axes:
+            raise RunTimeSizeError(
+                f"It would move rows from mesh axes {held.axes} to {new.axes}. Split the arrays "
+                "over the same mesh axes."
+            )
+        need, out = others.with_partitions({dim: held}), others.with_partitions({dim: new})
+
+        def local(block: jax.Array, start: jax.Array) -> jax.Array:
+            if held:
+                return move(block, dim, held, new, start)
+            return rows_at(block, dim, local_offset(new) + start, new.capacity)
+
+        compute = lambda *padded: on_shards(local, [need, scalar], out)(*padded)
+        step = lambda given: Step(list(map(Need, given, [need, scalar])), compute)
+        return Placement([need, scalar], [out], step)
+
+    aval = x.aval.update(shape=(*x.shape[:dim], length, *x.shape[dim + 1 :]))
+    return op.giving(aval).node([x, start], place, [x.born - {dim}]).results[0]
+
+
+def _rows(like: jax.Array, dim: int) -> jax.Array:
+    return lax.broadcasted_iota(np.int32, like.shape, dim)
+
+
+def _take(x: jax.Array, dim: int, length: Length, row: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    return jnp.take(x, row(lax.iota(np.int32, length)), dim, mode="clip")
+
+
+def slice_(op: Op, x: Value, dim: int) -> list[Value]:
+    """``lax.slice``, which changes the run-time ``dim``."""
+    starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
+    strides, length = list(op.params["strides"] or (1,) * x.ndim), op.shape[dim]
+    start, stride = starts[dim], strides[dim]
+    starts[dim], limits[dim], strides[dim] = 0, x.shape[dim], 1
+
+    def cut(x: jax.Array) -> jax.Array:
+        if 0 in op.shape:
+            return jnp.zeros(op.shape, x.dtype)
+        if stride == 1:
+            return lax.dynamic_slice_in_dim(x, jnp.asarray(start, np.int32), length, dim)
+        return _take(x, dim, length, lambda row: start + row * stride)
+
+    limits[dim] = length
+    return op.expand(lambda x: lax.slice(cut(x), starts, limits, strides), x)
+
+
+def _clamped(op: Op, start: Value, most: Length) -> Value:
+    def clamp(start: jax.Array) -> jax.Array:
+        narrow = jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(np.int32)
+        return jnp.minimum(narrow, jnp.asarray(most, np.int32))
+
+    return op.expand(clamp, start)[0]
+
+
+def dynamic_slice(op: Op, x: Value, starts: Sequence[Value], dim: int) -> list[Value]:
+    """``lax.dynamic_slice``, which changes the run-time ``dim``."""
+    start = _clamped(op, starts[dim], x.shape[dim] - op.shape[dim])
+    rest = lambda x, *starts: lax.dynamic_slice(x, starts, op.shape, allow_negative_indices=False)
+    return op.expand(rest, window(op, x, dim, op.shape[dim], start), *starts)
+
+
+def dynamic_update(op: Op, x: Value, update: Value, starts: Sequence[Value], dim: int) -> list[Value]:
+    """``lax.dynamic_update_slice``, whose update is shorter along the run-time ``dim``."""
+    count = update.shape[dim]
+    start = _clamped(op, starts[dim], x.shape[dim] - count)
+    spread = window(op, update, dim, x.shape[dim], *op.expand(jnp.negative, start))
+
+    def write(x: jax.Array, spread: jax.Array, start: jax.Array, *starts: jax.Array) -> jax.Array:
+        written = lax.dynamic_update_slice(x, spread, starts, allow_negative_indices=False)
+        row = _rows(x, dim) - start
+        return lax.select((row >= 0) & (row < count), written, x)
+
+    return op.expand(write, x, spread, start, *starts)
+
+
+def pad(op: Op, x: Value, fill: Value, dim: int) -> list[Value]:
+    """``lax.pad`` along the run-time ``dim``, and then along the others."""
+    config = list(op.params["padding_config"])
+    (low, _, gap), count, length = config[dim], x.shape[dim], op.shape[dim]
+    config[dim] = (0, 0, 0)
+    if 0 in x.shape or 0 in op.shape:
+        return op.expand(lambda fill: jnp.broadcast_to(fill, op.shape), fill)
+    if gap == 0:
+        spread = window(op, x, dim, length, -low)
+    else:
+        (spread,) = op.expand(lambda x: _take(x, dim, length, lambda r: (r - low) // (gap + 1)), x)
+
+    def masked(spread: jax.Array, fill: jax.Array) -> jax.Array:
+        row, rest = jnp.divmod(_rows(spread, dim) - low, gap + 1)
+        true = (row >= 0) & (row < count) & (rest == 0)
+        y = lax.select(true, spread, jnp.broadcast_to(fill, spread.shape))
+        return lax.pad(y, fill, config) if any(n != 0 for own in config for n in own) else y
+
+    return op.expand(masked, spread, fill)
+
+
+def concatenate(op: Op, pieces: Sequence[Value], dim: int) -> list[Value]:
+    """``lax.concatenate`` along a ``dim`` that has run-time length in some of ``pieces``."""
+    starts = list(itertools.accumulate((x.shape[dim] for x in pieces), initial=0))
+    length = op.shape[dim]
+    if not is_symbolic(length):
+        raise RunTimeSizeError(f"Pieces of run-time length add up to the fixed length {length}.")
+    joined, *others = (window(op, x, dim, length, -start) for x, start in zip(pieces, starts))
+    for later, start in zip(others, starts[1:]):
+        choose = lambda a, b, start=start: lax.select(_rows(a, dim) < start, a, b)
+        (joined,) = op.expand(choose, joined, later)
+    return [joined]
+
+
+def reverse(op: Op, x: Value, dims: Sequence[int], dim: int) -> list[Value]:
+    """``lax.rev`` along ``dims``, of which ``dim`` has run-time length."""
+    length, others = x.shape[dim], [d for d in dims if d != dim]
+
+    def mirrored(x: jax.Array) -> jax.Array:
+        x = _take(x, dim, length, lambda row: length - 1 - row)
+        return lax.rev(x, others) if others else x
+
+    return op.expand(mirrored, x)
+
+
+def is_one_window(access: Access, indices: Value) -> bool:
+    """Whether a gather or scatter is a slice of a run-time dim, as JAX writes ``x[1:]``."""
+    cut = (d for d in access.indexed if d in access.windows)
+    run_time = any(is_symbolic(access.shape[d]) or is_symbolic(access.width(d)) for d in cut)
+    return run_time and all(n == 1 for n in indices.shape[:-1])
+
+
+def as_slice(
+    op: Op,
+    access: Access,
+    operands: Sequence[Value],
+    combine: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> list[Value]:
+    """The results of such a gather, or of a scatter that may ``combine`` old and new values."""
+    dims = range(len(access.shape))
+    sizes, collapsed = list(map(access.width, dims)), [d for d in dims if d not in access.windows]
+
+    def index(x: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
+        given = indices.ravel()
+        starts = [given[access.columns[d]] if d in access.columns else given[0] * 0 for d in dims]
+        fits = jnp.all(jnp.stack([(s >= 0) & (s <= n - w) for s, n, w in zip(starts, x.shape, sizes)]))
+        old = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+        if not updates:
+            old = jnp.where(fits, old, lax.full((), op.params["fill_value"], x.dtype)) if access.drops else old
+            return lax.expand_dims(lax.squeeze(old, collapsed), access.index_dims)
+        new = lax.expand_dims(lax.squeeze(updates[0], access.index_dims), collapsed)
+        new = combine(old, new) if combine else new
+        written = lax.dynamic_update_slice(x, new, starts, allow_negative_indices=False)
+        return jnp.where(fits, written, x) if access.drops else written
+
+    return op.expand(index, *operands)

@@ -1,0 +1,75 @@
+"""Operations that change a length which is run-time data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from jax import lax, random
+
+import jshard
+from tests.support import assert_close, compilations, normal, on, poison, with_gradients
+
+SAMPLES = [(5, 0, 9, 3), (0, 4, 0, 0), (9, 9, 9, 9)]
+
+
+def points(sizes, name="points", capacity=9):
+    x = normal(sum(sizes), 3)
+    return poison(jshard.shard(x, on(4, "x"), jshard.Dynamic(name, capacity, sizes))), x
+
+
+class RunTimeTest(absltest.TestCase):
+    def check(self, fn, samples=SAMPLES):
+        """One compilation gives the one-device result for every sample, and that is returned."""
+        other, whole_other = points((0, 1, 6, 0), "others")
+        step = jshard.jit(fn, on_gather="raise")
+        for i, sizes in enumerate(samples):
+            x, whole = points(sizes)
+            with compilations() as seen:
+                out = step(x, other)
+            self.assertLen(seen, 0 if i else 1)
+            assert_close(out, jax.jit(fn)(whole, whole_other))
+        return out
+
+    def test_slices_pads_and_joins(self):
+        def fn(x, y):
+            joined = jnp.concatenate([x[1:] - x[:-1], np.ones((2, 3), np.float32), y])
+            return jnp.pad(joined, ((1, 2), (0, 1))), x[2:-3:2, 1], x.at[-2:].mul(2)
+
+        self.check(with_gradients(fn))
+
+    def test_sorting_and_batches(self):
+        def fn(x, _):
+            batched = lax.map(jnp.sin, x, batch_size=5)
+            return batched, jnp.median(x.T), lax.top_k(x[:, 0], x.shape[0] // 2)
+
+        self.check(fn)
+
+    def test_sampling_without_replacement(self):
+        def fn(x, _):
+            key = random.key(0)
+            return [random.choice(key, x, (4,), False, p) for p in (None, abs(x[:, 0]))]
+
+        step = jshard.jit(fn, on_gather="raise")
+        # JAX sorts twice from 1,626 rows on.
+        for sizes in [(0, 4, 0, 0), (900, 0, 725, 0), (900, 1, 725, 0)]:
+            x, whole = points(sizes, capacity=900)
+            assert_close(step(x, None), jax.jit(fn)(whole, None))
+        with self.assertRaisesRegex(ValueError, "`choice` at .*fewer rows"):
+            step(points((1, 0, 2, 0), capacity=900)[0], None)
+
+    def test_an_empty_sample(self):
+        fn = lambda x: (jnp.pad(x[1:], 1), x[:1].sum(), x[1:].shape[0] * 1.0)
+        for sizes in [(0, 0, 0, 0), (0, 0, 1, 0)]:
+            x, whole = points(sizes)
+            assert_close(jshard.jit(fn)(x), fn(jnp.asarray(whole)))
+
+    def test_a_result_has_a_name_and_a_gradient_outside(self):
+        x, whole = points(SAMPLES[0])
+        steps = x[1:] - x[:-1]
+        self.assertEqual((steps.layout.partitions[0].name, steps.shape), ("points - 1", (16, 3)))
+        loss = lambda jit: lambda x: jit(lambda d: (d**2).mean())(jit(lambda x: x[1:] * x[:-1])(x))
+        assert_close(jax.grad(loss(jshard.jit))(x), jax.grad(loss(jax.jit))(whole))
+
+
+if __name__ == "__main__":
+    absltest.main()
