@@ -106,12 +106,11 @@ def _narrow(
 ) -> tuple[jax.Array, jax.Array]:
     """Of the rows ``[low, high)``, those whose ``word`` equals that of the row at each rank."""
     dtype = jax.eval_shape(word, low).dtype
-    digits = np.arange(1, 1 << _DIGIT, dtype=dtype)[None]
+    bits, digits = 8 * dtype.itemsize, np.arange(1, 1 << _DIGIT, dtype=dtype)[None]
 
-    def settle(
-        state: tuple[jax.Array, ...], shift: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
+    def settle(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         known, low, high = state
+        shift = (bits - _DIGIT * (i + 1)).astype(dtype)
         probes = known[:, None] | digits << shift
 
         def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -124,10 +123,9 @@ def _narrow(
         passed = lax.psum(places, tuple(axes)) <= ranks[:, None]
         known |= passed.sum(1, dtype=dtype) << shift
         low, high = jnp.where(passed, places, ends[0]), jnp.where(passed, ends[1], places)
-        return (known, low.max(1), high.min(1)), None
+        return known, low.max(1), high.min(1)
 
-    shifts = np.arange(0, 8 * dtype.itemsize, _DIGIT, dtype=dtype)[::-1]
-    return lax.scan(settle, (jnp.zeros_like(low, dtype), low, high), shifts)[0][1:]
+    return lax.fori_loop(0, bits // _DIGIT, settle, (jnp.zeros_like(low, dtype), low, high))[1:]
 
 
 def _unsigned(x: jax.Array) -> jax.Array:

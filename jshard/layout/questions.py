@@ -117,7 +117,11 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
     """
     ledger = recording.value
     if answer is None:
-        return _lacks_rows(ledger, a, b, caller.f_code.co_name) if method == "__lt__" and _is_ours(a) else None
+        return (
+            _lacks_rows(ledger, a, b, caller.f_code.co_name)
+            if method == "__lt__" and _is_ours(a)
+            else None
+        )
     framework = is_framework(caller.f_globals.get("__file__") or "")
     if ledger is None or a is b or (framework and not method.endswith(("max", "min"))):
         return answer
@@ -138,6 +142,10 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         return ledger.ask(tested(a, b), equality, answer != opposite, site) != opposite
     # `max_dim` or `min_dim`, which JAX may have decided in favour of one operand.
     if answer is not a and answer is not b:
+        # An earlier answer may decide it, as when `choice` has checked that there are k rows.
+        for more, less in (a, b), (b, a):
+            if ledger.answers.get(Question(str(more - less), False, True, Site(method))):
+                return more if method.endswith("max") else less
         return answer
     other = b if answer is a else a
     lead = answer - other if method.endswith("max") else other - answer

@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -116,18 +115,19 @@ def _is_worthwhile(op: Op, fixed: Sequence[Value], xs: Sequence[Value], in_turn:
 def _only_sums(closed: core.ClosedJaxpr, first: int, count: int) -> bool:
     """Whether the body only adds to each carry, and never looks at one."""
     jaxpr = compat.open_jaxpr(closed)[0]
-    users: dict[core.Var, list[core.JaxprEqn | int]] = collections.defaultdict(list)
-    uses = [(v, eqn) for eqn in jaxpr.eqns for v in eqn.invars]
-    for var, user in [*uses, *zip(jaxpr.outvars, range(len(jaxpr.outvars)))]:
-        if isinstance(var, core.Var):
-            users[var].append(user)
+    users: dict[int, list[core.JaxprEqn | int]] = collections.defaultdict(list)
+    for eqn in jaxpr.eqns:
+        for var in eqn.invars:
+            users[id(var)].append(eqn)
+    for i, var in enumerate(jaxpr.outvars):
+        users[id(var)].append(i)
 
     def ends_at(var: core.Var, i: int) -> bool:
-        while len(users[var]) == 1 and not isinstance(user := users[var][0], int):
+        while len(users[id(var)]) == 1 and not isinstance(user := users[id(var)][0], int):
             if user.primitive.name not in ("add", "add_any"):
                 return False
             (var,) = user.outvars
-        return users[var] == [i]
+        return users[id(var)] == [i]
 
     return all(map(ends_at, jaxpr.invars[first : first + count], range(count)))
 
@@ -148,7 +148,7 @@ def _plain_body(op: Op) -> Callable[..., Arrays] | None:
 def whole_scan(op: Op, turn: _Turn, carry: Arrays, xs: Arrays) -> list[jax.Array]:
     """The scan along a dim that is whole."""
 
-    def step(carry: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+    def step(carry: list[jax.Array], rows: Arrays) -> tuple[list[jax.Array], Arrays]:
         out = turn(carry, rows)
         return list(out[: len(carry)]), out[len(carry) :]
 
@@ -210,14 +210,14 @@ def is_sent_by_row(x: Value) -> bool:
     held = x.forward.partitions[0]
     if not held or held.is_dynamic or any(map(is_symbolic, x.shape)):
         return bool(held)
-    return elements(x.shape[1:], None) < LARGE or max(x.shape[1:]) < held.shards
+    return elements(x.shape[1:]) < LARGE or max(x.shape[1:]) < held.shards
 
 
 def in_step(
     op: Op, turn: _Turn, carry: Arrays, xs: Arrays, ins: Sequence[Layout], outs: Sequence[Layout]
 ) -> list[jax.Array]:
     """The scan of padded ``xs`` in the layouts ``ins``, which stacks its results in ``outs``."""
-    count, length = len(carry), jnp.asarray(true_length(op.params["length"]), np.int32)
+    count, length = len(carry), true_length(op.params["length"])
     whole = op.graph.whole(0)
 
     def locate(held: Partition, i: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -258,6 +258,5 @@ def in_step(
         constrain(jnp.zeros(layout.padded_shape(y.shape), y.dtype), layout)
         for y, layout in zip(op.avals[count:], outs)
     ]
-    steps: Any = length if is_symbolic(op.params["length"]) else op.params["length"]
-    carry, stacks = lax.fori_loop(np.int32(0), steps, step, (list(carry), stacks))
+    carry, stacks = lax.fori_loop(np.int32(0), length, step, (list(carry), stacks))
     return [*carry, *stacks]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -115,7 +116,10 @@ def _with_batch(
         return schedule.run(dict(zip(map(key_of, parameters), blocks)))
 
     def run(*padded: jax.Array) -> Sequence[jax.Array]:
-        specs = {"in_specs": tuple(x.spec for x in ins), "out_specs": [y.spec for y in outs]}
+        specs: dict[str, Any] = {
+            "in_specs": tuple(x.spec for x in ins),
+            "out_specs": [y.spec for y in outs],
+        }
         mapped = jax.shard_map(body, axis_names=used, check_vma=False, **specs) if used else body
         return mapped(*padded)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jshard.layout import Layout
 from jshard.layout.derived import ceil_div, mapped
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
-from jshard.plan.factors import Factors
+from jshard.plan.factors import Factors, Split
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
 from jshard.rules.fallback import gather_and_bind
 from jshard.rules.table import rule
@@ -50,11 +51,12 @@ def _pallas(op: Op, *operands: Value) -> list[Value]:
             Operand(x.label or f"operand {i}", x.shape, layout.contiguous(), own)
             for i, (x, layout, own) in enumerate(given)
         ]
-        agreed, split, grid = op.align(described, offer), {}, {}
+        agreed, grid = op.align(described, offer), dict[int, int]()
+        split: Split = {}
         for axis, rows, _ in batches:
             taken = {a for p in split.values() for a in p.axes}
             if (p := agreed.get(axis)) and taken.isdisjoint(p.axes):
-                p = mapped(p, p.length, lambda row, n=rows: (row + n // 2) // n * n)
+                p = mapped(p, p.length, functools.partial(_nearest_multiple, rows))
                 grid[axis] = ceil_div(p.capacity, rows)
                 split[axis] = p.derive(p.sizes, grid[axis] * rows)
         layouts = [Layout(op.graph.mesh, [split.get(f) for f in own]) for own in names]
@@ -72,6 +74,10 @@ def _pallas(op: Op, *operands: Value) -> list[Value]:
     return op.node(operands, place, rigid=True, advice=_NO_BATCH).results
 
 
+def _nearest_multiple(of: int, row: int) -> int:
+    return (row + of // 2) // of * of
+
+
 def _batches(op: Op, operands: Sequence[Value]) -> list[_Batch]:
     """The grid axes that a kernel cannot tell apart from a loop of separate calls."""
     grid, shapes = op.params["grid_mapping"], [x.shape for x in (*operands, *op.avals)]
@@ -82,10 +88,10 @@ def _batches(op: Op, operands: Sequence[Value]) -> list[_Batch]:
     own = [axis for axis in range(len(grid.grid)) if axis not in grid.vmapped_dims]
     # Scratch memory may carry anything from one step to the next.
     seen = own if grid.scratch_avals else [own[i] for i in _asked_axes(op.params["jaxpr"])]
-    found = []
+    found: list[_Batch] = []
     for axis in (axis for axis in range(len(grid.grid)) if axis not in seen):
         dims: list[int | None] = []
-        cuts = set()
+        cuts: set[tuple[int | None, int]] = set()
         for block, shape in zip(grid.block_mappings, shapes):
             index_map = compat.open_jaxpr(block.index_map_jaxpr)[0]
             step = index_map.invars[axis]

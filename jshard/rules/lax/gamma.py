@@ -64,7 +64,7 @@ def _draw(key: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
         key, own = random.split(state[0])
         return key, random.normal(own, (), a.dtype)
 
-    def attempt(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(state: list[jax.Array]) -> list[jax.Array]:
         key, for_x, for_u = random.split(state[0], 3)
         _, x = lax.while_loop(
             lambda s: 1 + s[1] * c <= 0, normal, (for_x, jnp.full_like(a, -jnp.inf))
@@ -72,11 +72,11 @@ def _draw(key: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
         root, u, square = 1 + x * c, random.uniform(for_u, (), a.dtype), x * x
         v = root * root * root
         outside_squeeze = u >= 1 - 0.0331 * (square * square)
-        return key, v, outside_squeeze & (jnp.log(u) >= square * 0.5 + d * (1 - v + jnp.log(v)))
+        return [key, v, outside_squeeze & (jnp.log(u) >= square * 0.5 + d * (1 - v + jnp.log(v)))]
 
     key, for_shrinking = random.split(key)
     # No attempt is made for a shape that has no distribution.
-    v = lax.while_loop(lambda s: s[2], attempt, (key, jnp.ones_like(a), jnp.isfinite(d)))[1]
+    v = lax.while_loop(lambda s: s[2], attempt, [key, jnp.ones_like(a), jnp.isfinite(d)])[1]
     if not log_space:
         u = 1 - random.uniform(for_shrinking, (), a.dtype)
         return d * v * jnp.where(a >= 1, 1, u ** (1 / a))

@@ -105,6 +105,24 @@ def _by_sorting(x: jax.Array, k: int, dim: int) -> tuple[jax.Array, jax.Array]:
     return unsorted(~keys, x.dtype), rows
 
 
+def _shuffle(key: jax.Array, x: jax.Array, axis: int) -> jax.Array | None:
+    """JAX's shuffle for a run-time size, on which its number of sorts by random bits depends."""
+    if getattr(x.size, "scope", None) is not scope():
+        return None
+
+    def turn(state: list[jax.Array], most: jax.Array) -> tuple[list[jax.Array], None]:
+        key, own = jax.random.split(state[0])
+        by_bits = lambda x: lax.sort_key_val(jax.random.bits(own, x.shape, np.uint32), x, axis)[1]
+        return [key, lax.cond(most < jnp.asarray(x.size), by_bits, lambda x: x, state[1])], None
+
+    # It sorts until the bits that each element has drawn could number the cube of the size.
+    enough = np.array([(2**32 - 1) ** (sorts / 3) for sorts in range(3)]).astype(np.int32)
+    return lax.scan(turn, [key, x], jnp.asarray(enough))[0][1]
+
+
+compat.intercept_shuffles(_shuffle)
+
+
 def sortable(x: jax.Array) -> jax.Array:
     """Integers in the order of ``top_k``."""
     if jnp.issubdtype(x.dtype, np.floating):
