@@ -1,6 +1,6 @@
 """Libraries and samplers that run on one device give the same under ``jshard.jit``.
 
-These check that programs trace and are right, so gathers are allowed.
+These use lopsided shards, with and without ``jax.set_mesh``. `programs_test` measures memory.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from absl.testing import parameterized
 from jax import random
 
 import jshard
-from tests.support import assert_close, mesh, normal, split
+from tests.support import assert_close, mesh, moved, normal, on, split
 
 X = normal(17, 3)
 
@@ -46,7 +46,7 @@ class LibrariesTest(parameterized.TestCase):
     def test_values_and_gradients(self, fn, ambient):
         both = jax.value_and_grad(lambda x, rate: jnp.sin(fn(x, rate)).sum(), (0, 1))
         with jax.set_mesh(mesh(4)) if ambient else contextlib.nullcontext():
-            found = jshard.jit(both, on_gather="allow")(split(X), 0.5)
+            found = jshard.jit(both, on_gather="raise")(split(X), 0.5)
         assert_close(found, jax.jit(both)(X, 0.5), 1e-3)
 
 
@@ -73,6 +73,32 @@ class EquinoxTest(parameterized.TestCase):
         compiled = jshard.jit(drop)
         for layer in (eqx.nn.Dropout(0.25), eqx.nn.Dropout(0.25, inference=True)):
             assert_close(compiled(layer, split(X)), drop(layer, jnp.asarray(X)))
+
+    def test_numbers_and_dtypes_in_a_module_are_not_trained(self):
+        class Euler(eqx.Module):
+            w: jax.Array
+            dt: float
+            dtype: type | None = None
+
+        def step(model, x):
+            loss = lambda model: jnp.square(x + model.dt * x * model.w).sum(dtype=model.dtype)
+            return eqx.apply_updates(model, eqx.filter_grad(loss)(model))
+
+        for model in (Euler(normal(3), 0.1), Euler(normal(3), 0.1, jnp.float32)):
+            found = jshard.jit(step)(model, split(X))
+            self.assertEqual((found.dt, found.dtype), (0.1, model.dtype))
+            assert_close(found.w, eqx.filter_jit(step)(model, X).w)
+
+    def test_a_run_time_check_costs_one_small_reduction_and_raises(self):
+        checked = lambda x: 2 * eqx.error_if(x, jnp.isnan(x).any(), "The field has a NaN.")
+        field, step = normal(4001, 8), jshard.jit(checked, on_gather="raise")
+        x = jshard.shard(field, on(4, "x"))
+        compiled = step.lower(x).compile()
+        self.assertLessEqual(sum(moved(compiled).values()), 4)
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 1.1 * field.nbytes / 4)
+        assert_close(step(x), 2 * field)
+        with self.assertRaisesRegex(Exception, "The field has a NaN"):
+            jax.block_until_ready(step(x.at[4000, 0].set(np.nan)))
 
 
 def samplers(key, x):

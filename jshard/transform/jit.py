@@ -89,6 +89,9 @@ class Jitted:
     def _program(
         self, guarded: bool, unusual: frozenset[Question], args: Args, kwargs: Kwargs
     ) -> Any:
+        if not self._meets_static_leaves and static.has_traced_numbers((args, kwargs)):
+            self._meets_static_leaves = True
+            raise _Again
         if dispatch.inside_program.value:
             # The policies of the `jit` around this one apply.
             for x in _sharded(_leaves((args, kwargs))):
@@ -315,8 +318,8 @@ def jit(
     ``fn`` is ordinary JAX and flax code, and sees ordinary arrays of logical shape. An output is a
     ``ShardArray`` if it has a partition or a pending reduction, and otherwise a ``jax.Array``.
     Leaves that are neither arrays nor numbers are static, in arguments and results, and so are the
-    Python numbers in an equinox module that needs them to be. The compiled function has ``lower``,
-    ``trace``, ``eval_shape`` and ``clear_cache``.
+    Python numbers in an equinox module. The compiled function has ``lower``, ``trace``,
+    ``eval_shape`` and ``clear_cache``.
 
     Args:
       on_misaligned: where declared boundaries differ, "raise" `ShardAlignmentError`, or "reshard"
