@@ -61,6 +61,8 @@ class ShardMatrixTest(parameterized.TestCase):
         side, x = 61, jshard.shard(normal(61 * 61), on(8, "x"))
         a, ghosts = shard_matrix(laplacian(side).asformat(form), x), 2 * side * 4
         self.assertEqual(traffic(lambda a, x: a @ x, a, x), {"collective-permute": ghosts})
+        batch = lambda a, x: jax.vmap(lambda scale: a @ (scale * x))(jnp.arange(3.0))
+        self.assertEqual(traffic(batch, a, x), {"collective-permute": 3 * ghosts})
         # The product and its transpose, for a vector and for two; the entries' gradient is local.
         self.assertLessEqual(sum(traffic(products, a, x).values()), 10 * ghosts)
 
