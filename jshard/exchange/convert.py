@@ -53,12 +53,15 @@ def fill_padding(padded: jax.Array, layout: Layout, fill: Any) -> jax.Array:
 
 
 def gathered_dims(old: Layout, new: Layout) -> list[int]:
-    """The dims longer than 1 that lose a mesh axis which no other dim takes up."""
+    """The dims that lose a mesh axis which no other dim takes up, so that blocks grow.
+
+    They do not for one row, or for rows taken from one shard, as in ``x[:3]``.
+    """
     return [
         dim
         for dim, p in old.sharded.items()
         if any(a not in new.axes and old.mesh.shape[a] > 1 for a in p.axes)
-        and (p.is_dynamic or p.length > 1)
+        and (p.is_dynamic or p.length > (p.capacity if p.derived else 1))
     ]
 
 

@@ -78,3 +78,20 @@ class OpeningTest(parameterized.TestCase):
         wrapped.def_partition(partition=None, sharding_rule="i -> i")
         traced = jshard.jit(lambda x, w: x * wrapped(w)).trace(split(X, auto=True), normal(3))
         self.assertIn("custom_partitioning", str(traced.jaxpr))
+
+
+class LeastSquaresTest(parameterized.TestCase):
+    """What lineax and optimistix solve with: a raw QR, and its few top rows whole."""
+
+    @parameterized.parameters((np.float32, False), (np.complex64, True))
+    def test_the_raw_qr_of_a_tall_matrix(self, dtype, auto):
+        def fn(a):
+            packed, taus = jnp.linalg.qr(a, "raw")
+            return packed, taus, jnp.linalg.inv(jnp.triu(packed.T[:3]) + 1)
+
+        a = (X + (1j * normal(17, 3, seed=1) if dtype is np.complex64 else 0)).astype(dtype)
+        step = jshard.jit(fn, on_gather="raise")
+        reduced = np.triu(a) * np.array([1, 0, 1], dtype)
+        for matrix in (a, reduced):
+            assert_close(step(split(matrix, auto=auto)), fn(matrix), 1e-4)
+        assert_close(step(split(a * 1e-25, auto=auto))[1], fn(a)[1], 1e-4)

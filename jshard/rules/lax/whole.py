@@ -105,7 +105,7 @@ def _dim_by_dim(x: jax.Array, kind: lax.FftType, lengths: Sequence[int]) -> jax.
     return x
 
 
-@rule("cholesky eig eigh geqp3 geqrf hessenberg householder_product lu schur tridiagonal")
+@rule("cholesky eig eigh geqp3 hessenberg householder_product lu schur tridiagonal")
 @rule("lu_pivots_to_permutation triangular_solve tridiagonal_solve")
 def _matrices(op: Op, *operands: Value) -> list[Value]:
     return apply(op, operands, _whole_matrices(op, operands), _on_clean_blocks)
@@ -123,6 +123,38 @@ def _whole_matrices(op: Op, operands: Sequence[Value]) -> Factors:
         whole.remove(names[-1][-1 if op.params.get("left_side", True) else -2])
         results = names[-1:]
     return Factors(names, results, whole=whole, ordered=range(batch))
+
+
+@rule("geqrf")
+def _reflectors(op: Op, x: Value) -> list[Value]:
+    """The raw QR, which lineax uses. Its reflectors are as long as the matrix, and split alike."""
+    batch, (rows, columns) = x.ndim - 2, x.shape[-2:]
+    thin = not is_symbolic(rows) and not is_symbolic(columns) and 0 < 2 * columns <= rows
+    if thin and stays_split([x], Offer([x.forward], []), batch, range(batch)):
+        return op.expand(jnp.vectorize(_householder, signature="(m,n)->(m,n),(n)"), x)
+    return _matrices(op, x)
+
+
+def _householder(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """LAPACK's ``geqrf``, a column at a time, in operations that only reduce over the rows."""
+    rows, columns = map(jnp.arange, a.shape)
+
+    def reflect(a: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
+        column = jnp.where(rows >= j, a[:, j], 0)
+        below, pivot = jnp.where(rows > j, column, 0), jnp.where(rows == j, column, 0).sum()
+        largest = abs(column).max()
+        # Scaled, the squares neither overflow nor vanish.
+        norm = largest * jnp.linalg.norm(column / largest.astype(a.dtype))
+        needed = (below != 0).any() | (pivot.imag != 0)
+        diagonal = jnp.where(needed, -jnp.copysign(norm, pivot.real).astype(a.dtype), pivot)
+        tau = jnp.where(needed, 1 - pivot / diagonal, 0)
+        v = jnp.where(rows == j, 1, jnp.where(needed, below / (pivot - diagonal), 0))
+        reflected = a - v[:, None] * (tau.conj() * (v.conj()[:, None] * a).sum(0))[None]
+        packed = jnp.where(rows > j, v, jnp.where(rows == j, diagonal, a[:, j]))
+        a = jnp.where(columns[None] > j, reflected, a)
+        return jnp.where(columns[None] == j, packed[:, None], a), tau
+
+    return lax.scan(reflect, a, columns)
 
 
 @rule("qr svd")
