@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jshard.exchange.local import local_rows, per_row
 from jshard.layout import Layout
 from jshard.plan.describe import Op
-from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements
+from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, elements
 from jshard.rules.fallback import NO_RULE, on_whole
 from jshard.rules.table import rule
 
@@ -44,22 +44,26 @@ def _callback(op: Op, *operands: Value) -> list[Value]:
 
 
 def _on_host(callback: Host, operands: Sequence[Value]) -> tuple[Host, list[Value]]:
-    """The callback and its operands, with each large operand that another callback gives made on
+    """The callback and its operands, with any callback before it that has a large result run on
     the host too. Run-time checks, such as equinox's, pass a whole field along in this way."""
 
-    def source(x: Value) -> tuple[Callable[..., Any], list[Value]]:
-        if not (x.size >= LARGE and x.node and x.node.site.op == "pure_callback"):
-            return lambda array: array, [x]
-        inner, i = x.node.params["callback"], x.node.results.index(x)
-        return lambda *arrays: inner(*arrays)[i], x.node.operands
+    def maker(x: Value) -> Node | None:
+        calls = x.node and x.node.site.op == "pure_callback"
+        return x.node if calls and x.node and any(y.size >= LARGE for y in x.node.results) else None
 
-    sources = list(map(source, operands))
+    makers = list(dict.fromkeys(filter(None, map(maker, operands))))
+    direct = [x for x in operands if not maker(x)]
+    inputs = list(dict.fromkeys([*direct, *(x for node in makers for x in node.operands)]))
+    # The compiled program keeps the callback, so it holds numbers and not the graph.
+    values = [*inputs, *(y for node in makers for y in node.results)]
+    calls = [(node.params["callback"], list(map(values.index, node.operands))) for node in makers]
+    places = list(map(values.index, operands))
 
     def host(*arrays: Any) -> Sequence[Any]:
-        rest = iter(arrays)
-        return callback(*(fn(*(next(rest) for _ in own)) for fn, own in sources))
+        made = [y for inner, own in calls for y in inner(*(arrays[i] for i in own))]
+        return callback(*([*arrays, *made][i] for i in places))
 
-    return host, [x for _, own in sources for x in own]
+    return host, inputs
 
 
 def _cut_on_host(
