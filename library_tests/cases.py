@@ -1,0 +1,233 @@
+"""Runs the programs on 8 devices and on one, and writes the manual's page from what it finds.
+
+Run ``python -m library_tests.cases`` to write ``docs/libraries.md`` again.
+"""
+
+import importlib.metadata
+import inspect
+import pathlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+import scipy.sparse
+from jax.experimental import sparse
+
+import jshard
+from jshard.report import hlo
+from library_tests import programs
+from tests.support import normal, on, poison
+
+DEVICES = 8
+PAGE = pathlib.Path(__file__).parents[1] / "docs/libraries.md"
+
+
+class Sharded:
+    """Makes the inputs of a program for 8 devices."""
+
+    def field(self, x, dim=0):
+        return poison(jshard.shard(x, on(DEVICES, *[None] * dim, "x")))
+
+    def indices(self, i, into):
+        return jshard.route(jshard.shard(i, on(DEVICES, "x")), into)
+
+    def matrix(self, a, x):
+        return jshard.graph.shard_matrix(a, x)
+
+
+class Whole:
+    """Makes the same inputs for one device."""
+
+    def field(self, x, dim=0):
+        return x
+
+    def indices(self, i, into):
+        return i
+
+    def matrix(self, a, x):
+        return sparse.BCSR.from_scipy_sparse(a)
+
+
+def laplacian(side):
+    line = scipy.sparse.diags([-1, 2.1, -1], [-1, 0, 1], (side, side), dtype=np.float32)
+    return scipy.sparse.kronsum(line, line, "csr")
+
+
+def _bonds(make, nodes):
+    receivers, senders = scipy.sparse.find(laplacian(101) < 0)[:2]
+    return [make.indices(i.astype(np.int32), nodes) for i in (senders, receivers)]
+
+
+def _grid(make):
+    return make.field(normal(1003, 32)), np.float32(0.5)
+
+
+def _graph(make):
+    nodes, edges = make.field(normal(101**2, 16)), make.field(normal(4 * 101 * 100, 16))
+    return nodes, edges, normal(16, 16) / 4, *_bonds(make, nodes)
+
+
+def _atoms(make):
+    lattice = np.indices((101, 101, 1), np.float32).reshape(3, -1).T
+    positions = make.field(lattice + normal(101**2, 3) / 10)
+    return positions, normal(3, 4), *_bonds(make, positions)
+
+
+def _system(make):
+    load = make.field(normal(201**2))
+    return load, make.matrix(laplacian(201), load)
+
+
+def _network(make):
+    first, second = jax.random.split(jax.random.key(0))
+    layers = [
+        eqx.nn.Conv2d(3, 8, 3, padding=1, key=first),
+        eqx.nn.GroupNorm(2, 8),
+        eqx.nn.Lambda(jax.nn.gelu),
+        eqx.nn.Conv2d(8, 3, 3, padding=1, key=second),
+    ]
+    return make.field(normal(3, 301, 64), 1), eqx.nn.Sequential(layers)
+
+
+class Case(NamedTuple):
+    """A library, its program, a function that makes the arguments, and a description of those.
+
+    A device may receive ``most_moved`` bytes.
+    """
+
+    library: str
+    program: Callable
+    arguments: Callable
+    sharded: str
+    most_moved: int
+
+
+CASES = [
+    Case("diffrax", programs.reaction_diffusion, _grid, "1,003 x 32 grid", 4_000),
+    Case("lineax", programs.screened_poisson, _grid, "1,003 x 32 grid", 4_000),
+    Case("optimistix", programs.implicit_step, _grid, "1,003 x 32 grid", 5_000),
+    Case(
+        "exponax",
+        programs.turbulence,
+        lambda make: [make.field(normal(1, 250, 250), 1)],
+        "250 x 250 grid",
+        2_500_000,
+    ),
+    Case(
+        "jax-cfd",
+        programs.staggered_flow,
+        lambda make: [make.field(normal(250, 250, seed=i)) for i in range(2)],
+        "250 x 250 grid",
+        250_000,
+    ),
+    Case("jraph", programs.message_passing, _graph, "10,201 nodes, 40,400 edges", 110_000),
+    Case("e3nn-jax", programs.forces, _atoms, "10,201 atoms, 40,400 bonds", 25_000),
+    Case("jax.experimental.sparse", programs.finite_elements, _system, "40,401 unknowns", 8_000),
+    Case("equinox", programs.surrogate, _network, "3 x 301 x 64 field", 16_000),
+    Case(
+        "interpax",
+        programs.table_lookup,
+        lambda make: [make.field(normal(50_003, 2)), normal(16, 16)],
+        "50,003 points",
+        5_000,
+    ),
+]
+
+
+class Run(NamedTuple):
+    """The loss and its gradients both ways, a device's shares of memory, and its collectives."""
+
+    found: object
+    expected: object
+    shares: float
+    collectives: list
+
+
+def _bytes(compiled):
+    memory = compiled.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def run(case):
+    """Takes the gradient for every array of floats, and for the entries of a sparse matrix."""
+
+    def step(*arguments):
+        value, gradients = eqx.filter_value_and_grad(lambda a: case.program(*a))(arguments)
+        return value, jax.tree.leaves(gradients)
+
+    sharded, whole = case.arguments(Sharded()), case.arguments(Whole())
+    ours = jshard.jit(step, on_gather="raise")
+    compiled = ours.lower(*sharded).compile()
+    theirs = eqx.filter_jit(step).lower(*whole).compile()
+    shares = _bytes(compiled) / (_bytes(theirs.compiled) / DEVICES)
+    return Run(ours(*sharded), theirs(*whole), shares, hlo.collectives(compiled.as_text()))
+
+
+_INTRODUCTION = """\
+# Other libraries
+
+<!-- Written by `python -m library_tests.cases`. Do not edit. -->
+
+Libraries run unmodified under `jshard.jit`: shard the large arrays, and write the rest as for one
+device. A library's own primitives are [opened](custom-rules.md), and a run-time check such as
+`eqx.error_if` costs one small reduction. An equinox module goes in and comes out as it does under
+`eqx.filter_jit`.
+
+```py
+loss, gradient = jshard.jit(jax.value_and_grad(reaction_diffusion))(jshard.shard(u, rows), 0.5)
+```
+
+The tests in `library_tests/` take the loss and the gradients of each program below, on
+`jax.make_mesh`'s default axes and with `on_gather="raise"`, and compare them with one device's.
+
+## Figures
+
+These are read from programs that were compiled and run on {devices} simulated CPU devices, with
+jax {jax}. *Memory* is a device's arguments, results and temporaries, in shares of one device's for
+the unsharded program: 1 is ideal, and {devices} saves nothing. *Moved* is what a device receives;
+with a `*`, a loop whose length depends on the data counts as one turn.
+
+| Library | Version | Sharded | Memory | Moved |
+|---|---|---|---|---|
+{rows}
+
+## Limits
+
+- A solver that forms a dense square Jacobian and factorises it, as diffrax's implicit methods do
+  by default, needs that matrix whole. Give it `lineax.GMRES` or `lineax.CG`.
+- Code that joins several sharded arrays into one vector, as `ravel_pytree` does for the gradient of
+  `jax.experimental.ode.odeint`, is right but moves most of their rows.
+- `eqx.internal.noinline` is a host callback, and gathers.
+- With [run-time sizes](run-time-sizes.md), code that needs a length as a Python number raises, as
+  the root-mean-square norm of diffrax's `PIDController` does. Pass a `norm` of your own.
+"""
+
+
+def listing(case):
+    """The page's section for a case."""
+    source = inspect.getsource(case.program)
+    title, _, rest = source.partition(f'    """{case.program.__doc__}"""\n')
+    code = title + rest.lstrip("\n")
+    return f"## {case.library}\n\n{case.program.__doc__}\n\n```py\n{code}```\n"
+
+
+def _row(case):
+    found = run(case)
+    version = importlib.metadata.version(case.library.partition(".")[0])
+    mark = "" if all(c.exact for c in found.collectives) else "*"
+    moved = f"{hlo.total_bytes(found.collectives) / 1000:,.1f} kB{mark}"
+    name = f"[{case.library}](#{case.library.replace('.', '')})"
+    return f"| {name} | {version} | {case.sharded} | {found.shares:.1f} | {moved} |"
+
+
+def main():
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    rows = "\n".join(map(_row, CASES))
+    introduction = _INTRODUCTION.format(devices=DEVICES, jax=jax.__version__, rows=rows)
+    PAGE.write_text("\n".join([introduction, *map(listing, CASES)]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
