@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +22,7 @@ from jax import lax
 
 from jshard.exchange.local import all_offsets, all_sizes, shard_index
 from jshard.exchange.reduce import all_reduce
-from jshard.exchange.ring import rotate
+from jshard.exchange.ring import rotate_by
 from jshard.layout import Partition
 
 _Carry = TypeVar("_Carry")
@@ -33,8 +32,6 @@ NO_ROW = np.iinfo(np.int32).max
 # A block takes this many messages. So the unused ends of messages add at most this share of a ring.
 _MESSAGES_A_BLOCK = 32
 _LEAST_MESSAGE_BYTES = 512
-# Up to this many shards, a message goes straight to any other. Beyond, it may take two hops.
-_DIRECT = 16
 # Up to this many possible rows a point, a flag for each row is cheaper than a sort of the points.
 _DENSE = 32
 
@@ -142,7 +139,7 @@ class Demand:
 
         def visit(carry: _Carry, place: jax.Array, step: jax.Array, rows: jax.Array) -> _Carry:
             part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, place, width), ghosts)
-            return receive(carry, *self._moved((rows, part), step))
+            return receive(carry, *rotate_by((rows, part), self.axes, step))
 
         return self._each_message(table, first, width, visit, carry)
 
@@ -167,21 +164,6 @@ class Demand:
 
         return lax.while_loop(lambda state: state[0] < last, message, (first, carry))[1]
 
-    def _moved(self, tree: Any, step: jax.Array) -> Any:
-        """Sends ``tree`` a traced number of steps on. XLA's pairs are static, hence branches."""
-
-        def by_one_of(steps: range, index: jax.Array, tree: Any) -> Any:
-            moves = [functools.partial(rotate, axes=self.axes, step=k) for k in steps]
-            return lax.switch(index, moves, tree)
-
-        if self.shards <= _DIRECT:
-            return by_one_of(range(1, self.shards), step % self.shards - 1, tree)
-        # The near steps, in both directions, take one hop.
-        base = math.isqrt(self.shards) | 1
-        far, near = jnp.divmod((step + base // 2) % self.shards, base)
-        tree = by_one_of(range(-(base // 2), base // 2 + 1), near, tree)
-        return by_one_of(range(0, self.shards, base), far, tree)
-
 
 @functools.partial(jax.jit, static_argnums=0)
 def _fetch(demand: Demand, block: jax.Array, table: jax.Array, first: jax.Array) -> jax.Array:
@@ -189,9 +171,10 @@ def _fetch(demand: Demand, block: jax.Array, table: jax.Array, first: jax.Array)
     width = demand.width(block.nbytes // len(block))
 
     def visit(ghosts: jax.Array, place: jax.Array, step: jax.Array, rows: jax.Array) -> jax.Array:
-        answer = jnp.take(block, demand._moved(rows, step), 0, mode="clip")
+        answer = jnp.take(block, rotate_by(rows, demand.axes, step), 0, mode="clip")
+        answer = rotate_by(answer, demand.axes, -step)
         # The next message overwrites the unused end of this one.
-        return lax.dynamic_update_slice_in_dim(ghosts, demand._moved(answer, -step), place, 0)
+        return lax.dynamic_update_slice_in_dim(ghosts, answer, place, 0)
 
     ghosts = jnp.zeros((demand.room + width, *block.shape[1:]), block.dtype)
     return demand._each_message(table, first, width, visit, ghosts)
@@ -205,7 +188,7 @@ def holders(partition: Partition, rows: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def _count_below(ascending: jax.Array, values: Any, side: str) -> jax.Array:
-    few = len(ascending) <= _DIRECT
+    few = len(ascending) <= 64
     found = jnp.searchsorted(ascending, values, side, method="scan_unrolled" if few else "scan")
     return found.astype(np.int32)
 

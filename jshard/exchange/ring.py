@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from jax import lax
 
 from jshard.exchange.local import shard_index
 from jshard.exchange.reduce import all_reduce
+
+# XLA's pairs are static, so a traced step is a branch. Up to this many shards, each step has one.
+_DIRECT = 16
 
 
 def permute(tree: Any, axes: Sequence[str], pairs: Sequence[tuple[int, int]]) -> Any:
@@ -36,8 +40,18 @@ def rotate(tree: Any, axes: Sequence[str], step: int = 1) -> Any:
 def rotate_by(tree: Any, axes: Sequence[str], step: jax.Array) -> Any:
     """`rotate` by a traced ``step``, which must be the same on every device."""
     shards = lax.axis_size(tuple(axes))
-    each = [functools.partial(rotate, axes=axes, step=s) for s in range(shards)]
-    return lax.switch(step % shards, each, tree)
+
+    def by_one_of(steps: range, index: jax.Array, tree: Any) -> Any:
+        each = [functools.partial(rotate, axes=axes, step=s) for s in steps]
+        return lax.switch(index, each, tree)
+
+    if shards <= _DIRECT:
+        return by_one_of(range(shards), step % shards, tree)
+    # Two hops need far fewer branches. The near steps, in both directions, still take one.
+    base = math.isqrt(shards) | 1
+    far, near = jnp.divmod((step + base // 2) % shards, base)
+    tree = by_one_of(range(-(base // 2), base // 2 + 1), near, tree)
+    return by_one_of(range(0, shards, base), far, tree)
 
 
 def scan_shards(

@@ -11,7 +11,7 @@ from jax.scipy.ndimage import map_coordinates
 
 import jshard
 from benchmarks.sent import bytes_sent
-from jshard.exchange import demand
+from jshard.exchange import demand, ring
 from jshard.rules.indexing import ways
 from tests.support import LOPSIDED, assert_close, check, normal, on, poison, split, whole
 
@@ -42,7 +42,7 @@ class AskingTest(parameterized.TestCase):
         check(lambda x, i: (x[i], x.at[i].set(x[i] * 2)), *args)
 
     def test_more_ghosts_than_room_with_run_time_sizes_and_two_hops(self):
-        self.enter_context(mock.patch.object(demand, "_DIRECT", 2))
+        self.enter_context(mock.patch.object(ring, "_DIRECT", 2))
         rows, fn = on(8, "x", auto=True), jshard.jit(family, on_gather="raise")
         for nodes, edges in (23, 90), (3, 5), (24, 0):
             x = jshard.shard(normal(nodes, 3), rows, jshard.Dynamic("nodes", 3))

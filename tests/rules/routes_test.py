@@ -1,5 +1,7 @@
 """What a route that was made on the host survives."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax import lax
 from jax.ops import segment_max, segment_sum
 
 import jshard
+from jshard.rules.indexing import ways
 from tests.support import LOPSIDED, check, normal, on, poison, traffic
 
 EDGES = (1, 6, 0, 4)
@@ -67,16 +70,15 @@ def sample(indices, dynamic=False):
 
 class SurvivalTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        ("tame", TAME, False, ANY_INDICES | STATIC_SIZES | TAME_INDICES),
+        ("tame", TAME, False, TAME_INDICES),
         ("wild", WILD, False, ANY_INDICES | STATIC_SIZES),
         ("run_time_sizes", WILD, True, {k: v for k, v in ANY_INDICES.items() if k != "bincount"}),
     )
     def test_values_by_routes_alone(self, indices, dynamic, cases):
         fn = lambda *args: {name: case(*args) for name, case in cases.items()}
-        args = sample(indices, dynamic)
-        report = jshard.explain(fn, *args)
-        self.assertEqual([(t.source, t.note) for t in report.transfers if t.note], [])
-        check(fn, *args, grad=False)
+        # Whatever no route serves is put to this function.
+        with mock.patch.object(ways, "_why_no_route", side_effect=AssertionError("No route.")):
+            check(fn, *sample(indices, dynamic), grad=False)
 
     def test_gradients(self):
         cases = [*map(STATIC_SIZES.get, ["self edges", "spare"]), ANY_INDICES["choice"]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 from jax import lax
 
 from jshard.exchange.local import on_shards
@@ -42,7 +43,8 @@ def _join(op: Op, *operands: Value) -> list[Value] | None:
 
     found = list(map(partition, pieces))
     parts = [p or edges.balanced(x.shape[dim]) for x, p in zip(pieces, found)]
-    if sum(map(bool, found)) < 2 or any(p.axes != edges.axes for p in parts):
+    spread = sum(np.count_nonzero(p.sizes) > 1 for p in found if p)
+    if spread < 2 or any(p.axes != edges.axes for p in parts):
         return None
     rest = model.with_partitions({dim: None}).with_partial(None)
     others = {x.forward.with_partitions({dim: None}) for x in pieces}

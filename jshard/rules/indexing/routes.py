@@ -135,7 +135,12 @@ def _selected(op: Op, y: Value, which: Value, *cases: Value) -> Trail | None:
 def _bounded(op: Op, y: Value, *operands: Value) -> Trail | None:
     """A minimum or maximum with constants."""
     routed = [x for x in operands if trail_of(x)]
-    return either(op, operands) if len(routed) == 1 and routed[0].shape == y.shape else None
+    if len(routed) != 1 or routed[0].shape != y.shape:
+        return None
+    trail, found = trail_of(routed[0]), either(op, operands)
+    # Some versions of JAX saturate unsigned indices before they narrow them, which changes none.
+    saturates = op.name == "min" and found and found.numbers == {LARGEST}
+    return trail if saturates and trail and not trail.numbers else found
 
 
 def _masked(op: Op, y: Value, *factors: Value) -> Trail | None:

@@ -38,12 +38,25 @@ def _routed(table: Any, rows: Any, *others: Any) -> Any:
     return table, rows, *others
 
 
+def _routed_inside(table: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(table, route(rows, into=table, ghost_capacity=2), 0, fill_value=7)
+
+
 _ROUTED: dict[str, Any] = {"prepare": _routed, "focus": "table points", "effort": VARIANT}
 
 SAMPLES = [
     _gather(ops.take, "routed", args=[FLOAT, _ROWS], **_ROUTED),
     _scatter("scatter-max", ops.scatter_max, "routed", args=[FLOAT, _ROWS, FLOAT], **_ROUTED),
     _scatter("scatter", ops.scatter_update, "routed", args=[FLOAT, _ROWS, FLOAT], **_ROUTED),
+    Sample(
+        "jshard_route",
+        _routed_inside,
+        "table columns, points",
+        [FLOAT, _ANY],
+        lengths=_POINTS,
+        focus="table points",
+        effort=VARIANT,
+    ),
     _gather(ops.take, "take", effort=PRODUCT),
     _gather(lambda x, i: jnp.take(x, i, 0, fill_value=7), "filled", focus="table"),
     _gather(
