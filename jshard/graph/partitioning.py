@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,19 +38,65 @@ class GraphPartition:
     receivers: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class BipartitePartition:
+    """Like `GraphPartition`, for edges from one set of nodes to another.
+
+    Attributes:
+      sender_order: the old id of each new node of the senders' set.
+      receiver_order: the same for the receivers' set.
+      edge_order: the old position of each new edge.
+      sender_sizes: each part's count of nodes of the senders' set.
+      receiver_sizes: the same for the receivers' set.
+      edge_sizes: each part's edge count. An edge is in the part of its receiver.
+      senders: ``[edges]``, new ids in the senders' set, in the new edge order.
+      receivers: the same in the receivers' set. They ascend.
+    """
+
+    sender_order: np.ndarray
+    receiver_order: np.ndarray
+    edge_order: np.ndarray
+    sender_sizes: tuple[int, ...]
+    receiver_sizes: tuple[int, ...]
+    edge_sizes: tuple[int, ...]
+    senders: np.ndarray
+    receivers: np.ndarray
+
+
+@overload
 def partition(
     senders: ArrayLike,
     receivers: ArrayLike,
     num_nodes: int,
     parts: int,
     positions: ArrayLike | None = None,
-) -> GraphPartition:
+) -> GraphPartition: ...
+
+
+@overload
+def partition(
+    senders: ArrayLike,
+    receivers: ArrayLike,
+    num_nodes: tuple[int, int],
+    parts: int,
+    positions: tuple[ArrayLike, ArrayLike] | None = None,
+) -> BipartitePartition: ...
+
+
+def partition(
+    senders: ArrayLike,
+    receivers: ArrayLike,
+    num_nodes: int | tuple[int, int],
+    parts: int,
+    positions: Any = None,
+) -> GraphPartition | BipartitePartition:
     """Splits a graph into ``parts`` of about equal node counts, with few edges between them.
 
     Args:
       senders: ``[edges]`` node ids in ``[0, num_nodes)``. Edges may repeat or be self-loops.
       receivers: the same. Each edge goes to the part of its receiver.
-      num_nodes: the node count, isolated nodes included.
+      num_nodes: the node count, isolated nodes included. With a pair of counts, the senders and
+        the receivers are two sets of nodes, as a grid and a mesh are, and ``positions`` is a pair.
       parts: the number of shards.
       positions: ``[num_nodes, dims]``. If given, a Hilbert curve through them is cut into equal
         runs. Otherwise METIS cuts the graph, which needs the extra ``jshard[graph]``.
@@ -62,19 +109,14 @@ def partition(
     >>> nodes.sizes(0), graph.edge_sizes
     ((3, 3, 3, 3), (3, 3, 3, 3))
     """
-    num_nodes, parts = _count("num_nodes", num_nodes, 0), _count("parts", parts, 1)
-    senders, receivers = (
-        _ids("senders", senders, num_nodes),
-        _ids("receivers", receivers, num_nodes),
-    )
-    if senders.shape != receivers.shape:
-        raise ValueError(
-            f"Got {len(senders)} senders and {len(receivers)} receivers. Give one of each an edge."
-        )
+    if isinstance(num_nodes, tuple | list) and len(num_nodes) == 2:
+        return _two_sets(senders, receivers, num_nodes, parts, positions)
+    num_nodes, parts = check_count("num_nodes", num_nodes, 0), check_count("parts", parts, 1)
+    senders, receivers = _edges(senders, receivers, num_nodes, num_nodes)
     if positions is None:
         node_order, node_sizes = _cut_graph(senders, receivers, num_nodes, parts)
     else:
-        node_order = curve_order(_coordinates(positions, num_nodes))
+        node_order = curve_order(coordinates(positions, num_nodes))
         node_sizes = balanced_sizes(num_nodes, parts)
 
     new_ids = np.empty(num_nodes, np.int32)
@@ -90,6 +132,45 @@ def partition(
         edge_sizes=tuple(np.diff(edge_bounds).tolist()),
         senders=new_ids[senders[edge_order]],
         receivers=receivers,
+    )
+
+
+def _two_sets(
+    senders: ArrayLike,
+    receivers: ArrayLike,
+    counts: Sequence[int],
+    parts: int,
+    positions: Sequence[ArrayLike] | None,
+) -> BipartitePartition:
+    """Cuts both sets as one graph, so that a part holds the same region of each."""
+    first, second = (check_count("num_nodes", count, 0) for count in counts)
+    total = check_count("The sum of num_nodes", first + second, 0)
+    senders, receivers = _edges(senders, receivers, first, second)
+    joined = None
+    if positions is not None:
+        if not isinstance(positions, tuple | list) or len(positions) != 2:
+            raise ValueError("With two sets of nodes, give positions as a pair: one array a set.")
+        each = coordinates(positions[0], first), coordinates(positions[1], second)
+        if each[0].shape[1] != each[1].shape[1]:
+            raise ValueError(
+                f"positions have shapes {each[0].shape} and {each[1].shape}. Give both sets the "
+                "same coordinates."
+            )
+        joined = np.concatenate(each)
+    graph = partition(senders, receivers + np.int32(first), total, parts, joined)
+    sends = graph.node_order < first
+    # For each new node, how many of the senders' set come before it.
+    before = np.concatenate([[0], np.cumsum(sends)]).astype(np.int32)
+    sizes = np.diff(before[np.cumsum((0, *graph.node_sizes))])
+    return BipartitePartition(
+        sender_order=graph.node_order[sends],
+        receiver_order=graph.node_order[~sends] - np.int32(first),
+        edge_order=graph.edge_order,
+        sender_sizes=tuple(sizes.tolist()),
+        receiver_sizes=tuple((graph.node_sizes - sizes).tolist()),
+        edge_sizes=graph.edge_sizes,
+        senders=before[graph.senders],
+        receivers=graph.receivers - before[graph.receivers],
     )
 
 
@@ -131,11 +212,23 @@ def _cut_graph(
     return order, tuple(np.bincount(owners, minlength=parts).tolist())
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: Any, least: int) -> int:
     is_integer = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu"
     if not is_integer or not least <= int(value) < 2**31:
         raise ValueError(f"{name} must be an integer from {least} to 2**31 - 1, got {value!r}.")
     return int(value)
+
+
+def _edges(
+    senders: ArrayLike, receivers: ArrayLike, num_senders: int, num_receivers: int
+) -> tuple[np.ndarray, np.ndarray]:
+    senders = _ids("senders", senders, num_senders)
+    receivers = _ids("receivers", receivers, num_receivers)
+    if senders.shape != receivers.shape:
+        raise ValueError(
+            f"Got {len(senders)} senders and {len(receivers)} receivers. Give one of each an edge."
+        )
+    return senders, receivers
 
 
 def _ids(name: str, given: ArrayLike, num_nodes: int) -> np.ndarray:
@@ -154,7 +247,7 @@ def _ids(name: str, given: ArrayLike, num_nodes: int) -> np.ndarray:
     return ids.astype(np.int32, copy=False)
 
 
-def _coordinates(given: ArrayLike, num_nodes: int) -> np.ndarray:
+def coordinates(given: ArrayLike, num_nodes: int) -> np.ndarray:
     positions = unmasked(given).astype(np.float64, copy=False)
     if positions.ndim not in (1, 2) or len(positions) != num_nodes or 0 in positions.shape[1:]:
         raise ValueError(

@@ -106,5 +106,57 @@ class PartitionTest(parameterized.TestCase):
                 jshard.graph.partition([0], [1], 2, 2)
 
 
+def part_of(sizes):
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+class TwoSetsTest(parameterized.TestCase):
+    @hypothesis.settings(max_examples=60, deadline=None, derandomize=True, database=None)
+    @hypothesis.given(st.tuples(*[st.integers(0, 30)] * 2), st.integers(1, 9), st.booleans())
+    def test_any_graph_is_the_same_graph_afterwards(self, counts, parts, by_curve):
+        rng, equal = np.random.default_rng(counts), np.testing.assert_array_equal
+        senders, receivers = (rng.integers(max(n, 1), size=2 * min(counts)) for n in counts)
+        positions = [rng.random((n, 2)) for n in counts] if by_curve else None
+        graph = jshard.graph.partition(senders, receivers, counts, parts, positions)
+        equal(np.sort(graph.sender_order), np.arange(counts[0]))
+        equal(np.sort(graph.receiver_order), np.arange(counts[1]))
+        equal(graph.sender_order[graph.senders], senders[graph.edge_order])
+        equal(graph.receiver_order[graph.receivers], receivers[graph.edge_order])
+        equal(part_of(graph.receiver_sizes)[graph.receivers], part_of(graph.edge_sizes))
+        self.assertEqual((len(graph.sender_sizes), sum(graph.sender_sizes)), (parts, counts[0]))
+
+    @parameterized.parameters(False, True)
+    def test_cells_of_two_kinds_stay_with_their_nodes(self, by_curve):
+        positions = shuffled_grid(64)[2]
+        ids = np.argsort(positions @ [64, 1]).reshape(64, 64)
+        squares = np.stack([ids[1:, 1:], ids[1:, :-1], ids[:-1, :-1], ids[:-1, 1:]], -1)
+        cells = {
+            "quad": squares[::2].reshape(-1, 4),
+            "triangle": squares[1::2, :, :3].reshape(-1, 3),
+        }
+        mesh = jshard.graph.partition_cells(cells, 64**2, 4, positions if by_curve else None)
+        self.assertLess(max(mesh.node_sizes), 1.05 * 64**2 / 4)
+        for kind, block in cells.items():
+            new, order = mesh.cells[kind], mesh.cell_order[kind]
+            np.testing.assert_array_equal(np.sort(order), np.arange(len(block)))
+            np.testing.assert_array_equal(mesh.node_order[new], block[order])
+            away = part_of(mesh.node_sizes)[new] != part_of(mesh.cell_sizes[kind])[:, None]
+            self.assertLess(away.mean(), 0.03)
+
+    def test_cells_come_back_as_they_were_given(self):
+        for cells, expected in [([[0, 1], [2, 1]], (2, 2)), ([np.zeros((0, 3), int)], (1, 0, 3))]:
+            self.assertEqual(np.shape(jshard.graph.partition_cells(cells, 3, 2).cells), expected)
+
+    @parameterized.parameters(
+        (jshard.graph.partition, ([0], [2], (3, 2), 2), r"receivers\[0\] is 2.*\[0, 2\)"),
+        (jshard.graph.partition, ([0], [0], (1, 1), 2, np.ones((2, 3))), "as a pair"),
+        (jshard.graph.partition_cells, ({"line": [[0, 3]]}, 3, 2), r"cells\['line'\]\[0\] is"),
+        (jshard.graph.partition_cells, ([[0, 1], [0, 1, 2]], 3, 2), "each number of corners"),
+        (jshard.graph.partition_cells, ([0, 1, 2], 3, 2), r"shape \(3,\)"),
+    )
+    def test_bad_input(self, fn, args, message):
+        self.assertRaisesRegex(ValueError, message, fn, *args)
+
+
 if __name__ == "__main__":
     absltest.main()
