@@ -109,6 +109,15 @@ class KernelsTest(parameterized.TestCase):
         self.check(target, fn, array((200_003, 3), sizes=None))
 
     @on_each(TARGETS)
+    def test_geometry(self, target):
+        def fn(points, vertices, faces):
+            distances, closest = ops.signed_distance(points, vertices, faces)
+            return distances, closest[ops.farthest_points(points, 4)]
+
+        faces = array((20_003, 3), sizes=None, dtype=jnp.int32)
+        self.check(target, fn, array((ROWS, 3)), array((10_003, 3), sizes=None), faces)
+
+    @on_each(TARGETS)
     def test_convolution_and_run_time_sizes(self, target):
         def fn(image, points):
             smoothed = jax.lax.conv(image, jnp.ones((8, 8, 3, 3)), (1, 1), "SAME")

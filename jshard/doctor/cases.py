@@ -85,8 +85,28 @@ def _search(large: bool, radius: float | None) -> Case:
         nearest = -jax.lax.top_k(-jnp.linalg.norm(queries[:, None] - points, axis=-1), 4)[0]
         return nearest if radius is None else jnp.minimum(nearest, radius)
 
-    # Few enough that rounding decides no order of neighbours, on which the gradients depend.
-    return Case(ours, dense, _normal(2, 1021 if large else 251, 3))
+    # Enough to be pruned, and so far apart that rounding decides no order of neighbours.
+    return Case(ours, dense, _normal(2, 5003 if large else 251, 3))
+
+
+def _signed_distance(large: bool) -> Case:
+    """To a square that is far wider than the cloud, which makes it a height."""
+    vertices = np.array([[-9, -9, 0], [9, -9, 0], [9, 9, 0], [-9, 9, 0]], np.float32)
+    faces = np.array([[0, 1, 2], [0, 2, 3]], np.int32)
+    ours = lambda points: ops.signed_distance(points, vertices, faces)[0]
+    return Case(ours, lambda points: abs(points[:, 2]), _normal(1, _rows(large), 3))
+
+
+def _farthest_points(large: bool) -> Case:
+    def greedy(points: jax.Array) -> jax.Array:
+        sample = points[:1]
+        for _ in range(7):
+            squares = jnp.square(points[:, None] - sample).sum(-1).min(1)
+            sample = jnp.concatenate([sample, points[squares.argmax()][None]])
+        return sample
+
+    ours = lambda points: points[ops.farthest_points(points, 8)]
+    return Case(ours, greedy, _normal(1, _rows(large), 3))
 
 
 def _resize(large: bool) -> Case:
@@ -116,6 +136,8 @@ CASES = FUSED | {
     "scatter_update": _case(_indexing, "set"),
     "knn": _case(_search, None),
     "radius_search": _case(_search, 0.3),
+    "signed_distance": _signed_distance,
+    "farthest_points": _farthest_points,
     "resize": _case(_resize),
     "cross": lambda large: Case(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
 }

@@ -2,6 +2,7 @@
 
 from jshard.ops.attention import attention
 from jshard.ops.cross import cross
+from jshard.ops.geometry import farthest_points, signed_distance
 from jshard.ops.indexing import scatter_add, scatter_max, scatter_min, scatter_update, take
 from jshard.ops.neighborhood import na1d, na2d, na3d
 from jshard.ops.resize import resize
@@ -10,6 +11,7 @@ from jshard.ops.search import knn, radius_search
 __all__ = [
     "attention",
     "cross",
+    "farthest_points",
     "knn",
     "na1d",
     "na2d",
@@ -20,5 +22,6 @@ __all__ = [
     "scatter_max",
     "scatter_min",
     "scatter_update",
+    "signed_distance",
     "take",
 ]

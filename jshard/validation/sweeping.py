@@ -35,6 +35,7 @@ _ALIASES = {
     "scatter_update": "scatter",
     "knn": "jshard_search",
     "radius_search": "jshard_search",
+    "signed_distance": "jshard_surface",
     **dict.fromkeys(["na1d", "na2d", "na3d"], "jshard_neighborhood"),
 }
 

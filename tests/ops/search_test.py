@@ -135,7 +135,7 @@ class ValuesTest(parameterized.TestCase):
 @contextlib.contextmanager
 def small_trees():
     """Hundreds of points then take several levels, steps and packets."""
-    sizes = {"_QUERIES_A_TILE": 4, "_POINTS_A_LEAF": 2, "_LEAVES_A_STEP": 4}
+    sizes = {"QUERIES_A_TILE": 4, "_POINTS_A_LEAF": 2, "_LEAVES_A_STEP": 4}
     with (
         mock.patch.multiple(pruned, **sizes, _FAN=8, _MOST_BOXES=16),
         mock.patch.object(blocks, "_COST_OF_A_ROW", 0),

@@ -49,7 +49,7 @@ def search(
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         batch = math.prod(points.shape[:-2])
         box = None if box is None else box.reshape(batch, dims)
-        points, queries = (_inside(x.reshape(batch, -1, dims), box) for x in (points, queries))
+        points, queries = (inside(x.reshape(batch, -1, dims), box) for x in (points, queries))
         radius = radius.reshape(batch, -1)
         radius = jnp.where((radius >= 0) & ~jnp.isnan(queries[..., 0]), radius, -1)
 
@@ -57,15 +57,19 @@ def search(
         large = count * length * shards > _COST_OF_A_ROW * (count + length)
         method = pruned if large and dims <= _MOST_DIMS_TO_PRUNE else exhaustive
         best = method.search(points, queries, radius, box, k, jnp.asarray(offset, np.int32), ring)
-        if merged:
-            best = circulate(candidates.merge, candidates.none_within(radius, k), best, merged)
-        found = (best.indices != NO_INDEX) & (best.distances < np.inf)
-        return Neighbors(
-            *(jnp.where(found, x, none).reshape(shape) for x, none in zip(best, (np.inf, -1)))
-        )
+        return Neighbors(*(x.reshape(shape) for x in finished(best, merged)))
 
 
-def _inside(rows: jax.Array, box: jax.Array | None) -> jax.Array:
+def finished(best: Neighbors, merged: Sequence[str]) -> Neighbors:
+    """The nearest of all the candidates along ``merged``, with -1 and infinity for none."""
+    if merged:
+        none = candidates.none_within(best.distances[..., -1], best.indices.shape[-1])
+        best = circulate(candidates.merge, none, best, merged)
+    found = (best.indices != NO_INDEX) & (best.distances < np.inf)
+    return Neighbors(*(jnp.where(found, x, none) for x, none in zip(best, (np.inf, -1))))
+
+
+def inside(rows: jax.Array, box: jax.Array | None = None) -> jax.Array:
     """``[batch, rows, dims]`` wrapped into the box, and all NaN where any is not finite."""
     if box is not None:
         period = jnp.where(box > 0, box, np.nan)[:, None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -58,6 +59,10 @@ def distances(queries: jax.Array, points: jax.Array, box: jax.Array | None) -> j
     zeros = jnp.zeros((queries.shape[1], points.shape[1]), points.dtype)
     squares = lax.scan(add, zeros, (queries, points, box), unroll=8)[0]
     return jnp.where(squares < np.inf, jnp.sqrt(squares), np.inf)
+
+
+# Like `distances`, which is one.
+Measure = Callable[[jax.Array, jax.Array, jax.Array | None], jax.Array]
 
 
 def round_the_back(

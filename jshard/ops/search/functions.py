@@ -15,7 +15,7 @@ from jshard.array.dispatch import accepts_shard_arrays
 from jshard.ops.primitive import AnyArray
 from jshard.ops.search.primitive import nearest
 
-_ON_HOST = int | float | list | tuple | np.generic | np.ndarray
+ON_HOST = int | float | list | tuple | np.generic | np.ndarray
 
 
 def knn(
@@ -63,7 +63,7 @@ def radius_search(
     >>> indices.tolist(), distances.tolist()
     ([[4, 5, -1]], [[0.25, 0.75, inf]])
     """
-    if radius is None or isinstance(radius, _ON_HOST):
+    if radius is None or isinstance(radius, ON_HOST):
         # As an array, a new radius needs no new compilation.
         given, radius = radius, np.asarray(radius, float)
         if not (radius >= 0).all():
@@ -72,7 +72,7 @@ def radius_search(
 
 
 def _sides(box: ArrayLike | None) -> ArrayLike | None:
-    if not isinstance(box, _ON_HOST):
+    if not isinstance(box, ON_HOST):
         return box
     sides = np.asarray(box, float)
     if sides.ndim < 2 and not (sides > 0).all():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,13 @@ def nearest(
     return indices, _with_derivative(points, queries, box, indices, distances)
 
 
+def rows_of(x: jax.Array, indices: jax.Array, **options: Any) -> jax.Array:
+    """``x.at[indices].get(**options)``, split like the indices."""
+    # JAX infers no sharding for a gather from rows that are split over Explicit axes.
+    sharding = jax.typeof(indices).sharding if any(jax.typeof(x).sharding.spec) else None
+    return x.at[indices].get(out_sharding=sharding, **options)
+
+
 @jax.custom_jvp
 def _with_derivative(
     points: jax.Array,
@@ -45,11 +54,9 @@ def _distance_jvp(
     distances, (box, indices) = _with_derivative(*primals), primals[2:4]
     # A distance has no derivative at zero; 0 is the subgradient that favours no direction.
     smooth = (indices >= 0) & (distances > 0)
-    # JAX infers no sharding for a gather from points that are split over Explicit axes.
-    sharding = jax.typeof(indices).sharding if any(jax.typeof(primals[0]).sharding.spec) else None
 
     def offsets(points: jax.Array, queries: jax.Array) -> jax.Array:
-        neighbors = points.at[jnp.maximum(indices, 0)].get(mode="clip", out_sharding=sharding)
+        neighbors = rows_of(points, jnp.maximum(indices, 0), mode="clip")
         return jnp.where(smooth[..., None], queries[..., None, :] - neighbors, 0)
 
     apart, moved = offsets(*primals[:2]), offsets(*tangents[:2])
@@ -72,15 +79,22 @@ def _search_whole(_: Lowering, *operands: jax.Array, k: int) -> list[jax.Array]:
     return list(blocks.search(*operands, k=k))
 
 
-def _batch(
-    args: Sequence[jax.Array], dims: BatchDims, *, k: int
+def batch_search(
+    bind: Callable[..., list[jax.Array]], args: Sequence[jax.Array], dims: BatchDims
 ) -> tuple[list[jax.Array], list[int]]:
+    """The batching rule of a kernel with two results that takes the operands of `nearest`."""
     if any(dim is not None for dim in (dims[0], *dims[3:])):
-        return _KERNEL(*batch_at_front(args, dims), k=k), [0, 0]
+        return bind(*batch_at_front(args, dims)), [0, 0]
     # More queries for the same points.
     place = args[0].ndim - 2
     each = (jnp.moveaxis(x, 0, place) for x in batch_at_front(args[1:3], dims[1:3]))
-    return _KERNEL(args[0], *each, *args[3:], k=k), [place, place]
+    return bind(args[0], *each, *args[3:]), [place, place]
+
+
+def _batch(
+    args: Sequence[jax.Array], dims: BatchDims, *, k: int
+) -> tuple[list[jax.Array], list[int]]:
+    return batch_search(functools.partial(_KERNEL, k=k), args, dims)
 
 
 # Takes the operands of `blocks.search`, of one float dtype, and gives distances and indices.

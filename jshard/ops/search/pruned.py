@@ -8,23 +8,24 @@ packets of a fixed size, as many as it takes, so no input is too much.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.local import where_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.ring import rotate_by
 from jshard.ops.platforms import for_platform
 from jshard.ops.primitive import Platform
 from jshard.ops.search import candidates, tree
-from jshard.ops.search.candidates import NO_INDEX, Neighbors, in_groups
+from jshard.ops.search.candidates import NO_INDEX, Measure, Neighbors, in_groups
 from jshard.ops.search.tree import Boxes, Leaves
 
-_QUERIES_A_TILE = 64
+QUERIES_A_TILE = 64
 _POINTS_A_LEAF = 16
 _LEAVES_A_STEP = 64
 # The children of an inner node, and how many such nodes a step opens.
@@ -32,6 +33,8 @@ _FAN = 32
 # How many boxes describe a shard's queries to the others.
 _MOST_BOXES = 256
 _PACKETS_A_BLOCK = 8
+
+_T = TypeVar("_T")
 
 
 class _Reach(NamedTuple):
@@ -63,16 +66,15 @@ def search(
     k: int,
     offset: jax.Array,
     ring: Sequence[str],
+    measure: Measure = candidates.distances,
 ) -> Neighbors:
-    """For ``[batch, n, dims]`` points and ``[batch, m, dims]`` queries."""
-    leaves = jax.vmap(lambda x: tree.build(x, _POINTS_A_LEAF))(points)
-    indices = jnp.where(leaves.indices == NO_INDEX, NO_INDEX, leaves.indices + offset)
-    leaves = leaves._replace(indices=indices)
-    tiles = jax.vmap(lambda x: tree.build(x, _QUERIES_A_TILE))(queries)
+    """For ``[batch, n, dims]`` points, or triangles, and ``[batch, m, dims]`` queries."""
+    leaves = jax.vmap(lambda x: tree.build(x, _POINTS_A_LEAF, offset))(points)
+    tiles = jax.vmap(lambda x: tree.build(x, QUERIES_A_TILE))(queries)
     best = candidates.none_within(jax.vmap(tree.take, (0, 0, None))(radius, tiles.indices, -1), k)
 
     def absorb(best: Neighbors, leaves: Leaves) -> Neighbors:
-        return for_platform(_absorb, best, best, tiles, leaves, box)
+        return for_platform(_absorb, best, best, tiles, leaves, box, measure)
 
     best = absorb(best, leaves)
     shards = lax.axis_size(tuple(ring)) if ring else 1
@@ -97,7 +99,9 @@ def search(
 
     if shards > 1:
         best = lax.fori_loop(1, shards, visit, best)
-    return jax.vmap(_in_given_order)(best, tiles.indices, radius)
+    restore = jax.vmap(tree.in_given_order, (0, 0, None, None))
+    count = queries.shape[1]
+    return Neighbors(*(restore(x, tiles, count, none) for x, none in zip(best, (np.inf, NO_INDEX))))
 
 
 def _summary(boxes: Boxes, best: Neighbors) -> _Reach:
@@ -111,22 +115,19 @@ def _packets(asked: _Reach, held: Boxes, box: jax.Array | None, size: int) -> ja
     return in_groups(jnp.nonzero(wanted, size=count, fill_value=count)[0], size, count)
 
 
-def _in_given_order(best: Neighbors, rows: jax.Array, radius: jax.Array) -> Neighbors:
-    places = jnp.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-    places = jnp.full(len(radius), NO_INDEX, np.int32).at[rows].set(places, mode="drop")
-    distances, indices = (lax.collapse(x, 0, 2) for x in best)
-    return Neighbors(tree.take(distances, places, np.inf), tree.take(indices, places, NO_INDEX))
-
-
 def _absorb(
-    platform: Platform, best: Neighbors, tiles: Leaves, leaves: Leaves, box: jax.Array | None
+    platform: Platform,
+    best: Neighbors,
+    tiles: Leaves,
+    leaves: Leaves,
+    box: jax.Array | None,
+    measure: Measure,
 ) -> Neighbors:
     """``best``, ``[batch, tiles, queries, k]``, merged with the nearest points of ``leaves``."""
-    batch, count, height, k = best.indices.shape
+    batch, _, height, k = best.indices.shape
     width = min(max(_LEAVES_A_STEP, -(-4 * k // _POINTS_A_LEAF)), leaves.indices.shape[1])
-    # Tiles that are searched together all take as many steps as the slowest.
-    pairs = 0 if platform == "cpu" else candidates.PAIRS_A_TILE[platform]
-    together = candidates.even_tile(count, pairs // (batch * height * width * _POINTS_A_LEAF))
+    # A bound for each query costs as much as a distance to a point, so it pays only for others.
+    parts = 1 if measure is candidates.distances else height
 
     def one_cloud(
         best: Neighbors, tiles: Leaves, leaves: Leaves, box: jax.Array | None
@@ -137,23 +138,40 @@ def _absorb(
         roots = jnp.arange(len(levels[-1].low), dtype=np.int32)
 
         def one_tile(best: Neighbors, tile: Leaves) -> Neighbors:
-            return _descend(best, tile, roots, levels, leaves, box, width)
+            def compare(best: Neighbors, chosen: jax.Array) -> Neighbors:
+                return _compare(best, tile.points, leaves.take(chosen), box, measure)
 
-        def one_chunk(number: jax.Array, best: Neighbors) -> Neighbors:
-            # The last chunk is moved back, and keeps what it finds only for its own tiles.
-            start = jnp.minimum(number * together, count - together)
-            cut = functools.partial(
-                lax.dynamic_slice_in_dim, start_index=start, slice_size=together
-            )
-            old, chunk = jax.tree.map(cut, (best, tiles))
-            repeated = start + jnp.arange(together) < number * together
-            chunk = chunk._replace(points=jnp.where(repeated[:, None, None], np.nan, chunk.points))
-            paste = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            return jax.tree.map(paste, best, jax.vmap(one_tile)(old, chunk))
+            cut = Leaves(*(x.reshape(parts, 1, -1, *x.shape[1:]) for x in tile))
+            return _descend(best, cut, roots, levels, box, compare, width)
 
-        return lax.fori_loop(0, -(-count // together), one_chunk, best)
+        return map_tiles(one_tile, best, tiles, platform, batch * height * width * _POINTS_A_LEAF)
 
     return jax.vmap(one_cloud)(best, tiles, leaves, box)
+
+
+def map_tiles(
+    update: Callable[[_T, Leaves], _T], state: _T, tiles: Leaves, platform: Platform, pairs: int
+) -> _T:
+    """Each tile's ``update`` of its row of ``state``, where one step compares so many ``pairs``.
+
+    Tiles that are taken together all take as many steps as the slowest, so a CPU takes them singly.
+    """
+    count = len(tiles.indices)
+    most = 1 if platform == "cpu" else candidates.PAIRS_A_TILE[platform] // pairs
+    together = candidates.even_tile(count, most)
+
+    def one_chunk(number: jax.Array, state: _T) -> _T:
+        # The last chunk is moved back, and leaves the tiles that it repeats as they are.
+        start = jnp.minimum(number * together, count - together)
+        own = start + jnp.arange(together) >= number * together
+
+        def paste(whole: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(whole, where_rows(own, 0, new, old), start, 0)
+
+        old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, together), (state, tiles))
+        return jax.tree.map(paste, state, old[0], jax.vmap(update)(*old))
+
+    return lax.fori_loop(0, -(-count // together), one_chunk, state)
 
 
 def _descend(
@@ -161,16 +179,23 @@ def _descend(
     tile: Leaves,
     nodes: jax.Array,
     levels: Sequence[Boxes],
-    leaves: Leaves,
     box: jax.Array | None,
+    compare: Callable[[Neighbors, jax.Array], Neighbors],
     width: int,
 ) -> Neighbors:
-    """Opens ``nodes`` of the last of ``levels``, the nearest first, until none is in reach."""
+    """Opens ``nodes`` of the last of ``levels``, the nearest first, until none is in reach.
+
+    ``tile`` is ``[parts, 1, queries]``, and each part has a reach of its own. ``compare`` takes
+    the numbers of ``width`` leaves.
+    """
     *below, level = levels
     ours, theirs = tile.boxes(), level.take(nodes)
+    each = tree.lower_bounds(ours, theirs, box)
 
     def in_reach(best: Neighbors, bounds: jax.Array) -> tuple[Neighbors, jax.Array]:
-        return best, jnp.where(_Reach.of(ours, best).wants(bounds, theirs.least), bounds, np.inf)
+        parts = Neighbors(*(x.reshape(*tile.indices.shape, -1) for x in best))
+        wanted = _Reach.of(ours, parts).wants(each, theirs.least).any(0)
+        return best, jnp.where(wanted, bounds, np.inf)
 
     def step(carry: tuple[Neighbors, jax.Array]) -> tuple[Neighbors, jax.Array]:
         best, bounds = carry
@@ -178,23 +203,22 @@ def _descend(
         chosen = jnp.where(negated > -np.inf, nodes[at], len(level.low))
         if below:
             children = chosen[:, None] * _FAN + jnp.arange(_FAN, dtype=np.int32)
-            best = _descend(best, tile, children.ravel(), below, leaves, box, width)
+            best = _descend(best, tile, children.ravel(), below, box, compare, width)
         else:
-            best = _compare(best, tile.points, leaves.take(chosen), box)
+            best = compare(best, chosen)
         return in_reach(best, bounds.at[at].set(np.inf))
 
-    start = in_reach(best, tree.lower_bounds(ours, theirs, box))
+    start = in_reach(best, each.min(0))
     return lax.while_loop(lambda carry: carry[1].min() < np.inf, step, start)[0]
 
 
 def _compare(
-    best: Neighbors, queries: jax.Array, leaves: Leaves, box: jax.Array | None
+    best: Neighbors, queries: jax.Array, leaves: Leaves, box: jax.Array | None, measure: Measure
 ) -> Neighbors:
     points, indices = (lax.collapse(x, 0, 2) for x in leaves)
     # Among equal distances the first column wins, which must be the lowest index.
     indices, order = lax.sort((indices, lax.iota(np.int32, len(indices))), is_stable=False)
-    distances = candidates.distances(queries.T, points[order].T, box)
     k = min(best.indices.shape[-1], len(indices))
     group = min(candidates.group_size(len(indices), k), _POINTS_A_LEAF)
-    found = candidates.nearest(distances, k, group)
+    found = candidates.nearest(measure(queries.T, points[order].T, box), k, group)
     return candidates.merge(best, found._replace(indices=indices[found.indices]))

@@ -20,7 +20,10 @@ _LARGEST_HALVED = 512
 
 
 class Leaves(NamedTuple):
-    """``[leaves, size, dims]`` points and their indices. Unused places have NaN and `NO_INDEX`."""
+    """``[leaves, size, dims]`` points and their indices. Unused places have NaN and `NO_INDEX`.
+
+    Triangles are ``[leaves, size, 3, dims]``.
+    """
 
     points: jax.Array
     indices: jax.Array
@@ -30,7 +33,8 @@ class Leaves(NamedTuple):
         return Leaves(take(self.points, chosen, np.nan), take(self.indices, chosen, NO_INDEX))
 
     def boxes(self) -> Boxes:
-        return Boxes(*_corners(self.points), self.indices.min(-1))
+        points = lax.collapse(self.points, self.indices.ndim - 1, -1)
+        return Boxes(*_corners(points), self.indices.min(-1))
 
 
 class Boxes(NamedTuple):
@@ -62,22 +66,34 @@ def _corners(points: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(missing, np.inf, points).min(-2), jnp.where(missing, -np.inf, points).max(-2)
 
 
-def build(points: jax.Array, size: int) -> Leaves:
-    """The leaves of ``[n, dims]`` points, each all finite or all NaN. ``size`` is a power of 2."""
+def build(points: jax.Array, size: int, offset: int | jax.Array = 0) -> Leaves:
+    """The leaves of points or triangles, each all finite or all NaN, numbered from ``offset``.
+
+    ``size`` is a power of 2.
+    """
     count, widths = len(points), [size]
+    centers = points if points.ndim == 2 else points.mean(1)
     while widths[-1] < count:
         widths.append(widths[-1] * (2 if widths[-1] < _LARGEST_HALVED else 4))
     rows = jnp.arange(count, dtype=np.int32)
     for width in reversed(widths[1:]):
         rows = in_groups(rows, min(width, count), NO_INDEX)
-        nodes = take(points, rows, np.nan)
+        nodes = take(centers, rows, np.nan)
         low, high = _corners(nodes)
         widest = jnp.argmax(high - low, -1)[:, None, None]
         along = jnp.take_along_axis(nodes, widest, -1, mode="promise_in_bounds")[..., 0]
         # NaN sorts last, so what is cut off here holds no point.
         rows = lax.sort((_ranked(along), rows), is_stable=False)[1].ravel()[:count]
     rows = in_groups(rows, size, NO_INDEX)
-    return Leaves(take(points, rows, np.nan), rows)
+    return Leaves(take(points, rows, np.nan), jnp.where(rows < count, rows + offset, NO_INDEX))
+
+
+def in_given_order(x: jax.Array, leaves: Leaves, count: int, fill: float) -> jax.Array:
+    """``[leaves, size, ...]`` as ``[count, ...]``. A point that is NaN may get ``fill``."""
+    rows = leaves.indices.ravel()
+    places = jnp.full(count, NO_INDEX, np.int32)
+    places = places.at[rows].set(lax.iota(np.int32, len(rows)), mode="drop")
+    return take(lax.collapse(x, 0, 2), places, fill)
 
 
 def _ranked(x: jax.Array) -> jax.Array:

@@ -1,11 +1,14 @@
-"""The rule of `jshard.ops.knn` and `jshard.ops.radius_search`."""
+"""The rule of `jshard.ops.knn`, `radius_search` and `signed_distance`."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from jshard.exchange.local import fill_block, local_offset
+from jshard.ops.geometry import surface
 from jshard.ops.search import blocks
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
@@ -13,17 +16,24 @@ from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
 from jshard.rules.table import rule
 
+_ON_BLOCKS: dict[str, Callable[..., Sequence[jax.Array]]] = {
+    "jshard_search": blocks.search,
+    "jshard_surface": surface.locate,
+}
 
-@rule("jshard_search")
+
+@rule(" ".join(_ON_BLOCKS))
 def _search(op: Op, *operands: Value) -> list[Value]:
+    """The operands are points or triangles, queries, and perhaps their radii and a box."""
     points, queries = operands[:2]
     batch = [f"batch {i}" for i in range(points.ndim - 2)]
     each = [f"queries {i}" for i in range(queries.ndim - 1 - len(batch))]
-    clouds = [[*batch, "points", "coordinates"], [*batch, *each, "coordinates"]]
+    parts = "coordinates" if points.shape[-1] == queries.shape[-1] else "corners"
+    clouds = [[*batch, "points", parts], [*batch, *each, "coordinates"]]
     factors = Factors(
         [*clouds, [*batch, *each], [*batch, "coordinates"]][: len(operands)],
-        [[*batch, *each, None]] * 2,
-        whole=["coordinates"],
+        [[*batch, *each, None][: aval.ndim] for aval in op.avals],
+        whole=["corners", "coordinates"],
         ring=["points", *each],
         ordered=[*batch, "points"],
     )
@@ -37,8 +47,8 @@ def _search(op: Op, *operands: Value) -> list[Value]:
         def local(*held: jax.Array) -> list[jax.Array]:
             filled = (fill_block(x, on, np.nan) for x, on in zip(held, at.operands))
             offset = local_offset(partition) if partition else 0
-            k = op.params["k"]
-            return list(blocks.search(*filled, k=k, offset=offset, ring=ring, merged=merged))
+            search = _ON_BLOCKS[op.primitive.name]
+            return list(search(*filled, offset=offset, ring=ring, merged=merged, **op.params))
 
         return at.local(local, *padded)
 

@@ -7,7 +7,16 @@ import jax
 from jax.experimental import pallas
 
 from jshard import ops
-from jshard.validation.sample import COVER, FLOAT, PRODUCT, VARIANT, Sample, booleans, primitives
+from jshard.validation.sample import (
+    COVER,
+    FLOAT,
+    PRODUCT,
+    VARIANT,
+    Sample,
+    booleans,
+    indices,
+    primitives,
+)
 
 _QKV = "batch queries heads depth, batch keys heads depth, batch keys heads 2"
 _SMALL = {"batch": 2, "heads": 2, "depth": 2}
@@ -112,6 +121,17 @@ SAMPLES = [
         label="radius_search",
         focus="points queries",
         static="coordinates",
+        effort=VARIANT,
+        grad=False,
+    ),
+    Sample(
+        "jshard_surface",
+        lambda points, vertices, faces: ops.signed_distance(points, vertices, faces)[0],
+        "queries 3, vertices 3, faces 3",
+        [FLOAT, FLOAT, indices("vertices")],
+        label="signed_distance",
+        focus="faces",
+        lengths={"vertices": 8},
         effort=VARIANT,
         grad=False,
     ),
