@@ -98,6 +98,10 @@ class SurvivalTest(parameterized.TestCase):
 
         check(fn, *sample(WILD), grad=False)
 
+    def test_a_spare_segment_with_run_time_sizes_stays_right(self):
+        fn = lambda x, s, r, w: jnp.pad(x, ((0, 1), (0, 0)), constant_values=3)[s]
+        check(fn, *sample(WILD, dynamic=True), grad=False)
+
     def test_only_ghost_rows_move(self):
         nodes, rows = 800, on(8, "x")
         receivers = np.repeat(np.arange(nodes), 2)

@@ -15,7 +15,7 @@ from jshard.exchange.route import Plan
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import mapped
 from jshard.layout.layout import shard_count
-from jshard.layout.symbols import is_symbolic
+from jshard.layout.symbols import is_formula, is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.ops.indexing.asked import Asked
 from jshard.ops.indexing.kernels import Way
@@ -90,8 +90,8 @@ def check_target(op: Op, trail: Trail, x: Value, dim: int, own: Partition) -> No
 
 def _has_spare_rows(own: Partition, into: Partition) -> bool:
     """Whether a derived dim is the route's with rows added, such as a segment for padded edges."""
-    if any(p.is_dynamic for p in (own, into)):
-        return False
+    if own.is_dynamic or into.is_dynamic:
+        return is_formula(own.name or "")
     return own.length > into.length and own.length not in map(length_of, own.origins)
 
 
