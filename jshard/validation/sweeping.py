@@ -135,7 +135,7 @@ def absent_rules(names: Sequence[str]) -> list[str]:
     """Those that have samples, but whose primitive is not in this version of JAX."""
     sampled = {op for sample in all_samples() for op in sample.ops.split()}
     present = {*primitives(), *(p.name for p in CLAIMS)}
-    return [name for name in names if name in sampled - present]
+    return [n for n in names if n in sampled - present and not n.startswith("jshard_")]
 
 
 def _findings(checker: Checker, outcomes: Sequence[Outcome]) -> list[Finding]:
