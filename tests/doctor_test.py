@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import parameterized
 
 from jshard.doctor import cases, checks, report
-from jshard.doctor.checks import Check, Outcome
+from jshard.doctor.checks import Check, Verdict
 from jshard.doctor.isolation import WorkerError
 
 
@@ -22,7 +22,7 @@ class DoctorTest(parameterized.TestCase):
         (lambda x: jnp.sin(x) + jnp.sqrt(0 * x), "WRONG", "gradient 1 of 1"),
     )
     def test_verdict(self, kernel, status, detail):
-        case = cases.Case(kernel, jnp.sin, [np.arange(11, dtype=np.float32)], lopsided=True)
+        case = cases.Trial(kernel, jnp.sin, [np.arange(11, dtype=np.float32)], lopsided=True)
         with mock.patch.dict(cases.CASES, sine=lambda large: case):
             outcome = checks.run(Check("sine", "xla", "float32"))
         self.assertEqual(outcome.status, status)
@@ -35,7 +35,7 @@ class DoctorTest(parameterized.TestCase):
             if args[0][:2] == ("attention", "tokamax"):
                 raise WorkerError("an illegal address")
             seconds = {"xla": 6.0, "cudnn": 2.0, "tokamax": 1.0}[args[0].implementation]
-            return Outcome("ok", "", 1e-3, seconds)
+            return Verdict("ok", "", 1e-3, seconds)
 
         with (
             mock.patch.object(jax, "default_backend", lambda: "gpu"),

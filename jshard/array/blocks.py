@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
 from jshard.array import chunks
-from jshard.array.sources import Source, unmasked
+from jshard.array.sources import Readable, unmasked
 from jshard.layout import Layout
 
 # On a CPU, JAX takes over a NumPy array that is aligned to this many bytes, and copies any other.
@@ -84,7 +84,7 @@ def build_padded(
     return _joined(placed, shape, dtype, layout, kind)
 
 
-def read_padded(source: Source, dtype: Any, layout: Layout, kind: str | None = None) -> jax.Array:
+def read_padded(source: Readable, dtype: Any, layout: Layout, kind: str | None = None) -> jax.Array:
     """The padded array of ``source``, of which this process reads its own rows, each chunk once.
 
     The host keeps a block only from the first tile that has rows of it to the last.
@@ -126,7 +126,7 @@ def read_padded(source: Source, dtype: Any, layout: Layout, kind: str | None = N
     return _joined(placed, shape, dtype, layout, kind)
 
 
-def _read(source: Source, tile: chunks.Box) -> np.ndarray:
+def _read(source: Readable, tile: chunks.Box) -> np.ndarray:
     try:
         return unmasked(source.read(tile))
     except Exception as error:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard.array import blocks, dispatch, seal, sources
 from jshard.array.processes import from_every_process, together
-from jshard.array.relayout import reshard, sealed
+from jshard.array.relayout import in_memory, reshard, sealed
 from jshard.array.shard_array import ShardArray
 from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
@@ -105,14 +105,6 @@ def _device_dtype(dtype: Any) -> Any:
     if dtype.kind in "mM" or not (jnp.issubdtype(dtype, np.number) or dtype.kind == "b"):
         raise TypeError(f"An array of {dtype} does not hold numbers. Convert it, or leave it out.")
     return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
-
-
-def in_memory(x: Any, kind: str | None) -> Any:
-    """A ``ShardArray`` in the memory of that kind, which by default is the devices' own."""
-    if not isinstance(x, ShardArray) or not x._is_concrete or blocks.memory_kind(x) == kind:
-        return x
-    padded = jax.device_put(x.padded, x.padded.sharding.with_memory_kind(kind or "device"))
-    return ShardArray(padded, x.layout, x._seal, x._route)
 
 
 def _resharded(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:

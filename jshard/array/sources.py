@@ -20,7 +20,7 @@ _PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Readable:
     """An array that is read in parts.
 
     Attributes:
@@ -54,20 +54,20 @@ def unmasked(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
-def open_source(x: Any) -> Source:
+def open_source(x: Any) -> Readable:
     """The view of anything that has ``shape``, ``dtype`` and slicing."""
     shape = tuple(x.shape)
     names: Sequence[Hashable]
     cuts: Cuts | None
     if is_a(x, "xarray", "DataArray", "Variable"):
         x = getattr(x, "variable", x)
-        return Source(shape, x.dtype, x.__getitem__, x.dims, _xarray_cuts(x))
+        return Readable(shape, x.dtype, x.__getitem__, x.dims, _xarray_cuts(x))
     if is_a(x, "tensorstore", "TensorStore"):
         x = x.translate_to[0] if shape else x
         grid = x.chunk_layout
         cuts = regular_cuts(shape, grid.read_chunk.shape, grid.grid_origin)
         names = tuple(label or None for label in x.domain.labels)
-        return Source(shape, x.dtype.numpy_dtype, lambda box: x[box].read().result(), names, cuts)
+        return Readable(shape, x.dtype.numpy_dtype, lambda box: x[box].read().result(), names, cuts)
     if is_a(x, "netCDF4", "Variable"):
         return _netcdf(x)
     if is_a(x, "zarr", "Array"):
@@ -80,8 +80,8 @@ def open_source(x: Any) -> Source:
     else:
         chunks = getattr(x, "chunks", None)
         cuts = regular_cuts(shape, chunks) if isinstance(chunks, tuple) else None
-        return Source(shape, x.dtype, lambda box: x[box], (), cuts)
-    source = Source(shape, x.dtype, x.__getitem__, tuple(names), regular_cuts(shape, x.chunks))
+        return Readable(shape, x.dtype, lambda box: x[box], (), cuts)
+    source = Readable(shape, x.dtype, x.__getitem__, tuple(names), regular_cuts(shape, x.chunks))
     return _decoded(source, attributes) if (attributes := encoding_of(x)) else source
 
 
@@ -119,7 +119,7 @@ def encoding_of(x: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if np.any(value == value)}
 
 
-def _decoded(source: Source, attributes: Mapping[str, Any]) -> Source:
+def _decoded(source: Readable, attributes: Mapping[str, Any]) -> Readable:
     try:
         import xarray
     except ModuleNotFoundError as error:
@@ -134,7 +134,7 @@ def _decoded(source: Source, attributes: Mapping[str, Any]) -> Source:
     return dataclasses.replace(source, dtype=dtype, read=lambda box: decode(source.read(box)))
 
 
-def _netcdf(x: Any) -> Source:
+def _netcdf(x: Any) -> Readable:
     """netCDF4 unpacks and masks by itself, but its ``dtype`` is that of the packed values."""
     dtype = np.asarray(x[(slice(0, 0),) * x.ndim]).dtype if x.ndim else np.asarray(x[...]).dtype
     if x.scale:
@@ -149,7 +149,7 @@ def _netcdf(x: Any) -> Source:
 
     chunks = x.chunking()
     cuts = regular_cuts(x.shape, chunks if isinstance(chunks, list) else None)
-    return Source(x.shape, dtype, read, x.dimensions, cuts)
+    return Readable(x.shape, dtype, read, x.dimensions, cuts)
 
 
 def _xarray_cuts(x: Any) -> Cuts:

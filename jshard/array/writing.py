@@ -21,14 +21,14 @@ from jshard.array.shard_array import ShardArray
 
 _CHUNK_BYTES = 1 << 23
 
-Dims = Sequence[Hashable]
+DimNames = Sequence[Hashable]
 
 
 def write(
     target: Any,
     x: ShardArray | Mapping[str, ShardArray],
     *,
-    dims: Dims | Mapping[str, Dims] | None = None,
+    dims: DimNames | Mapping[str, DimNames] | None = None,
     at: Any = (),
 ) -> None:
     """Writes ``x`` into a Zarr store or a TensorStore, with no whole copy on a host or a device.
@@ -81,14 +81,14 @@ def _resolved(x: Any) -> ShardArray:
         return reshard(in_memory(x, None), x._static_layout.with_partial(None))
 
 
-def _names(dims: Dims | None, x: ShardArray) -> tuple[Hashable, ...] | None:
+def _names(dims: DimNames | None, x: ShardArray) -> tuple[Hashable, ...] | None:
     names = (dims,) if isinstance(dims, str) else dims
     if names is not None and not len(set(names)) == len(names) == x.ndim:
         raise ValueError(f"Got dims={dims!r} for shape {x.shape}. Give each dim its own name.")
     return None if names is None else tuple(names)
 
 
-def _member(target: Any, name: str, x: ShardArray, dims: Dims | None, at: Any) -> Any:
+def _member(target: Any, name: str, x: ShardArray, dims: DimNames | None, at: Any) -> Any:
     """The array ``name`` of a Zarr group, which the first process creates if need be."""
     try:
         import zarr
@@ -113,7 +113,7 @@ def _member(target: Any, name: str, x: ShardArray, dims: Dims | None, at: Any) -
         return zarr.open_group(store, mode="r+", use_consolidated=False)[name]
 
 
-def _create(group: Any, name: str, x: ShardArray, dims: Dims | None) -> None:
+def _create(group: Any, name: str, x: ShardArray, dims: DimNames | None) -> None:
     for other, array in group.arrays():
         for dim, length in zip(sources.open_source(array).names, array.shape):
             if dim and not dims and x.ndim:
@@ -151,7 +151,7 @@ def chunk_shape(x: ShardArray | jax.Array | np.ndarray, most_bytes: int) -> list
 class _Region:
     """The part of a target that ``at`` chooses, and where each box of ``x`` lies in the target."""
 
-    def __init__(self, target: Any, x: ShardArray, dims: Dims | None, at: Any) -> None:
+    def __init__(self, target: Any, x: ShardArray, dims: DimNames | None, at: Any) -> None:
         self.shape = tuple(target.shape)
         index = at if isinstance(at, tuple) else (at,)
         if sum(i is ... for i in index) == 1:
@@ -198,7 +198,7 @@ class _Region:
         return np.expand_dims(piece.transpose(np.argsort(self.places)), chosen)
 
 
-def _write(target: Any, x: ShardArray, dims: Dims | None, at: Any) -> None:
+def _write(target: Any, x: ShardArray, dims: DimNames | None, at: Any) -> None:
     layout = x._static_layout
     mesh = blocks.concrete_mesh(layout)
     with together(mesh):

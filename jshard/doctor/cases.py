@@ -13,7 +13,7 @@ from jshard import ops
 Function = Callable[..., Any]
 
 
-class Case(NamedTuple):
+class Trial(NamedTuple):
     """A kernel's call and its reference. Every operand is split along `dim`."""
 
     kernel: Function
@@ -27,7 +27,7 @@ def _normal(count: int, *shape: int) -> list[np.ndarray]:
     return list(np.random.default_rng(0).standard_normal((count, *shape), np.float32))
 
 
-def _attention(large: bool, masked: bool) -> Case:
+def _attention(large: bool, masked: bool) -> Trial:
     operands = _normal(3, *((1, 8191, 4, 128) if large else (1, 251, 2, 32)))
     options: dict[str, Any] = {}
     if masked:
@@ -35,12 +35,12 @@ def _attention(large: bool, masked: bool) -> Case:
         options = {"is_causal": True, "key_value_seq_lengths": lengths}
     both = ops.attention, jax.nn.dot_product_attention
     ours, stock = (functools.partial(attend, **options) for attend in both)
-    return Case(ours, stock, operands, dim=1, lopsided=masked)
+    return Trial(ours, stock, operands, dim=1, lopsided=masked)
 
 
 def _neighborhood(
     large: bool, kernel: Function, size: int, grids: tuple[tuple[int, ...], ...]
-) -> Case:
+) -> Trial:
     grid = grids[large]
 
     def window(length: int) -> jax.Array:
@@ -56,26 +56,26 @@ def _neighborhood(
 
     operands = _normal(3, 1, *grid, *((4, 64) if large else (2, 32)))
     ours = functools.partial(kernel, kernel_size=size)
-    return Case(ours, dense, operands, dim=1, lopsided=len(grid) == 1)
+    return Trial(ours, dense, operands, dim=1, lopsided=len(grid) == 1)
 
 
 def _rows(large: bool) -> int:
     return 8191 if large else 251
 
 
-def _indexing(large: bool, method: str) -> Case:
+def _indexing(large: bool, method: str) -> Trial:
     rows, rng = _rows(large), np.random.default_rng(1)
     table, updates = _normal(2, rows, 32)
     # JAX leaves open which of two updates of one row wins.
     indices = np.int32(rng.permutation(rows) if method == "set" else rng.integers(0, rows, rows))
     if method == "get":
-        return Case(ops.take, lambda table, indices: table[indices], [table, np.asarray(indices)])
+        return Trial(ops.take, lambda table, indices: table[indices], [table, np.asarray(indices)])
     kernel = getattr(ops, "scatter_update" if method == "set" else f"scatter_{method}")
     stock = lambda table, indices, updates: getattr(table.at[indices], method)(updates)
-    return Case(kernel, stock, [table, np.asarray(indices), updates])
+    return Trial(kernel, stock, [table, np.asarray(indices), updates])
 
 
-def _search(large: bool, radius: float | None) -> Case:
+def _search(large: bool, radius: float | None) -> Trial:
     def ours(points: jax.Array, queries: jax.Array) -> jax.Array:
         if radius is None:
             return ops.knn(points, queries, 4)[1]
@@ -86,18 +86,18 @@ def _search(large: bool, radius: float | None) -> Case:
         return nearest if radius is None else jnp.minimum(nearest, radius)
 
     # Enough to be pruned, and so far apart that rounding decides no order of neighbours.
-    return Case(ours, dense, _normal(2, 5003 if large else 251, 3))
+    return Trial(ours, dense, _normal(2, 5003 if large else 251, 3))
 
 
-def _signed_distance(large: bool) -> Case:
+def _signed_distance(large: bool) -> Trial:
     """To a square that is far wider than the cloud, which makes it a height."""
     vertices = np.array([[-9, -9, 0], [9, -9, 0], [9, 9, 0], [-9, 9, 0]], np.float32)
     faces = np.array([[0, 1, 2], [0, 2, 3]], np.int32)
     ours = lambda points: ops.signed_distance(points, vertices, faces)[0]
-    return Case(ours, lambda points: abs(points[:, 2]), _normal(1, _rows(large), 3))
+    return Trial(ours, lambda points: abs(points[:, 2]), _normal(1, _rows(large), 3))
 
 
-def _farthest_points(large: bool) -> Case:
+def _farthest_points(large: bool) -> Trial:
     def greedy(points: jax.Array) -> jax.Array:
         sample = points[:1]
         for _ in range(7):
@@ -106,16 +106,16 @@ def _farthest_points(large: bool) -> Case:
         return sample
 
     ours = lambda points: points[ops.farthest_points(points, 8)]
-    return Case(ours, greedy, _normal(1, _rows(large), 3))
+    return Trial(ours, greedy, _normal(1, _rows(large), 3))
 
 
-def _resize(large: bool) -> Case:
+def _resize(large: bool) -> Trial:
     options: dict[str, Any] = {"shape": (502, _rows(large)), "method": "cubic"}
     ours, stock = (functools.partial(f, **options) for f in (ops.resize, jax.image.resize))
-    return Case(ours, stock, _normal(1, 251, _rows(large)))
+    return Trial(ours, stock, _normal(1, 251, _rows(large)))
 
 
-def _case(make: Callable[..., Case], *args: Any) -> Callable[[bool], Case]:
+def _case(make: Callable[..., Trial], *args: Any) -> Callable[[bool], Trial]:
     return lambda large: make(large, *args)
 
 
@@ -139,5 +139,5 @@ CASES = FUSED | {
     "signed_distance": _signed_distance,
     "farthest_points": _farthest_points,
     "resize": _case(_resize),
-    "cross": lambda large: Case(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
+    "cross": lambda large: Trial(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
 }

@@ -35,7 +35,7 @@ class Check(NamedTuple):
         return self.case.partition(",")[0]
 
 
-class Outcome(NamedTuple):
+class Verdict(NamedTuple):
     """`status` is "ok", "WRONG", "FAILED" or "skipped". `seconds` covers both passes."""
 
     status: str
@@ -80,12 +80,12 @@ def _error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
-def run(check: Check) -> Outcome:
+def run(check: Check) -> Verdict:
     """Values and gradients against the reference in float32 on one device, and then the time."""
     if check.dtype not in DTYPES.get(check.implementation, (check.dtype,)):
-        return Outcome("skipped", f"It takes {' or '.join(DTYPES[check.implementation])}.")
+        return Verdict("skipped", f"It takes {' or '.join(DTYPES[check.implementation])}.")
     if check.implementation == "tokamax" and not importlib.util.find_spec("tokamax"):
-        return Outcome("skipped", "Install jshard's `tokamax` extra, under Python 3.12 or later.")
+        return Verdict("skipped", "Install jshard's `tokamax` extra, under Python 3.12 or later.")
     case = CASES[check.case](jax.default_backend() != "cpu")
     chosen = {"implementation": check.implementation} if check.case in FUSED else {}
 
@@ -109,6 +109,6 @@ def run(check: Check) -> Outcome:
     worst = int(np.argmax(errors))
     if errors[worst] > _TOLERANCES[jnp.dtype(check.dtype).itemsize]:
         part = f"gradient {worst} of {len(errors) - 1}" if worst else "the result"
-        return Outcome("WRONG", f"The largest error is in {part}.", errors[worst])
+        return Verdict("WRONG", f"The largest error is in {part}.", errors[worst])
     seconds = min(timeit.repeat(lambda: jax.block_until_ready(ours(*split)), number=1, repeat=7))
-    return Outcome("ok", "It gathers the keys." * gathers, errors[worst], seconds)
+    return Verdict("ok", "It gathers the keys." * gathers, errors[worst], seconds)

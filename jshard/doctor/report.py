@@ -9,20 +9,20 @@ from typing import Any
 
 from jshard.doctor import checks
 from jshard.doctor.cases import FUSED
-from jshard.doctor.checks import Check, Outcome
+from jshard.doctor.checks import Check, Verdict
 from jshard.doctor.isolation import WorkerError
 
 _say = functools.partial(print, flush=True)
 
 
-def _row(check: Check, outcome: Outcome) -> str:
+def _row(check: Check, outcome: Verdict) -> str:
     error = "" if outcome.error is None else f"{outcome.error:.0e}"
     time = "" if outcome.seconds is None else f"{1e3 * outcome.seconds:.2f}"
     cells = *check, outcome.status, error, time
     return "| " + " | ".join(map(str.ljust, cells, (17, 14, 8, 7, 5, 8))) + " |"
 
 
-def advice(outcomes: Mapping[Check, Outcome]) -> list[str]:
+def advice(outcomes: Mapping[Check, Verdict]) -> list[str]:
     """For each kernel that has a choice: the fastest implementation that passed all its checks."""
     seconds: dict[str, dict[str, float]] = {}
     for check, outcome in outcomes.items():
@@ -58,7 +58,7 @@ def examine(call: Callable[..., Any], kernels: Sequence[str], dtype: str | None)
         try:
             outcomes[check] = call(checks.run, check)
         except WorkerError as error:
-            outcomes[check] = Outcome("FAILED", str(error))
+            outcomes[check] = Verdict("FAILED", str(error))
         _say(_row(check, outcomes[check]))
     _say("\nErrors are shares of the largest element. Times are forward plus backward.\n")
     _say(*advice(outcomes), sep="\n")

@@ -17,7 +17,7 @@ from jshard.ops.primitive import Kernel, Lowering
 
 Arrays = dict[str, jax.Array]
 Types = Mapping[str, ShapedArray]
-Names = tuple[str, ...]
+ArrayNames = tuple[str, ...]
 Static = tuple[tuple[str, Hashable], ...]
 
 _DERIVATIVE = re.compile(r"^d\d*_")
@@ -77,7 +77,7 @@ class Passes:
         return _bind(self._forward, given, outputs, tuple(static.items()))
 
     def _types(
-        self, *avals: ShapedArray, inputs: Names, outputs: Names, static: Static
+        self, *avals: ShapedArray, inputs: ArrayNames, outputs: ArrayNames, static: Static
     ) -> list[ShapedArray]:
         types: Types = dict(zip(inputs, avals))
         if "out" not in types:
@@ -85,7 +85,12 @@ class Passes:
         return [types[primal_of(name)].update(weak_type=False) for name in outputs]
 
     def _unsplit(
-        self, lowering: Lowering, *args: jax.Array, inputs: Names, outputs: Names, static: Static
+        self,
+        lowering: Lowering,
+        *args: jax.Array,
+        inputs: ArrayNames,
+        outputs: ArrayNames,
+        static: Static,
     ) -> list[jax.Array]:
         types = dict(zip((*inputs, *outputs), (*lowering.operands, *lowering.results)))
         mesh = jax.sharding.get_abstract_mesh()
@@ -94,7 +99,13 @@ class Passes:
         return [out[name] for name in outputs]
 
     def _jvp(
-        self, primals: Any, tangents: Any, *, inputs: Names, outputs: Names, static: Static
+        self,
+        primals: Any,
+        tangents: Any,
+        *,
+        inputs: ArrayNames,
+        outputs: ArrayNames,
+        static: Static,
     ) -> Any:
         operands = dict(zip(inputs, primals))
         results = _bind(self._forward, operands, outputs, static)
@@ -104,7 +115,7 @@ class Passes:
         return list(results.values()), list(out.values())
 
     def _derivative(
-        self, fixed: Arrays, linear: Sequence[Arrays], wanted: Names, static: Static
+        self, fixed: Arrays, linear: Sequence[Arrays], wanted: ArrayNames, static: Static
     ) -> Arrays:
         """The tangent of "out", or the cotangents of some operands, under their own names.
 
@@ -137,7 +148,12 @@ class Passes:
         ]
 
     def _transpose(
-        self, cts: Sequence[Any], *args: Any, inputs: Names, outputs: Names, static: Static
+        self,
+        cts: Sequence[Any],
+        *args: Any,
+        inputs: ArrayNames,
+        outputs: ArrayNames,
+        static: Static,
     ) -> list[jax.Array | None]:
         """The results' cotangents take the place of the part that is sought."""
         sought = [name for name, x in zip(inputs, args) if ad.is_undefined_primal(x)]
@@ -166,6 +182,6 @@ def _zero(x: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
-def _bind(kernel: Kernel, arrays: Arrays, outputs: Names, static: Static) -> Arrays:
+def _bind(kernel: Kernel, arrays: Arrays, outputs: ArrayNames, static: Static) -> Arrays:
     out = kernel(*arrays.values(), inputs=tuple(arrays), outputs=outputs, static=static)
     return dict(zip(outputs, out))

@@ -140,7 +140,7 @@ class Report:
         return f'<div style="font:13px sans-serif">{"".join(parts)}</div>'
 
 
-class _Table(NamedTuple):
+class _TextTable(NamedTuple):
     """Rows of text, the first being the header, and "<" or ">" for how each column aligns."""
 
     alignment: str
@@ -170,7 +170,7 @@ def _title(report: Report) -> str:
     return f"{report.name}, compiled for {report.devices} x {report.device_kind}{verdict}"
 
 
-def _tables(report: Report) -> list[_Table]:
+def _tables(report: Report) -> list[_TextTable]:
     tables = []
     if report.transfers:
         header: tuple[str, ...] = (
@@ -182,7 +182,7 @@ def _tables(report: Report) -> list[_Table]:
             "line",
             "code",
         )
-        tables.append(_Table("<<>><<<", [header, *map(_transfer_row, report.transfers)]))
+        tables.append(_TextTable("<<>><<<", [header, *map(_transfer_row, report.transfers)]))
     if report.arguments:
         rows = [
             (
@@ -193,7 +193,7 @@ def _tables(report: Report) -> list[_Table]:
             )
             for a in report.arguments
         ]
-        tables.append(_Table("<>><", [("argument", "bytes", "padding", "layout"), *rows]))
+        tables.append(_TextTable("<>><", [("argument", "bytes", "padding", "layout"), *rows]))
     if report.largest:
         blocks = [
             (
@@ -205,7 +205,7 @@ def _tables(report: Report) -> list[_Table]:
             for r in report.largest
         ]
         tables.append(
-            _Table("<><<<", [("large block", "bytes", "operation", "line", "code"), *blocks])
+            _TextTable("<><<<", [("large block", "bytes", "operation", "line", "code"), *blocks])
         )
     for title, values in (("held whole", report.whole), ("stored pairs", report.pairwise)):
         held = [
@@ -219,7 +219,7 @@ def _tables(report: Report) -> list[_Table]:
             for w in values
         ]
         header = (title, "bytes", "operation", "line", "code", "reason")
-        tables += [_Table("<><<<<", [header, *held])] if held else []
+        tables += [_TextTable("<><<<<", [header, *held])] if held else []
     if not report.refusal:
         figures = {
             "collectives": report.collective_bytes,
@@ -229,7 +229,7 @@ def _tables(report: Report) -> list[_Table]:
             "memory in all": report.memory_bytes,
         }
         totals = [("", *figures), ("a device", *map(_size, figures.values()))]
-        tables.append(_Table("<>>>>>", totals))
+        tables.append(_TextTable("<>>>>>", totals))
     return tables
 
 
@@ -270,7 +270,7 @@ def _notes(report: Report) -> list[str]:
     return notes
 
 
-def _aligned(table: _Table) -> list[str]:
+def _aligned(table: _TextTable) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table.rows)]
     return [
         "  ".join(
@@ -280,7 +280,7 @@ def _aligned(table: _Table) -> list[str]:
     ]
 
 
-def _html(table: _Table) -> str:
+def _html(table: _TextTable) -> str:
     def line(tag: str, row: Sequence[str]) -> str:
         cells = []
         for cell, side, title in zip(row, table.alignment, table.rows[0]):

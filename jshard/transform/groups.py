@@ -22,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.layout.layout import entry_axes, shard_count
-from jshard.transform.rebind import Arrays, Rebinder
+from jshard.transform.rebind import ArrayList, Rebinder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ def over_samples(
     args: Sequence[jax.Array],
     stacked: Sequence[bool],
     summed: Sequence[bool],
-) -> Arrays:
+) -> ArrayList:
     """The results of ``jaxpr`` for each sample, stacked, or added up where ``summed`` says so.
 
     A ``stacked`` argument has the samples along its first dim, and the others are the same for all.
@@ -83,10 +83,10 @@ def over_samples(
         return jax.sharding.reshard(x, groups.sample_type(x, False).sharding)
 
     @jax.custom_vjp
-    def run(*args: jax.Array) -> Arrays:
+    def run(*args: jax.Array) -> ArrayList:
         return _in_groups(groups, jaxpr, args, stacked, summed)
 
-    def forward(*primals: CustomVJPPrimal) -> tuple[Arrays, Any]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[ArrayList, Any]:
         args = [p.value for p in primals]
         return run(*args), (args, {i: None for i, p in enumerate(primals) if p.perturbed})
 
@@ -97,7 +97,7 @@ def over_samples(
         live = [i for i in live if jnp.issubdtype(cotangents[i].dtype, np.inexact)]
 
         def pullback(*values: jax.Array) -> tuple[jax.Array, ...]:
-            def fn(*varied: jax.Array) -> Arrays:
+            def fn(*varied: jax.Array) -> ArrayList:
                 given = dict(enumerate(values[: len(args)])) | dict(zip(moved, varied))
                 results = core.jaxpr_as_fun(jaxpr)(*given.values())
                 return [results[i] for i in live]
@@ -122,12 +122,12 @@ def _in_groups(
     args: Sequence[jax.Array],
     stacked: Sequence[bool],
     summed: Sequence[bool],
-) -> Arrays:
+) -> ArrayList:
     rebind = Rebinder(groups.axes)
 
-    def in_one_group(*args: jax.Array) -> Arrays:
+    def in_one_group(*args: jax.Array) -> ArrayList:
         # A group takes its samples in turn, so it needs the working memory of one.
-        def step(sums: Arrays, sample: Arrays) -> tuple[Arrays, Arrays]:
+        def step(sums: ArrayList, sample: ArrayList) -> tuple[ArrayList, ArrayList]:
             parts = iter(sample)
             out = rebind.run(jaxpr, *(next(parts) if s else x for x, s in zip(args, stacked)))
             terms = [x for x, s in zip(out, summed) if s]
@@ -140,7 +140,7 @@ def _in_groups(
     explicit = set(groups.mesh.explicit_axes)
     split = PartitionSpec(groups.axes)
 
-    def typed(*args: jax.Array) -> Arrays:
+    def typed(*args: jax.Array) -> ArrayList:
         if not (axes := tuple(explicit.difference(groups.axes))):
             return in_one_group(*args)
         specs = tuple(
@@ -149,7 +149,7 @@ def _in_groups(
         )
         return jax.sharding.explicit_axes(in_one_group, axes=axes, in_sharding=specs)(*args)
 
-    def mapped(*args: jax.Array) -> Arrays:
+    def mapped(*args: jax.Array) -> ArrayList:
         specs = tuple(split if s else PartitionSpec() for s in stacked)
         out = jax.shard_map(
             typed, in_specs=specs, out_specs=split, axis_names=set(groups.axes), check_vma=False

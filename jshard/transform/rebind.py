@@ -18,7 +18,7 @@ from jshard import compat
 from jshard.array import blocks
 from jshard.transform import derivative
 
-Arrays = list[jax.Array]
+ArrayList = list[jax.Array]
 _CALLBACKS = {"pure_callback", "debug_callback"}
 # These may raise, or never end, on values that the program would not have given them.
 _PARTIAL = {"while", *_CALLBACKS}
@@ -43,7 +43,7 @@ class Rebinder:
 
     axes: tuple[str, ...]
 
-    def run(self, closed: core.ClosedJaxpr | core.Jaxpr, *args: jax.Array) -> Arrays:
+    def run(self, closed: core.ClosedJaxpr | core.Jaxpr, *args: jax.Array) -> ArrayList:
         jaxpr, constvars, consts = compat.open_jaxpr(closed)
         values = dict(zip([*constvars, *jaxpr.invars], [*map(_meshless, consts), *args]))
 
@@ -67,7 +67,7 @@ class Rebinder:
         aval = self._param(aval)
         return lax.full_like(aval, 0, sharding=aval.sharding if any(aval.sharding.spec) else None)
 
-    def _bind(self, eqn: core.JaxprEqn, args: Arrays) -> Arrays:
+    def _bind(self, eqn: core.JaxprEqn, args: ArrayList) -> ArrayList:
         name, params = eqn.primitive.name, eqn.params
         inside = {name for inner in core.jaxprs_in_params(params) for name in _names(inner)}
         if name in ("while", "cond") and inside & {"ppermute", *_CALLBACKS}:
@@ -87,7 +87,7 @@ class Rebinder:
             return self.run(opened, *args)
         lifted = {key: self._param(value) for key, value in params.items()}
 
-        def bind(*args: jax.Array) -> Arrays:
+        def bind(*args: jax.Array) -> ArrayList:
             out = eqn.primitive.bind(*args, **lifted)
             return list(out) if eqn.primitive.multiple_results else [out]
 
@@ -124,7 +124,7 @@ class Rebinder:
             return value if same else getattr(value, "_make", tuple)(parts)
         return value
 
-    def _shard_map(self, args: Arrays, **params: Any) -> Arrays:
+    def _shard_map(self, args: ArrayList, **params: Any) -> ArrayList:
         def body(*args: jax.Array) -> tuple[jax.Array, ...]:
             return tuple(self.run(params["jaxpr"], *args))
 
@@ -143,13 +143,13 @@ class Rebinder:
     def _in_any_group(self, flag: jax.Array) -> jax.Array:
         return lax.pmax(jnp.asarray(flag, np.int32), self.axes) > 0
 
-    def _while(self, args: Arrays, **params: Any) -> Arrays:
+    def _while(self, args: ArrayList, **params: Any) -> ArrayList:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def goes_on(carry: Sequence[jax.Array]) -> jax.Array:
             return self.run(params["cond_jaxpr"], *args[:first], *carry)[0]
 
-        def body(state: tuple[jax.Array, Arrays]) -> tuple[jax.Array, Arrays]:
+        def body(state: tuple[jax.Array, ArrayList]) -> tuple[jax.Array, ArrayList]:
             active, old = state
             new = self._in_step(params["body_jaxpr"], [*args[first:second], *old], active)
             kept = [lax.select(active, a, b) for a, b in zip(new, old)]
@@ -158,26 +158,28 @@ class Rebinder:
         start = goes_on(args[second:]), args[second:]
         return lax.while_loop(lambda state: self._in_any_group(state[0]), body, start)[1]
 
-    def _cond(self, args: Arrays, branches: Sequence[core.ClosedJaxpr]) -> Arrays:
+    def _cond(self, args: ArrayList, branches: Sequence[core.ClosedJaxpr]) -> ArrayList:
         index, *operands = args
         results = list(map(self.zeros, branches[0].out_avals))
         for number, branch in enumerate(branches):
 
-            def taken(old: Arrays, mine: jax.Array = index == number, b: Any = branch) -> Arrays:
+            def taken(
+                old: ArrayList, mine: jax.Array = index == number, b: Any = branch
+            ) -> ArrayList:
                 new = self._in_step(b, operands, mine)
                 return [lax.select(mine, x, y) for x, y in zip(new, old)]
 
             results = lax.cond(self._in_any_group(index == number), taken, list, results)
         return results
 
-    def _in_step(self, jaxpr: core.ClosedJaxpr, operands: Arrays, mine: jax.Array) -> Arrays:
+    def _in_step(self, jaxpr: core.ClosedJaxpr, operands: ArrayList, mine: jax.Array) -> ArrayList:
         """Runs ``jaxpr`` in all groups, for the sake of those in which ``mine`` is true."""
         if operands and not _PARTIAL.isdisjoint(_names(jaxpr)):
             idle = self._in_any_group(~mine)
             operands = lax.cond(idle, lambda xs: self._borrowed(xs, mine), list, operands)
         return self.run(jaxpr, *operands)
 
-    def _borrowed(self, operands: Arrays, mine: jax.Array) -> Arrays:
+    def _borrowed(self, operands: ArrayList, mine: jax.Array) -> ArrayList:
         """``operands`` where ``mine``, and elsewhere those of a group in which it is true."""
         place = _on_each_device(lambda: [lax.axis_index(self.axes)])()[0]
         lender = place == lax.pmax(jnp.where(mine, place, -1), self.axes)
@@ -203,7 +205,7 @@ def _meshless(x: Any) -> Any:
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
 
 
-def _on_each_device(fn: Callable[..., Arrays]) -> Callable[..., Arrays]:
+def _on_each_device(fn: Callable[..., ArrayList]) -> Callable[..., ArrayList]:
     """``fn``, where every mesh axis is manual and arrays are whole."""
     mesh, whole = jax.sharding.get_abstract_mesh(), PartitionSpec()
     rest = set(mesh.axis_names).difference(mesh.manual_axes)

@@ -29,7 +29,7 @@ from jshard.ops.attention.operands import (
 )
 from jshard.ops.attention.ring import Visit, circulate, circulate_with_sums
 from jshard.ops.attention.sweep import repeat
-from jshard.ops.attention.tiles import Lengths, Tile
+from jshard.ops.attention.tiles import ScoreTile, TileLengths
 from jshard.ops.derivatives import Arrays, directions_of, primal_of
 
 # The module with the block kernels of each implementation. Pallas and tokamax are slow to import.
@@ -58,7 +58,9 @@ def _limit(x: Arrays, side: str, offset: Index, size: Index, division: Division)
     return limit
 
 
-def _pad_for_cuts(name: str, x: jax.Array, division: Division, capacities: Lengths) -> jax.Array:
+def _pad_for_cuts(
+    name: str, x: jax.Array, division: Division, capacities: TileLengths
+) -> jax.Array:
     """Lets a block be cut at any offset of a whole sequence, and a folded block in equal halves."""
 
     def missing(dim: Dim, length: int) -> int:
@@ -76,7 +78,7 @@ def _visitor(
     kernel: BlockKernel,
     x: Arrays,
     division: Division,
-    capacities: Lengths,
+    capacities: TileLengths,
     options: AttentionOptions,
 ) -> Visit:
     """The function that adds to the sums the key block that is here after `step` rotations."""
@@ -90,7 +92,7 @@ def _visitor(
         starts = (
             {dim: halves[dim] * capacities[dim] for dim in halves} if division.folded else offsets
         )
-        block = Tile({dim: jnp.int32(start) for dim, start in starts.items()}, capacities)
+        block = ScoreTile({dim: jnp.int32(start) for dim, start in starts.items()}, capacities)
         arrays = {name: block.cut(name, a) for name, a in arrays.items()}
         arrays["query_limit"] = _limit(x, "query", query_offset, query_size, division)
         arrays["key_limit"] = _limit(x, "key", key_offset, key_size, division)
@@ -113,7 +115,7 @@ def _sum_blocks(
     kernel: BlockKernel, x: Arrays, sums: Arrays, division: Division, options: AttentionOptions
 ) -> Arrays:
     shapes = {name: a.shape for name, a in sums.items()}
-    capacities: Lengths = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
+    capacities: TileLengths = {"t": x["query"].shape[-4], "s": x["key"].shape[-3]}
     if division.folded:
         capacities = {dim: -(-capacity // 2) for dim, capacity in capacities.items()}
     x, sums = (

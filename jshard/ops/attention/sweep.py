@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jshard.ops.attention.operands import AttentionOptions, Dim, Index, Place, as_int32, letters_of
-from jshard.ops.attention.tiles import Columns, Lengths, Rows, Tile, TileStep
+from jshard.ops.attention.tiles import Columns, Rows, ScoreTile, TileLengths, TileStep
 from jshard.ops.derivatives import Arrays, primal_of
 from jshard.ops.primitive import Platform
 
@@ -34,7 +34,7 @@ def _split(length: int, most: int, multiple: int) -> int:
     return min(sizes, key=lambda size: -(-length // size) * (size + multiple // 8))
 
 
-def choose_tile(extent: Lengths, options: AttentionOptions, platform: Platform) -> Lengths:
+def choose_tile(extent: TileLengths, options: AttentionOptions, platform: Platform) -> TileLengths:
     """The tile's length along each dim. Short sequences share a tile among heads and batches."""
     rows, scores = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
     multiple = 16 if platform == "cpu" else 128
@@ -55,7 +55,7 @@ def choose_tile(extent: Lengths, options: AttentionOptions, platform: Platform) 
         columns = min(columns, rows + multiple + band)
     elif platform != "cpu":
         columns = min(columns, max(rows, rows * rows // extent["t"]))
-    tile: Lengths = {"t": _split(extent["t"], rows, multiple)}
+    tile: TileLengths = {"t": _split(extent["t"], rows, multiple)}
     tile["s"] = _split(extent["s"], columns, 1 if platform == "cpu" else multiple)
     if all_heads:
         return tile | heads
@@ -76,7 +76,13 @@ def sweep(
     """Updates `sums` by `begin(rows)(columns, ...)` for each tile in which some pair may attend."""
     *batch, queries, heads, groups, _ = x["query"].shape
     keys = x["key"].shape[-3]
-    extent: Lengths = {**dict(enumerate(batch)), "k": heads, "g": groups, "t": queries, "s": keys}
+    extent: TileLengths = {
+        **dict(enumerate(batch)),
+        "k": heads,
+        "g": groups,
+        "t": queries,
+        "s": keys,
+    }
     if 0 in extent.values():
         return sums
     sizes, limit = choose_tile(extent, options, platform), x["key_limit"]
@@ -90,7 +96,7 @@ def sweep(
         for dim, count in reversed(counts.items()):
             starts[dim] = lax.rem(number, jnp.int32(count)) * sizes[dim]
             number = lax.div(number, jnp.int32(count))
-        heads = Tile(starts, sizes)
+        heads = ScoreTile(starts, sizes)
         # Every tile of queries goes over these heads' keys, faster if they are contiguous.
         live = (
             jnp.arange(keys, dtype=jnp.int32)[:, None] < heads.cut("key_limit", limit)[..., None, :]
@@ -103,7 +109,7 @@ def sweep(
         cut = {name: heads.cut(name, sums[name]) for name in of_keys if name in sums}
 
         def visit_rows(first: jax.Array, sums: Arrays, turn: jax.Array | None = None) -> Arrays:
-            tile = Tile(starts | {"t": jnp.minimum(first, queries - sizes["t"])}, sizes)
+            tile = ScoreTile(starts | {"t": jnp.minimum(first, queries - sizes["t"])}, sizes)
             rows = Rows(ours, tile, first, place, options)
             return _sweep_keys(begin(rows), rows, sums, turn)
 
@@ -122,7 +128,7 @@ def sweep(
 
 
 def _listed_tiles(
-    extent: Lengths, sizes: Lengths, place: Place, options: AttentionOptions
+    extent: TileLengths, sizes: TileLengths, place: Place, options: AttentionOptions
 ) -> np.ndarray:
     """For each tile: its first query, and how many tiles of keys in their reach come before it."""
     before, after, shift = options.before, options.after, place.query_offset - place.key_offset

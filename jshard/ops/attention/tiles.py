@@ -24,7 +24,7 @@ from jshard.ops.attention.operands import (
 )
 from jshard.ops.derivatives import Arrays
 
-Lengths = dict[Dim, int]
+TileLengths = dict[Dim, int]
 
 
 def _tile_order(name: str, ndim: int) -> list[int]:
@@ -33,7 +33,7 @@ def _tile_order(name: str, ndim: int) -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile:
+class ScoreTile:
     """A range along some dims.
 
     `read` and `write` put the dims in the order of the matrix products: `[*batch, k, s, d]` for
@@ -41,7 +41,7 @@ class Tile:
     """
 
     starts: dict[Dim, Index]
-    sizes: Lengths
+    sizes: TileLengths
 
     def _box(self, name: str, x: jax.Array) -> tuple[list[Index], list[int]]:
         """Dims that broadcast, or that are already cut, stay whole."""
@@ -81,7 +81,7 @@ class Rows:
     """A tile of queries. `rows[name]` is `[*batch, k, ..., g, t]`, with zeros in dead rows."""
 
     def __init__(
-        self, x: Arrays, tile: Tile, first: Index, place: Place, options: AttentionOptions
+        self, x: Arrays, tile: ScoreTile, first: Index, place: Place, options: AttentionOptions
     ):
         self.x, self.tile, self.place, self.options = x, tile, place, options
         index = tile.starts["t"] + jnp.arange(tile.sizes["t"], dtype=jnp.int32)
@@ -130,7 +130,7 @@ class Columns:
 
     def __init__(self, rows: Rows, start: jax.Array, first: jax.Array):
         self.rows = rows
-        self.tile = Tile({**rows.tile.starts, "s": start}, rows.tile.sizes)
+        self.tile = ScoreTile({**rows.tile.starts, "s": start}, rows.tile.sizes)
         index = start + jnp.arange(self.tile.sizes["s"], dtype=jnp.int32)
         self.position = rows.place.key_offset + index
         self.live = (index >= first) & (index < rows.read("key_limit")[..., None])

@@ -15,7 +15,7 @@ from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
 from jshard.layout import Layout, Partition
 from jshard.ops.indexing.points import Points, as_int32
-from jshard.ops.indexing.writing import Target, Updates, Writing
+from jshard.ops.indexing.writing import Updates, Writing, Written
 
 
 def route(
@@ -76,15 +76,15 @@ class Asked(NamedTuple):
         wanted = (held & (updates.coordinates >= 0).all(-1))[..., None]
         width = self.demand.width(block.nbytes // self._count(block))
 
-        def write(target: Target, coordinates: jax.Array, chosen: jax.Array) -> Target:
+        def write(target: Written, coordinates: jax.Array, chosen: jax.Array) -> Written:
             coordinates = jnp.where(wanted & chosen[..., None], coordinates, -1)
             written = writing.write(points, target, updates._replace(coordinates=coordinates))
             return jax.tree.map(self._as_cells, written)
 
-        def receive(target: Target, rows: jax.Array, theirs: Target) -> Target:
+        def receive(target: Written, rows: jax.Array, theirs: Written) -> Written:
             return writing.merge(target, 0, rows, theirs)
 
-        def visit(first: jax.Array, target: Target) -> Target:
+        def visit(first: jax.Array, target: Written) -> Written:
             shape = (self.demand.room + width, *target.block.shape[1:])
             empty = self._as_block(lax.full(shape, writing.identity(block.dtype), block.dtype))
             place = self._in_ghosts(points, local, slots - first)

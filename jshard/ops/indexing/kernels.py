@@ -15,7 +15,7 @@ from jshard.exchange.ring import circulate, tour
 from jshard.ops.indexing.asked import Asked
 from jshard.ops.indexing.points import Points
 from jshard.ops.indexing.routed import Routed
-from jshard.ops.indexing.writing import Target, Updates, Writing
+from jshard.ops.indexing.writing import Updates, Writing, Written
 
 # How remote rows are reached. ``None`` stands for the ring, if there are any.
 Way = Routed | Asked | None
@@ -91,7 +91,7 @@ def _scatter_to_all(
 ) -> jax.Array:
     """Shows the updates of every device along ``axes`` to every block."""
 
-    def write(target: Target, box: jax.Array, updates: Updates) -> Target:
+    def write(target: Written, box: jax.Array, updates: Updates) -> Written:
         values = counted_once(updates.values, partial if writing.kind == "set" else {})
         # Rows past the shard's size fall in its padding, or outside the block.
         local = Updates(points.in_box(box, updates.coordinates)[0], values, updates.order)

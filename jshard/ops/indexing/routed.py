@@ -15,7 +15,7 @@ from jshard.exchange.local import local_offset, local_size, where_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.route import Plan
 from jshard.ops.indexing.points import Points
-from jshard.ops.indexing.writing import Target, Updates, Writing
+from jshard.ops.indexing.writing import Updates, Writing, Written
 
 
 class Routed(NamedTuple):
@@ -61,7 +61,7 @@ class Routed(NamedTuple):
             first += plan.ghosts
         if self.numbers:
             part = lax.slice_in_dim(written.block, first, None, axis=dim)
-            total = Target(all_reduce(part, points.operand.sharded[dim].axes, writing.kind), None)
+            total = Written(all_reduce(part, points.operand.sharded[dim].axes, writing.kind), None)
             target = writing.merge(target, dim, self._own(points, self._shared_rows(points)), total)
         return lax.slice_in_dim(target.block, 0, block.shape[dim], axis=dim)
 

@@ -23,7 +23,7 @@ SCATTERS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-class Target(NamedTuple):
+class Written(NamedTuple):
     """A block, and for an overwrite the global order of the update that each element holds."""
 
     block: jax.Array
@@ -55,27 +55,27 @@ class Writing(NamedTuple):
         """What a ghost row holds before any update."""
         return np.asarray(0 if self.kind == "set" else identity(self.kind, dtype), dtype)
 
-    def target(self, points: Points, block: jax.Array) -> Target:
+    def target(self, points: Points, block: jax.Array) -> Written:
         """``block``, before any update."""
         if self.lengths is None:
-            return Target(block, None)
+            return Written(block, None)
         apart = (*points.access.indexed, *points.access.batch)
         shape = [n if d in apart else 1 for d, n in enumerate(block.shape)]
-        return Target(block, jnp.zeros(shape, np.int32))
+        return Written(block, jnp.zeros(shape, np.int32))
 
-    def write(self, points: Points, target: Target, updates: Updates) -> Target:
+    def write(self, points: Points, target: Written, updates: Updates) -> Written:
         """Applies the updates whose coordinates lie in the block."""
         (block, stamps), (coordinates, values, order) = target, updates
         if stamps is not None:
             stamps = points.write(lax.scatter_max, stamps, coordinates, order)
             latest = (points.read(stamps, coordinates) == order).reshape(*points.shape, 1)
             coordinates = jnp.where(latest, coordinates, -1)
-        return Target(points.write(self.scatter, block, coordinates, values), stamps)
+        return Written(points.write(self.scatter, block, coordinates, values), stamps)
 
-    def merge(self, target: Target, dim: int, rows: jax.Array, theirs: Target) -> Target:
+    def merge(self, target: Written, dim: int, rows: jax.Array, theirs: Written) -> Written:
         """Combines ghost rows with distinct ``rows`` of ``dim``. Those past its end are dropped."""
         (block, stamps), at = target, (*[slice(None)] * dim, rows)
         if stamps is None:
-            return Target(getattr(block.at[at], _METHODS[self.kind])(theirs.block), None)
+            return Written(getattr(block.at[at], _METHODS[self.kind])(theirs.block), None)
         latest = jnp.where(theirs.stamps > stamps[at], theirs.block, block[at])
-        return Target(block.at[at].set(latest), stamps.at[at].max(theirs.stamps))
+        return Written(block.at[at].set(latest), stamps.at[at].max(theirs.stamps))

@@ -37,7 +37,7 @@ _PACKETS_A_BLOCK = 8
 _T = TypeVar("_T")
 
 
-class _Reach(NamedTuple):
+class _Vicinity(NamedTuple):
     """Boxes of queries, with the distance and the index that a point must beat to matter there."""
 
     boxes: Boxes
@@ -45,12 +45,12 @@ class _Reach(NamedTuple):
     position: jax.Array
 
     @classmethod
-    def of(cls, boxes: Boxes, best: Neighbors) -> _Reach:
+    def of(cls, boxes: Boxes, best: Neighbors) -> _Vicinity:
         return cls(boxes, *(x[..., -1].max(-1) for x in best))
 
-    def joined(self, count: int) -> _Reach:
+    def joined(self, count: int) -> _Vicinity:
         worst = (in_groups(x, count, -1).max(1) for x in self[1:])
-        return _Reach(self.boxes.joined(count), *worst)
+        return _Vicinity(self.boxes.joined(count), *worst)
 
     def wants(self, bounds: jax.Array, least: jax.Array) -> jax.Array:
         """Without the indices, many copies of one point would all be compared with each other."""
@@ -104,11 +104,11 @@ def search(
     return Neighbors(*(restore(x, tiles, count, none) for x, none in zip(best, (np.inf, NO_INDEX))))
 
 
-def _summary(boxes: Boxes, best: Neighbors) -> _Reach:
-    return _Reach.of(boxes, best).joined(1 << ((len(boxes.low) - 1) // _MOST_BOXES).bit_length())
+def _summary(boxes: Boxes, best: Neighbors) -> _Vicinity:
+    return _Vicinity.of(boxes, best).joined(1 << ((len(boxes.low) - 1) // _MOST_BOXES).bit_length())
 
 
-def _packets(asked: _Reach, held: Boxes, box: jax.Array | None, size: int) -> jax.Array:
+def _packets(asked: _Vicinity, held: Boxes, box: jax.Array | None, size: int) -> jax.Array:
     """``[packets, size]`` numbers of the leaves in reach, and then numbers past the end."""
     asked, count = jax.tree.map(lambda x: x[:, None], asked), len(held.low)
     wanted = asked.wants(tree.lower_bounds(asked.boxes, held, box), held.least).any(0)
@@ -194,7 +194,7 @@ def _descend(
 
     def in_reach(best: Neighbors, bounds: jax.Array) -> tuple[Neighbors, jax.Array]:
         parts = Neighbors(*(x.reshape(*tile.indices.shape, -1) for x in best))
-        wanted = _Reach.of(ours, parts).wants(each, theirs.least).any(0)
+        wanted = _Vicinity.of(ours, parts).wants(each, theirs.least).any(0)
         return best, jnp.where(wanted, bounds, np.inf)
 
     def step(carry: tuple[Neighbors, jax.Array]) -> tuple[Neighbors, jax.Array]:

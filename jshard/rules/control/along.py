@@ -38,9 +38,9 @@ from jshard.plan.emit import Schedule, key_of
 from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements, live_nodes
 from jshard.rules.lax.shapes import true_length
 
-Arrays = Sequence[jax.Array]
+Padded = Sequence[jax.Array]
 # One step, from the carries and the rows to the new carries and then the results.
-_Turn = Callable[[Arrays, Arrays], Arrays]
+_Turn = Callable[[Padded, Padded], Padded]
 
 
 def on_own_rows(
@@ -132,7 +132,7 @@ def _only_sums(closed: core.ClosedJaxpr, first: int, count: int) -> bool:
     return all(map(ends_at, jaxpr.invars[first : first + count], range(count)))
 
 
-def _plain_body(op: Op) -> Callable[..., Arrays] | None:
+def _plain_body(op: Op) -> Callable[..., Padded] | None:
     """The body as a function of whole arrays, unless it splits one of its own accord."""
     jaxpr, graph = op.params["jaxpr"], op.graph
     parameters = [Value(aval, graph.whole(aval.ndim), op.site) for aval in jaxpr.in_avals]
@@ -145,10 +145,10 @@ def _plain_body(op: Op) -> Callable[..., Arrays] | None:
     return lambda *arrays: schedule.run(dict(zip(map(key_of, parameters), arrays)))
 
 
-def whole_scan(op: Op, turn: _Turn, carry: Arrays, xs: Arrays) -> list[jax.Array]:
+def whole_scan(op: Op, turn: _Turn, carry: Padded, xs: Padded) -> list[jax.Array]:
     """The scan along a dim that is whole."""
 
-    def step(carry: list[jax.Array], rows: Arrays) -> tuple[list[jax.Array], Arrays]:
+    def step(carry: list[jax.Array], rows: Padded) -> tuple[list[jax.Array], Padded]:
         out = turn(carry, rows)
         return list(out[: len(carry)]), out[len(carry) :]
 
@@ -158,7 +158,7 @@ def whole_scan(op: Op, turn: _Turn, carry: Arrays, xs: Arrays) -> list[jax.Array
 
 
 def _scan_block(
-    op: Op, turn: _Turn, carry: Arrays, blocks: Arrays, held: Partition, in_turn: bool
+    op: Op, turn: _Turn, carry: Padded, blocks: Padded, held: Partition, in_turn: bool
 ) -> list[jax.Array]:
     """Inside `on_shards`: the scan of this shard's true rows."""
     count, reverse, axes = len(carry), op.params["reverse"], held.axes
@@ -168,7 +168,7 @@ def _scan_block(
         true = local_mask(held)
         size, (places,) = true.sum(dtype=np.int32), jnp.nonzero(true, size=held.capacity)
 
-    def step(i: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+    def step(i: jax.Array, state: tuple[Padded, Padded]) -> tuple[Padded, Padded]:
         i = size - 1 - i if reverse else i
         i = i if places is None else places[i]
         out = turn(state[0], [_row(block, i) for block in blocks])
@@ -181,7 +181,7 @@ def _scan_block(
         carry, stacks = lax.fori_loop(np.int32(0), size, step, (carry, stacks))
         return [*(all_reduce(x, axes) for x in carry), *stacks]
 
-    def visit(shard: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+    def visit(shard: jax.Array, state: tuple[Padded, Padded]) -> tuple[Padded, Padded]:
         carry, stacks = lax.fori_loop(np.int32(0), jnp.where(place == shard, size, 0), step, state)
         return rotate(carry, axes, -1 if reverse else 1), stacks
 
@@ -214,7 +214,7 @@ def is_sent_by_row(x: Value) -> bool:
 
 
 def in_step(
-    op: Op, turn: _Turn, carry: Arrays, xs: Arrays, ins: Sequence[Layout], outs: Sequence[Layout]
+    op: Op, turn: _Turn, carry: Padded, xs: Padded, ins: Sequence[Layout], outs: Sequence[Layout]
 ) -> list[jax.Array]:
     """The scan of padded ``xs`` in the layouts ``ins``, which stacks its results in ``outs``."""
     count, length = len(carry), true_length(op.params["length"])
@@ -247,7 +247,7 @@ def in_step(
 
         return on_shards(local, [layout, of_row(layout), whole], layout)(padded, row, i)
 
-    def step(i: jax.Array, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+    def step(i: jax.Array, state: tuple[Padded, Padded]) -> tuple[Padded, Padded]:
         i = length - 1 - i if op.params["reverse"] else i
         out = turn(state[0], list(map(functools.partial(read, i), xs, ins)))
         return list(out[:count]), list(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jshard.rules.custom.notation import Shapes, Term, name_dims
+from jshard.rules.custom.notation import Shapes, Words, name_dims
 
 # How the results of two stretches of rows combine. Means are weighted first.
 COMBINE = {"sum": jnp.add, "mean": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
@@ -64,7 +64,7 @@ class Claim:
 
     def names(
         self, operands: Shapes, results: Shapes | None, params: Mapping[str, Any]
-    ) -> tuple[list[Term], list[Term]]:
+    ) -> tuple[list[Words], list[Words]]:
         """The factor of each dim of each operand, and of each result if their shapes are given."""
         text = self.factors
         if callable(text):
@@ -77,7 +77,7 @@ class Claim:
         except (TypeError, ValueError) as error:
             raise type(error)(f"The rule for `{self.primitive.name}`: {error}") from None
 
-    def needs_whole(self, factor: str, terms: Sequence[Term]) -> bool:
+    def needs_whole(self, factor: str, terms: Sequence[Words]) -> bool:
         """Whether the user said so, gave a fixed length, or named two dims of one array with it."""
         said = factor in self.whole or factor.rstrip("0123456789") in self.whole & {"..."}
         return said or factor.isdigit() or any(term.count(factor) > 1 for term in terms)
@@ -108,7 +108,7 @@ class Claim:
         lengths = {f: n for term, s in zip(ins, shapes[0]) for f, n in zip(term, s) if n > 1}
 
         def stretch(factor: str, rows: slice) -> list[Any]:
-            def cut(x: Any, term: Term) -> Any:
+            def cut(x: Any, term: Words) -> Any:
                 held = (f == factor and n > 1 for f, n in zip(term, x.shape))
                 return x[tuple(rows if h else slice(None) for h in held)]
 

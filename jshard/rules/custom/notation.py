@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 ELLIPSIS = "..."
-Term = list[str]
+Words = list[str]
 Shapes = Sequence[Sequence[Any]]
 
 _EXAMPLE = 'Write it as in "... i j, j -> ... i".'
 
 
-def parse(text: str) -> tuple[list[Term], list[Term]]:
+def parse(text: str) -> tuple[list[Words], list[Words]]:
     """The words of each operand and of each result."""
     if not isinstance(text, str):
         raise TypeError(f"Factors must be text, got {text!r}. {_EXAMPLE}")
@@ -32,7 +32,9 @@ def parse(text: str) -> tuple[list[Term], list[Term]]:
     return operands, results
 
 
-def name_dims(text: str, operands: Shapes, results: Shapes | None) -> tuple[list[Term], list[Term]]:
+def name_dims(
+    text: str, operands: Shapes, results: Shapes | None
+) -> tuple[list[Words], list[Words]]:
     """A factor for each dim. Those of ``...`` are "...1", "...2" and so on, from the right.
 
     Text with no space between two names may also be spelled as for einsum, a letter a factor.
@@ -47,8 +49,8 @@ def name_dims(text: str, operands: Shapes, results: Shapes | None) -> tuple[list
 
 
 def _fitted(
-    text: str, words: tuple[list[Term], list[Term]], operands: Shapes, results: Shapes | None
-) -> tuple[list[Term], list[Term]]:
+    text: str, words: tuple[list[Words], list[Words]], operands: Shapes, results: Shapes | None
+) -> tuple[list[Words], list[Words]]:
     ins = _expanded(text, "operand", words[0], operands)
     outs = [] if results is None else _expanded(text, "result", words[1], results)
     lengths: dict[str, Any] = {}
@@ -74,7 +76,7 @@ def _fitted(
     return ins, outs
 
 
-def _expanded(text: str, role: str, terms: list[Term], shapes: Shapes) -> list[Term]:
+def _expanded(text: str, role: str, terms: list[Words], shapes: Shapes) -> list[Words]:
     if len(terms) != len(shapes):
         raise ValueError(
             f"The factors {text!r} describe {len(terms)} {role}s, but there are {len(shapes)}, of "

@@ -132,7 +132,7 @@ def _reflectors(op: Op, x: Value) -> list[Value]:
     thin = not is_symbolic(rows) and not is_symbolic(columns) and 0 < 2 * columns <= rows
     if thin and stays_split([x], Offer([x.forward], []), batch, range(batch)):
         return op.expand(jnp.vectorize(_householder, signature="(m,n)->(m,n),(n)"), x)
-    return _matrices(op, x)
+    return list(_matrices(op, x))
 
 
 def _householder(a: jax.Array) -> tuple[jax.Array, jax.Array]:
