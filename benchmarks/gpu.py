@@ -1,6 +1,6 @@
-"""Checks both attention kernels on one GPU, then times them in bfloat16, forward plus backward.
+"""Checks the attention kernels on one GPU, then times them in bfloat16, forward plus backward.
 
-Run as `python -m benchmarks.gpu`. PyTorch's FlexAttention and NATTEN are timed if installed.
+Run as `python -m benchmarks.gpu`. tokamax, FlexAttention and NATTEN are timed if installed.
 """
 
 import functools
@@ -18,9 +18,9 @@ import jshard
 from benchmarks.attention import with_gradients
 from benchmarks.harness import interleaved, report
 
-SEQUENCE = (1, 8192, 8, 128)
+TOKENS, HEADS, FEATURES = (8192, 32_768), 8, 128
 GRID, KERNEL = (2, 128, 128, 8, 64), 13
-IMPLEMENTATIONS = ("xla", "cudnn")
+IMPLEMENTATIONS = ("xla", "cudnn", *(["tokamax"] if importlib.util.find_spec("tokamax") else []))
 # The error allowed against float32, as a share of the largest element: 8 roundings of bfloat16.
 TOLERANCE = 2**-5
 
@@ -59,15 +59,22 @@ def in_pytorch(attend: Callable[..., Any], arrays: Sequence[jax.Array]) -> Step:
 
 
 def in_window(query: Any, key: Any) -> Any:
-    """Neighborhood attention's mask, for PyTorch's indices into the flattened grid."""
+    """Neighborhood attention's mask, for JAX's or PyTorch's indices into the flattened grid."""
     rows, columns = GRID[1:3]
 
     def near(ours: Any, theirs: Any, length: int) -> Any:
-        first = (ours - KERNEL // 2).clamp(0, length - KERNEL)
+        first = (ours - KERNEL // 2).clip(0, length - KERNEL)
         return (first <= theirs) & (theirs < first + KERNEL)
 
     across = near(query % columns, key % columns, columns)
     return near(query // columns, key // columns, rows) & across
+
+
+def dense_cudnn(*inputs: jax.Array) -> jax.Array:
+    tokens = jnp.arange(GRID[1] * GRID[2])
+    mask = in_window(tokens[:, None], tokens)[None, None]
+    flat = (jax.lax.collapse(x, 1, 3) for x in inputs)
+    return jax.nn.dot_product_attention(*flat, mask=mask, implementation="cudnn").reshape(GRID)
 
 
 def flex_attention(device: str = "cuda") -> Callable[..., Any]:
@@ -87,47 +94,62 @@ def flex_attention(device: str = "cuda") -> Callable[..., Any]:
     return attend
 
 
-def measure(title: str, steps: Mapping[str, Step], exact: Sequence[np.ndarray]) -> dict[str, float]:
-    """The seconds of each step. It exits if one is wrong."""
-    for name, step in steps.items():
-        for part, x, y in zip(("output", "d_query", "d_key", "d_value"), step(), exact):
-            found = np.asarray(x, np.float32) if isinstance(x, jax.Array) else x.float().cpu()
-            error = np.abs(np.asarray(found) - y).max() / np.abs(y).max()
-            if not error <= TOLERANCE:
-                sys.exit(f"{title}: the {part} of {name} is off by {error:.3f} of its largest.")
-    seconds = interleaved(steps, rounds=20)
-    print(f"{title}: values agree;", ", ".join(f"{n} {1e3 * t:.2f} ms" for n, t in seconds.items()))
-    return seconds
+def check(step: Step, exact: Sequence[np.ndarray]) -> None:
+    for part, x, y in zip(("output", "d_query", "d_key", "d_value"), step(), exact, strict=True):
+        found = np.asarray(x, np.float32) if isinstance(x, jax.Array) else x.float().cpu()
+        error = np.abs(np.asarray(found) - y).max() / np.abs(y).max()
+        if not error <= TOLERANCE:
+            raise ValueError(f"Its {part} is off by {error:.3f} of its largest.")
 
 
-def time_attention(is_causal: bool) -> None:
-    arrays = operands(SEQUENCE)
+def compare(
+    title: str,
+    ours: Callable[..., Any],
+    arrays: Sequence[jax.Array],
+    peers: Mapping[str, Step],
+    at_most: float,
+) -> bool:
+    """Times each implementation and peer that gives the right values. Returns whether all do."""
+    print(title, flush=True)
+    exact, right = in_float32(ours, arrays), {}
+    steps = {n: in_jax(functools.partial(ours, implementation=n), arrays) for n in IMPLEMENTATIONS}
+    for name, step in {**steps, **peers}.items():
+        try:
+            check(step, exact)
+            right[name] = step
+        except Exception as error:
+            print(f"  {name} FAILED. {type(error).__name__}: {str(error)[:500]}", flush=True)
+    seconds = interleaved(right, rounds=5)
+    print(" ", ", ".join(f"{name} {1e3 * time:.2f} ms" for name, time in seconds.items()))
+    if best := min(steps.keys() & seconds, key=seconds.__getitem__, default=None):
+        for peer in (peer for peer in peers if peer in seconds):
+            report(f"  {best!r} against {peer}", seconds[best] / seconds[peer], at_most=at_most)
+    return len(right) == len(steps) + len(peers)
+
+
+def time_attention(tokens: int, is_causal: bool) -> bool:
+    arrays = operands((1, tokens, HEADS, FEATURES))
     ours = functools.partial(jshard.ops.attention, is_causal=is_causal)
-    stock = functools.partial(jax.nn.dot_product_attention, is_causal=is_causal)
-    steps = {n: in_jax(functools.partial(ours, implementation=n), arrays) for n in IMPLEMENTATIONS}
-    steps["cuDNN alone"] = in_jax(functools.partial(stock, implementation="cudnn"), arrays)
-    title = f"attention {SEQUENCE}" + ", causal" * is_causal
-    seconds = measure(title, steps, in_float32(stock, arrays))
-    report("  'xla' against cuDNN alone", seconds["xla"] / seconds["cuDNN alone"])
-    report("  'cudnn' against cuDNN alone", seconds["cudnn"] / seconds["cuDNN alone"], at_most=1.1)
+    stock = functools.partial(
+        jax.nn.dot_product_attention, is_causal=is_causal, implementation="cudnn"
+    )
+    title = f"attention {arrays[0].shape}" + ", causal" * is_causal
+    return compare(title, ours, arrays, {"cuDNN alone": in_jax(stock, arrays)}, at_most=1.1)
 
 
-def time_neighborhood() -> None:
+def time_neighborhood() -> bool:
     arrays = operands(GRID)
-    ours = functools.partial(jshard.ops.na2d, kernel_size=KERNEL)
-    steps = {n: in_jax(functools.partial(ours, implementation=n), arrays) for n in IMPLEMENTATIONS}
-    peers = {}
-    if importlib.util.find_spec("torch"):
-        peers["FlexAttention"] = in_pytorch(flex_attention(), arrays)
-    if importlib.util.find_spec("natten"):
+    # A build of PyTorch for CPUs cannot take these arrays.
+    has_torch = importlib.util.find_spec("torch") and importlib.import_module("torch").version.cuda
+    if has_torch and importlib.util.find_spec("natten"):
         na2d = importlib.import_module("natten").na2d
-        peers["NATTEN"] = in_pytorch(functools.partial(na2d, kernel_size=KERNEL), arrays)
-    seconds = measure(f"na2d {GRID}, kernel {KERNEL}", steps | peers, in_float32(ours, arrays))
-    best = min(IMPLEMENTATIONS, key=seconds.__getitem__)
-    for peer in peers:
-        report(f"  {best!r} against {peer}", seconds[best] / seconds[peer], at_most=1)
-    if not peers:
-        print("  Install a CUDA build of torch, and natten, to time the peers.")
+        peers = {"NATTEN": in_pytorch(functools.partial(na2d, kernel_size=KERNEL), arrays)}
+    else:
+        peers = {"dense cuDNN": in_jax(dense_cudnn, arrays)}
+    if has_torch:
+        peers["FlexAttention"] = in_pytorch(flex_attention(), arrays)
+    ours = functools.partial(jshard.ops.na2d, kernel_size=KERNEL)
+    return compare(f"na2d {GRID}, kernel {KERNEL}", ours, arrays, peers, at_most=1)
 
 
 def main() -> None:
@@ -138,9 +160,9 @@ def main() -> None:
             f"This needs an NVIDIA GPU, and JAX found {jax.devices()}. Install jshard[cuda12]."
         )
     print(jax.devices()[0].device_kind, "with jax", jax.__version__)
-    time_attention(is_causal=False)
-    time_attention(is_causal=True)
-    time_neighborhood()
+    passed = [time_attention(tokens, is_causal=False) for tokens in TOKENS]
+    passed += [time_neighborhood(), time_attention(TOKENS[0], is_causal=True)]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
