@@ -1,6 +1,10 @@
-"""Neighborhood attention, forward plus backward in float32, against gathering the windows."""
+"""Neighborhood attention, forward plus backward in float32, against gathering the windows.
+
+NATTEN is timed too, if it and PyTorch are installed.
+"""
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,6 +75,24 @@ def on_one_device(spatial: Sequence[int], kernel: int, speed: float, memory: flo
     harness.report("  temp memory at ten times the tokens", growth, at_most=10)
 
 
+def against_natten(spatial: Sequence[int], kernel: int) -> None:
+    """On CPUs NATTEN has no backward pass, and holds all the scores, so the grid is a small one."""
+    import natten
+    import torch
+
+    arrays = np.random.default_rng(0).standard_normal((3, *abstract(spatial).shape), np.float32)
+    forward = jax.jit(functools.partial(tiled, kernel=kernel))
+    calls = {
+        "ours": functools.partial(forward, *jax.device_put(list(arrays))),
+        "NATTEN": functools.partial(natten.na2d, *torch.from_numpy(arrays), kernel_size=kernel),
+    }
+    np.testing.assert_allclose(calls["ours"](), calls["NATTEN"]().numpy(), atol=1e-4)
+    seconds = harness.interleaved(calls, 5)
+    name = f"na2d, {'x'.join(map(str, spatial))}, kernel {kernel}, forward only"
+    print(f"{name}: {seconds['ours'] * 1e3:.1f} ms")
+    harness.report("  faster than NATTEN", seconds["NATTEN"] / seconds["ours"], at_least=1)
+
+
 def traffic(rows: int = 721, columns: int = 1440, kernel: int = 7, devices: int = 8) -> None:
     """Compiles only."""
     latitude = NamedSharding(harness.line_mesh(devices), P(None, "x"))
@@ -94,6 +116,8 @@ def main() -> None:
     on_one_device((96, 96), 7, speed=10, memory=35)
     on_one_device((96, 96), 13, speed=20)
     on_one_device((4096,), 255, speed=25)
+    if importlib.util.find_spec("natten"):
+        against_natten((48, 48), 7)
     # Only now, since XLA starts a thread for each device, however few cores there are.
     clear_backends()
     harness.simulate_devices(8)
