@@ -1,5 +1,6 @@
 """What the examples share: their devices, the progress bar, the one-device check and the figure."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,6 +61,12 @@ def print_difference(sharded: Sequence[float], one_device: Sequence[Any]) -> Non
         f"Largest relative difference from one device, in the loss of the first "
         f"{len(one_device)} steps: {difference:.1e}"
     )
+
+
+def check_output(path: str) -> None:
+    """Stops the run at once if its picture could not be saved."""
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise SystemExit(f"Cannot write {path!r}. Give --output a file in a folder.")
 
 
 def new_figure(width: float, height: float) -> Figure:

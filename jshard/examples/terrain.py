@@ -5,7 +5,6 @@ the rest onto the grid, and has the model predict the hidden ones. The other cel
 are used only to report the error.
 """
 
-import os
 import zlib
 from typing import Any, NamedTuple
 
@@ -187,8 +186,7 @@ def main(argv: list[str]) -> None:
     given = flags.FLAGS
     if argv[1:]:
         raise app.UsageError(f"Unknown arguments {argv[1:]}. For your own heights, use --data.")
-    if os.path.isdir(given.output) or not os.access(os.path.dirname(given.output) or ".", os.W_OK):
-        raise SystemExit(f"Cannot write {given.output!r}. Give --output a file in a folder.")
+    common.check_output(given.output)
     try:
         heights = load_heights(given.data, given.no_data)
     except ValueError as error:

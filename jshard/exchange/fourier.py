@@ -23,6 +23,7 @@ from jshard.layout.derived import ceil_div
 LONGEST = 2**29 - 1
 
 
+@jax.numpy_dtype_promotion("standard")
 def fft(
     block: jax.Array, held: Partition, new: Partition, kind: lax.FftType, length: int
 ) -> jax.Array:
@@ -124,8 +125,9 @@ def _by_chirp(x: jax.Array, a: int, length: int, held: Partition) -> jax.Array:
 
     def half(odd: jax.Array, total: jax.Array) -> jax.Array:
         one = jnp.ones((1, 1), x.dtype)
-        mirror = chirp(size - index, one)
-        kernel = (chirp(index, one) + jnp.where(odd, -mirror, mirror)).conj()
+        # A whole period changes nothing, but keeps XLA from storing the chirps outside the loop.
+        near, mirror = (chirp(n + 2 * length * odd, one) for n in (index, size - index))
+        kernel = (near + jnp.where(odd, -mirror, mirror)).conj()
         kernel = _transform(kernel * _phase(odd * index, 2 * size, one), b, held)
         shift = _phase(odd * index, 2 * size, x)
         product = _transform(x * shift, b, held) * lax.broadcast_to_rank(kernel, x.ndim)

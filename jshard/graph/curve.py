@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from jshard.ops.curve import from_gray_code, turn
+
 _MOST_BITS = 20
 _MOST_DIMS = 16
 # The many passes over a chunk of this many points stay in the cache.
@@ -26,20 +28,8 @@ def curve_order(positions: np.ndarray) -> np.ndarray:
 
 
 def _steps(cells: np.ndarray, bits: int) -> np.ndarray:
-    """How far along the curve each of the ``[dims, points]`` cells lies, by Skilling's method."""
-    cells = cells.copy()
-    first = cells[0]
-    for level in range(bits - 1, 0, -1):
-        below = np.uint32((1 << level) - 1)
-        for row in cells:
-            reflect = (row >> level & 1) * below
-            swap = (first ^ row) & (below ^ reflect)
-            first ^= reflect | swap
-            row ^= swap
-    steps = np.zeros(cells.shape[1], np.uint64)
+    """How far along the curve each of the ``[dims, points]`` cells lies."""
+    columns, code = list(cells), np.zeros(cells.shape[1], np.uint64)
     for level in reversed(range(bits)):
-        for row in cells:
-            steps = steps << 1 | row >> level & 1
-    for shift in (1, 2, 4, 8, 16, 32):  # From Gray code to binary.
-        steps ^= steps >> shift
-    return steps
+        columns, code = turn(columns, code, np.uint32(level))
+    return from_gray_code(code)

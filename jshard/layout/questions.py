@@ -142,10 +142,6 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         return ledger.ask(tested(a, b), equality, answer != opposite, site) != opposite
     # `max_dim` or `min_dim`, which JAX may have decided in favour of one operand.
     if answer is not a and answer is not b:
-        # An earlier answer may decide it, as when `choice` has checked that there are k rows.
-        for more, less in (a, b), (b, a):
-            if ledger.answers.get(Question(str(more - less), False, True, Site(method))):
-                return more if method.endswith("max") else less
         return answer
     other = b if answer is a else a
     lead = answer - other if method.endswith("max") else other - answer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,10 +11,10 @@ from typing import Any
 from jax.extend import core
 
 from jshard.errors import RunTimeSizeError
-from jshard.layout import computed
+from jshard.layout import computed, symbols
 from jshard.layout.merged import Merged, Part, merge
 from jshard.layout.partition import Partition
-from jshard.layout.symbols import is_symbolic
+from jshard.layout.symbols import Length, is_symbolic
 
 Group = tuple[range, range]
 
@@ -44,6 +45,18 @@ def groups(old: Sequence[Any], new: Sequence[Any]) -> list[Group]:
         found.append((range(i, i + m), range(j, j + n)))
         i, j = i + m, j + n
     return found
+
+
+def capped(old: Sequence[Length], new: Sequence[Length]) -> tuple[int, Length, int] | None:
+    """For a reshape that fits only if a length such as ``min(n, 4)`` is at its greatest: the dim
+    of the side that has it, that length, and its greatest value."""
+    found = [(d, n) for shape in (old, new) for d, n in enumerate(shape) if is_symbolic(n)]
+    if len(found) != 1:
+        return None
+    ((dim, length),) = found
+    most = symbols.extent(length, collections.defaultdict(lambda: 2**31))[1]
+    sizes = {math.prod(most if is_symbolic(n) else n for n in shape) for shape in (old, new)}
+    return (dim, length, most) if len(sizes) == 1 and 0 not in sizes else None
 
 
 def unmerge(flat: Partition, lengths: Sequence[Any]) -> list[Partition | None]:
@@ -100,7 +113,9 @@ def _regroup(parts: list[Part], lengths: Sequence[Any]) -> list[Partition | None
                 length = left
                 continue
             inner = _quotient(n, length)
-            if inner is None or (p and (p.is_dynamic or any(s % inner for s in (*p.sizes, p.capacity)))):
+            if inner is None or (
+                p and (p.is_dynamic or any(s % inner for s in (*p.sizes, p.capacity)))
+            ):
                 return None
             taken.append((length, p and _divided(p, inner)))
             parts.insert(0, (inner, None))

@@ -2,6 +2,7 @@
 
 from jshard.ops.attention import attention
 from jshard.ops.cross import cross
+from jshard.ops.curve import reorder, restore_order
 from jshard.ops.geometry import farthest_points, signed_distance
 from jshard.ops.indexing import scatter_add, scatter_max, scatter_min, scatter_update, take
 from jshard.ops.neighborhood import na1d, na2d, na3d
@@ -17,7 +18,9 @@ __all__ = [
     "na2d",
     "na3d",
     "radius_search",
+    "reorder",
     "resize",
+    "restore_order",
     "scatter_add",
     "scatter_max",
     "scatter_min",

@@ -16,6 +16,7 @@ from jshard import compat
 from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
 from jshard.layout.questions import Ledger
+from jshard.layout.reshaping import capped
 from jshard.source import Site
 from jshard.transform import wide
 
@@ -79,6 +80,8 @@ def with_exact_lengths(
 
     for eqn in inner.eqns:
         name, site = eqn.primitive.name, Site(eqn.primitive.name, eqn.source_info.traceback)
+        if name == "reshape":
+            _check_reaches(eqn, ledger, site)
         used = {
             i: large[v] for i, v in enumerate(eqn.invars) if isinstance(v, core.Var) and v in large
         }
@@ -119,6 +122,14 @@ def _computing(
     with like.ctx.manager:
         (eqn,) = jax.make_jaxpr(jax.jit(exact_length))().eqns
     return eqn.replace(source_info=like.source_info)
+
+
+def _check_reaches(reshape: core.JaxprEqn, ledger: Ledger, site: Site) -> None:
+    shapes = (getattr(v.aval, "shape", ()) for v in (reshape.invars[0], reshape.outvars[0]))
+    if (found := capped(*shapes)) and not ledger.ask(found[1] - found[2], True, True, site):
+        raise RunTimeSizeError(
+            f"{site} needs {found[2]} rows where there are {found[1]}, and this sample has fewer."
+        )
 
 
 def _check_fits(length: symbols.Length, aval: Any, ledger: Ledger, site: Site) -> None:

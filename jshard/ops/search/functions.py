@@ -42,7 +42,7 @@ def knn(
     >>> jshard.ops.knn(points, np.array([[16.25]]), 2, box=17)[0].tolist()
     [[16, 0]]
     """
-    return _checked(points, queries, np.inf, _sides(box), count("k", k))
+    return _checked(points, queries, np.inf, checked_sides(box), count("k", k))
 
 
 def radius_search(
@@ -68,10 +68,11 @@ def radius_search(
         given, radius = radius, np.asarray(radius, float)
         if not (radius >= 0).all():
             raise ValueError(f"radius must be zero or more, got {given}.")
-    return _checked(points, queries, radius, _sides(box), count("max_neighbors", max_neighbors))
+    return _checked(points, queries, radius, checked_sides(box), count("max_neighbors", max_neighbors))
 
 
-def _sides(box: ArrayLike | None) -> ArrayLike | None:
+def checked_sides(box: ArrayLike | None) -> ArrayLike | None:
+    """The sides of a periodic box, which are checked if they are on the host."""
     if not isinstance(box, ON_HOST):
         return box
     sides = np.asarray(box, float)

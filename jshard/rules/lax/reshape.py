@@ -14,9 +14,11 @@ from jax import lax
 from jshard.exchange.convert import convert, reshape_blocks
 from jshard.layout import Layout, Partition
 from jshard.layout.merged import Joined, merge
-from jshard.layout.reshaping import Group, groups, unmerge
+from jshard.layout.reshaping import Group, capped, groups, unmerge
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.lax import run_time
 from jshard.rules.table import rule
 
 
@@ -42,6 +44,13 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         return op.expand(lambda x: lax.transpose(x, order).reshape(shape), x)
     if 0 in shape:
         return op.expand(lambda: jnp.zeros(shape, x.dtype))
+    if found := capped(x.shape, shape):
+        # The program checks that the sample has so many rows.
+        dim, length, most = found
+        fixed = [most if is_symbolic(n) else n for n in shape]
+        if any(map(is_symbolic, x.shape)):
+            return op.expand(lambda x: x.reshape(shape), run_time.window(op, x, dim, most, 0))
+        return [run_time.window(op, *op.expand(lambda x: x.reshape(fixed), x), dim, length, 0)]
     pairs = _groups(x, shape)
     # A sharded dim of length 1 that vanishes, or lies inside a merge, is sent to all its devices.
     lone = [d for old, new in pairs for d in (old[1:] if new else old) if x.shape[d] == 1]
