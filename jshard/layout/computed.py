@@ -47,5 +47,7 @@ def inside(layout: Layout, shape: Sequence[Length]) -> Layout:
 
 def _renamed(layout: Layout, names: dict[int, str]) -> Layout:
     changed = {d: p for d, p in layout.sharded.items() if names.get(d, p.name) != p.name}
-    renamed = {d: Partition.dynamic(p.axes, p.shards, names[d], p.capacity) for d, p in changed.items()}
+    renamed = {
+        d: Partition.dynamic(p.axes, p.shards, names[d], p.capacity) for d, p in changed.items()
+    }
     return layout.with_partitions(renamed) if renamed else layout

@@ -24,8 +24,8 @@ _LEVELS = 12
 
 
 def reorder(
-    points: AnyArray, features: _Tree = None, *, box: ArrayLike | None = None
-) -> tuple[Any, _Tree, Any]:
+    points: AnyArray, features: _Tree | None = None, *, box: ArrayLike | None = None
+) -> tuple[Any, _Tree | None, Any]:
     """Sorts a cloud along a space-filling curve, so that each shard holds one region of space.
 
     Searches and indexing by neighbours then move only the points near the regions' boundaries.
@@ -50,8 +50,8 @@ def reorder(
 
 
 @accepts_shard_arrays
-def _reorder(points: jax.Array, features: _Tree, box: jax.Array | None) -> tuple[Any, _Tree, Any]:
-    points = jnp.asarray(points)
+def _reorder(cloud: AnyArray, features: _Tree, box: ArrayLike | None) -> tuple[Any, _Tree, Any]:
+    points = jnp.asarray(cloud)
     if points.ndim != 2 or not 1 <= points.shape[1] <= 32 or jnp.iscomplexobj(points):
         raise ValueError(
             f"points is {points.dtype}{list(points.shape)}. Give real points as [n, dims] in 1 to "
@@ -98,7 +98,7 @@ def _check_rows(name: str, tree: object, rows: int) -> None:
             )
 
 
-def _places(points: jax.Array, box: jax.Array | None) -> list[jax.Array]:
+def _places(points: jax.Array, box: ArrayLike | None) -> list[jax.Array]:
     """How far along the curve through their bounding cube the points lie, high word first."""
     dims, points = points.shape[1], points.astype(jnp.result_type(points.dtype, np.float32))
     if box is not None:

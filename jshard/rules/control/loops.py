@@ -22,8 +22,8 @@ from jshard.plan.propagate import flow_forward
 from jshard.rules.control import along
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.indexing.carried import Carried, out_of_branches
-from jshard.rules.pairwise import replay
 from jshard.rules.lax import run_time
+from jshard.rules.pairwise import replay
 from jshard.rules.table import rule
 
 

@@ -50,7 +50,8 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         fixed = [most if is_symbolic(n) else n for n in shape]
         if any(map(is_symbolic, x.shape)):
             return op.expand(lambda x: x.reshape(shape), run_time.window(op, x, dim, most, 0))
-        return [run_time.window(op, *op.expand(lambda x: x.reshape(fixed), x), dim, length, 0)]
+        (y,) = op.expand(lambda x: x.reshape(fixed), x)
+        return [run_time.window(op, y, dim, length, 0)]
     pairs = _groups(x, shape)
     # A sharded dim of length 1 that vanishes, or lies inside a merge, is sent to all its devices.
     lone = [d for old, new in pairs for d in (old[1:] if new else old) if x.shape[d] == 1]

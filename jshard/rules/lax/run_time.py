@@ -45,7 +45,9 @@ def split(op: Op, x: Value, dim: int) -> Value:
 
     def place(offer: Offer) -> Placement:
         layout = _beside(offer, dim, partition).adding({dim: partition})
-        return Placement([layout], [layout], lambda given: Step([Need(given[0], layout)], lambda a: a))
+        return Placement(
+            [layout], [layout], lambda given: Step([Need(given[0], layout)], lambda a: a)
+        )
 
     return op.giving(x.aval).node([x], place).results[0]
 
@@ -95,7 +97,9 @@ def _rows(like: jax.Array, dim: int) -> jax.Array:
     return lax.broadcasted_iota(np.int32, like.shape, dim)
 
 
-def _take(x: jax.Array, dim: int, length: Length, row: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _take(
+    x: jax.Array, dim: int, length: Length, row: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
     return jnp.take(x, row(lax.iota(np.int32, length)), dim, mode="clip")
 
 
@@ -132,7 +136,9 @@ def dynamic_slice(op: Op, x: Value, starts: Sequence[Value], dim: int) -> list[V
     return op.expand(rest, window(op, x, dim, op.shape[dim], start), *starts)
 
 
-def dynamic_update(op: Op, x: Value, update: Value, starts: Sequence[Value], dim: int) -> list[Value]:
+def dynamic_update(
+    op: Op, x: Value, update: Value, starts: Sequence[Value], dim: int
+) -> list[Value]:
     """``lax.dynamic_update_slice``, whose update is shorter along the run-time ``dim``."""
     count = update.shape[dim]
     start = _clamped(op, starts[dim], x.shape[dim] - count)
@@ -211,10 +217,16 @@ def as_slice(
     def index(x: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
         given = indices.ravel()
         starts = [given[access.columns[d]] if d in access.columns else given[0] * 0 for d in dims]
-        fits = jnp.all(jnp.stack([(s >= 0) & (s <= n - w) for s, n, w in zip(starts, x.shape, sizes)]))
+        fits = jnp.all(
+            jnp.stack([(s >= 0) & (s <= n - w) for s, n, w in zip(starts, x.shape, sizes)])
+        )
         old = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
         if not updates:
-            old = jnp.where(fits, old, lax.full((), op.params["fill_value"], x.dtype)) if access.drops else old
+            old = (
+                jnp.where(fits, old, lax.full((), op.params["fill_value"], x.dtype))
+                if access.drops
+                else old
+            )
             return lax.expand_dims(lax.squeeze(old, collapsed), access.index_dims)
         new = lax.expand_dims(lax.squeeze(updates[0], access.index_dims), collapsed)
         new = combine(old, new) if combine else new

@@ -43,12 +43,20 @@ SAMPLES = [
         lengths={"merged_too": 4},
     ),
     Sample(
-        "reshape", lambda x: x.reshape(-1, 2, x.shape[1]), "cut columns", label="split", static="cut"
+        "reshape",
+        lambda x: x.reshape(-1, 2, x.shape[1]),
+        "cut columns",
+        label="split",
+        static="cut",
     ),
     _variant("reshape", lambda x: x.reshape(-1, 4), "both", "cut merged", static="*"),
     _variant("reshape", _merged_and_back, "and back", "batch rows columns", focus="rows"),
     _variant(
-        "reshape", lambda x: lax.reshape(x, (x.size,), (1, 0)), "transposed", "cut merged", static="*"
+        "reshape",
+        lambda x: lax.reshape(x, (x.size,), (1, 0)),
+        "transposed",
+        "cut merged",
+        static="*",
     ),
     Sample("slice", lambda x: x[1:7], "cut columns"),
     _variant("slice", lambda x: x[2::3, 1:], "strided", "cut cut_too"),
