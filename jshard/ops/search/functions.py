@@ -68,7 +68,9 @@ def radius_search(
         given, radius = radius, np.asarray(radius, float)
         if not (radius >= 0).all():
             raise ValueError(f"radius must be zero or more, got {given}.")
-    return _checked(points, queries, radius, checked_sides(box), count("max_neighbors", max_neighbors))
+    return _checked(
+        points, queries, radius, checked_sides(box), count("max_neighbors", max_neighbors)
+    )
 
 
 def checked_sides(box: ArrayLike | None) -> ArrayLike | None:
