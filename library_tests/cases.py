@@ -9,14 +9,17 @@ import pathlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import dinosaur
 import equinox as eqx
 import jax
 import numpy as np
 import scipy.sparse
+import transformers
 from jax.experimental import sparse
 
 import jshard
 from jshard.report import hlo
+from jshard.testing.compare import weighted_sum
 from library_tests import programs
 from tests.support import normal, on, poison
 
@@ -91,6 +94,39 @@ def _network(make):
     return make.field(normal(3, 301, 64), 1), eqx.nn.Sequential(layers)
 
 
+def weather(make, dim):
+    """A random state of the atmosphere. Its dims are the level and the two wavenumbers."""
+    mask = dinosaur.spherical_harmonic.Grid.T42().mask
+
+    def field(levels, scale):
+        x = scale * mask * normal(levels, *mask.shape, seed=round(1 / scale))
+        return make.field(x.astype(np.float32), dim) if x.shape[dim] > 1 else x.astype(np.float32)
+
+    fields = field(16, 1e-2), field(16, 1e-3), field(16, 0.2), field(1, 5e-4)
+    return dinosaur.primitive_equations.State(*fields)
+
+
+def vit(side, **options):
+    """A small ViT with no weights, for patches of 4 x 4 pixels."""
+    widths = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.ViTConfig(
+        image_size=side, patch_size=4, num_hidden_layers=2, initializer_range=1, **widths, **options
+    )
+    return transformers.FlaxViTForImageClassification(config, _do_init=False)
+
+
+def random_weights(model):
+    initialize = jax.jit(model.init_weights, static_argnums=1)
+    return jax.device_get(initialize(jax.random.key(0), model.input_shape))
+
+
+def _picture(make):
+    # The gradient of the keys' bias is only rounding error.
+    model = vit(180, qkv_bias=False)
+    bound = jax.tree_util.Partial(model, params=random_weights(model))
+    return make.field(normal(1, 3, 180, 180), 2), bound
+
+
 class Case(NamedTuple):
     """A library, its program, a function that makes the arguments, and a description of those.
 
@@ -133,6 +169,14 @@ CASES = [
         "50,003 points",
         5_000,
     ),
+    Case(
+        "dinosaur",
+        programs.atmosphere,
+        lambda make: [weather(make, 1)],
+        "T42, 16 levels, by zonal wavenumber",
+        4_000_000,
+    ),
+    Case("transformers", programs.classification, _picture, "2,026 tokens", 6_000_000),
 ]
 
 
@@ -153,8 +197,12 @@ def _bytes(compiled):
 def run(case):
     """Takes the gradient for every array of floats, and for the entries of a sparse matrix."""
 
+    def loss(arguments):
+        out = case.program(*arguments)
+        return out if isinstance(out, jax.Array) else weighted_sum(out)
+
     def step(*arguments):
-        value, gradients = eqx.filter_value_and_grad(lambda a: case.program(*a))(arguments)
+        value, gradients = eqx.filter_value_and_grad(loss)(arguments)
         return value, jax.tree.leaves(gradients)
 
     sharded, whole = case.arguments(Sharded()), case.arguments(Whole())
@@ -181,6 +229,7 @@ loss, gradient = jshard.jit(jax.value_and_grad(reaction_diffusion))(jshard.shard
 
 The tests in `library_tests/` take the loss and the gradients of each program below, on
 `jax.make_mesh`'s default axes and with `on_gather="raise"`, and compare them with one device's.
+The loss of a program that gives a state is a weighted sum of it.
 
 ## Figures
 

@@ -1,6 +1,9 @@
-"""A program for each library, written as for one device. Each gives a scalar loss."""
+"""A program for each library, written as for one device. Each gives a loss or a state."""
+
+import dataclasses
 
 import diffrax
+import dinosaur
 import e3nn_jax as e3nn
 import equinox as eqx
 import exponax
@@ -10,6 +13,7 @@ import jax.numpy as jnp
 import jax_cfd.base as cfd
 import jraph
 import lineax
+import numpy as np
 import optimistix
 
 
@@ -105,3 +109,25 @@ def table_lookup(points, table):
     """Bicubic interpolation in a table, at sharded points."""
     x, y = (jnp.linspace(-5, 5, n) for n in table.shape[:2])
     return (interpax.interp2d(points[:, 0], points[:, 1], x, y, table, "cubic") ** 2).mean()
+
+
+def atmosphere(state):
+    """A semi-implicit time step of the primitive equations, on spherical harmonics."""
+    grid = dinosaur.spherical_harmonic.Grid.T42()
+    # Otherwise jax.jit holds 42 copies of one table, which flatters jshard's share.
+    grid = dataclasses.replace(grid, basis_as_jax_arrays=True)
+    levels = dinosaur.sigma_coordinates.SigmaCoordinates.equidistant(16)
+    equations = dinosaur.primitive_equations.PrimitiveEquationsSigma(
+        reference_temperature=np.linspace(220, 290, 16),
+        orography=1e-6 * grid.mask,
+        coords=dinosaur.coordinate_systems.CoordinateSystem(grid, levels),
+        physics_specs=dinosaur.units.SimUnits.from_si(),
+    )
+    step = dinosaur.time_integration.imex_rk_sil3(equations, time_step=0.1)
+    damp = dinosaur.time_integration.exponential_step_filter(grid, 0.1)
+    return dinosaur.time_integration.step_with_filters(step, [damp])(state)
+
+
+def classification(image, vit):
+    """The Flax ViT, as `Partial(model, params=weights)`. Streamed attention needs under a share."""
+    return -jax.nn.log_softmax(vit(image).logits)[:, 0].mean()
