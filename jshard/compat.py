@@ -199,9 +199,11 @@ def intercept_shuffles(overrule: Callable[..., jax.Array | None]) -> None:
     module = vars(sys.modules[jax.random.permutation.__module__])
     original = module["_shuffle"]
 
-    def shuffle(*args: Any) -> jax.Array:
-        shuffled = overrule(*args)
-        return original(*args) if shuffled is None else shuffled
+    def shuffle(*args: Any, **kwargs: Any) -> jax.Array:
+        # Whatever else JAX comes to pass, an array of fixed size goes straight to its function.
+        symbolic = any(isinstance(getattr(x, "size", 0), _SYMBOL) for x in args)
+        shuffled = overrule(*args[:3]) if symbolic else None
+        return original(*args, **kwargs) if shuffled is None else shuffled
 
     module["_shuffle"] = shuffle
 
