@@ -122,12 +122,13 @@ def _only_sums(closed: core.ClosedJaxpr, first: int, count: int) -> bool:
     for i, var in enumerate(jaxpr.outvars):
         users[id(var)].append(i)
 
-    def ends_at(var: core.Var, i: int) -> bool:
+    def ends_at(carry: core.Var, i: int) -> bool:
+        var = carry
         while len(users[id(var)]) == 1 and not isinstance(user := users[id(var)][0], int):
             if user.primitive.name not in ("add", "add_any"):
                 return False
             (var,) = user.outvars
-        return users[id(var)] == [i]
+        return var is not carry and users[id(var)] == [i]
 
     return all(map(ends_at, jaxpr.invars[first : first + count], range(count)))
 
