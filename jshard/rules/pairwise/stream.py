@@ -153,7 +153,9 @@ class _Loop:
         if stream.anchor is not None:
             # A tile of a stored term must fit its whole dim.
             most[self.moving] = min(most[self.moving], stream.sides[self.moving].length)
-        return [ceil_div(n, ceil_div(n, m)) for n, m in zip(capacities, most)]
+        even = [ceil_div(n, ceil_div(n, m)) for n, m in zip(capacities, most)]
+        # Whole vectors, where that costs no more turns.
+        return [min(ceil_div(n, 16) * 16, m, c) for n, m, c in zip(even, most, capacities)]
 
     def run(self, numbers: list[jax.Array]) -> list[jax.Array]:
         def visit(_: jax.Array, carry: Any) -> Any:

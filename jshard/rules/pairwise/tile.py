@@ -20,8 +20,9 @@ from jax import lax
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import Partition
+from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
-from jshard.rules.pairwise import forms
+from jshard.rules.pairwise import forms, order
 from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 
 Recipes = Mapping[Term, Recipe]
@@ -155,7 +156,16 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
     shape = [lengths.get(k, 1) if isinstance(k, Side) else n for k, n in whole]
     if op.name == "iota" and dim in indices:
         return lax.broadcast_in_dim(indices[dim].astype(term.value.dtype), shape, (dim,))
-    out = forms.bind(op, operands, shape, recipe.form)
+    if op.name == "dot_general":
+        return order.product(recipe, operands)
+    if op.name.startswith("reduce_") and recipe.form.fold:
+        return order.reduction(recipe, operands[0])
+    pointwise = is_pointwise(op.name)
+    out = (
+        order.pointwise(recipe, operands)
+        if pointwise
+        else forms.bind(op, operands, shape, recipe.form)
+    )
     assert term.value.equation
     return out[term.value.equation.place] if op.primitive.multiple_results else out
 
@@ -189,7 +199,7 @@ def reduced(recipe: Recipe, operands: Sequence[jax.Array], tile: Tile) -> jax.Ar
     x = tile.filled(
         operands[0], labels[0], along, identity(str(recipe.form.fold), operands[0].dtype)
     )
-    return op.bind(_wide(x))
+    return order.reduction(recipe, _wide(x))
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -209,8 +219,8 @@ def _product(recipe: Recipe, pair: list[jax.Array], tile: Tile) -> jax.Array:
             pair[i] = pair[i].sum(dims[i], dtype, keepdims=True) if factored else pair[i]
     pair = _matched(recipe, pair)[0]
     if dtype == recipe.op.avals[0].dtype:
-        return recipe.op.bind(*pair)
-    return recipe.op.bind(*pair, preferred_element_type=dtype)
+        return order.product(recipe, pair)
+    return order.product(recipe, pair, preferred_element_type=dtype)
 
 
 def width(terms: Iterable[Term]) -> int:
