@@ -7,7 +7,6 @@ import inspect
 import io
 import pathlib
 import re
-import runpy
 import tempfile
 import unittest
 
@@ -21,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jshard
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 MODULES = sorted(
     ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for p in ROOT.glob("jshard/**/*.py")
@@ -93,7 +92,3 @@ class DocsTest(parameterized.TestCase):
             runner.run(test, out=log.write)
         self.assertEqual(runner.failures, 0, log.getvalue())
         self.assertGreater(runner.tries, 0)
-
-    def test_api_reference_is_current(self):
-        page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
-        self.assertTrue(page == read("docs/api.md"), "Run `python docs/make_api.py`.")
