@@ -22,7 +22,10 @@ def main() -> None:
     rows = jax.NamedSharding(harness.line_mesh(8), jax.P(None, "x"))
     typed = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
     layers = [(typed((3, 3, 16, 16)), typed((16,)))] * 40
-    uneven, even = jshard.shard(typed((1, 721, 64, 16)), rows), typed((1, 728, 64, 16), sharding=rows)
+    uneven, even = (
+        jshard.shard(typed((1, 721, 64, 16)), rows),
+        typed((1, 728, 64, 16), sharding=rows),
+    )
 
     def build(jit: Any, x: Any) -> None:
         jax.clear_caches()

@@ -1,10 +1,8 @@
-"""Run-time sizes: a step beside the static one, and 30 samples beside recompiling for each."""
+"""Run-time sizes: a step beside the static one, and 30 samples beside padding and masking."""
 
-import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -21,11 +19,15 @@ class SliceAttention(nnx.Module):
         self.norm, self.assign = nnx.LayerNorm(64, rngs=rngs), nnx.Linear(64, 32, rngs=rngs)
         self.attend = nnx.MultiHeadAttention(4, 64, decode=False, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, mask: Any = 1.0) -> jax.Array:
         h = self.lift(x)
-        weights = nnx.softmax(self.assign(self.norm(h)))
+        weights = nnx.softmax(self.assign(self.norm(h))) * mask
         slices = weights.T @ h / (weights.sum(0)[:, None] + 1e-5)
         return self.project(nnx.gelu(h + weights @ self.attend(slices)))
+
+
+def masked_error(model: Any, x: jax.Array, y: jax.Array, mask: jax.Array) -> jax.Array:
+    return (mask * (model(x, mask) - y) ** 2).sum() / mask.sum()
 
 
 def sample(length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -33,13 +35,12 @@ def sample(length: int) -> tuple[np.ndarray, np.ndarray]:
     return x, np.sin(x.sum(1, keepdims=True))
 
 
-def epoch(step: Any, state: Any, samples: Any) -> tuple[float, list[float]]:
-    """The seconds that a pass over the samples takes, compiling included, and its losses."""
-    start, losses = time.perf_counter(), []
+def epoch(step: Any, state: Any, samples: Any) -> list[float]:
+    losses = []
     for arrays in samples:
         state, loss = step(state, *arrays)
         losses.append(float(loss))
-    return time.perf_counter() - start, losses
+    return losses
 
 
 def main() -> None:
@@ -61,13 +62,23 @@ def main() -> None:
         at_most=1.1,
     )
 
+    def padded(length: int) -> list[jax.Array]:
+        arrays = *sample(length), np.ones((length, 1), np.float32)
+        return [jax.device_put(np.pad(x, ((0, 16_000 - length), (0, 0))), rows) for x in arrays]
+
+    def ours() -> list[float]:
+        samples = (placed(n, jshard.Dynamic("points", 2_000)) for n in lengths)
+        return epoch(jshard.jit(fresh(), on_gather="raise"), state, samples)
+
+    def by_hand() -> list[float]:
+        return epoch(jax.jit(masked()), state, map(padded, lengths))
+
     lengths = np.random.default_rng(0).choice(np.arange(8_000, 16_000), 30, replace=False).tolist()
-    ours, losses = epoch(step, state, (placed(n, jshard.Dynamic("points", 2_000)) for n in lengths))
-    alone = jax.device_put(state, jax.devices()[0])
-    plain, expected = epoch(jax.jit(fresh()), alone, (map(jnp.asarray, sample(n)) for n in lengths))
-    np.testing.assert_allclose(losses, expected, rtol=1e-4)
-    print(f"30 samples: {ours:.1f} s, against {plain:.1f} s for jax.jit on one device")
-    harness.report("speed over recompiling", plain / ours)
+    masked = training(SliceAttention(nnx.Rngs(0)), mesh, masked_error)[0]
+    np.testing.assert_allclose(ours(), by_hand(), rtol=1e-4)
+    times = harness.interleaved({"jshard": ours, "by hand": by_hand}, 3)
+    ratio = times["jshard"] / times["by hand"]
+    harness.report("30 samples, compiling included, over padding and masking by hand", ratio)
 
 
 if __name__ == "__main__":

@@ -25,14 +25,18 @@ class MLP(nnx.Sequential):
         )
 
 
-def training(model: nnx.Module, mesh: Any) -> tuple[Any, Any]:
+def squared_error(model: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+    return ((model(x) - y) ** 2).mean()
+
+
+def training(model: nnx.Module, mesh: Any, error: Any = squared_error) -> tuple[Any, Any]:
     """A function that makes a fresh pure training step, and the state that the step starts from."""
     graph, state = nnx.split((model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)))
 
     def fresh() -> Any:
-        def train_step(state: Any, x: jax.Array, y: jax.Array) -> Any:
+        def train_step(state: Any, *arrays: jax.Array) -> Any:
             model, optimizer = nnx.merge(graph, state, copy=True)
-            loss, gradients = nnx.value_and_grad(lambda m: ((m(x) - y) ** 2).mean())(model)
+            loss, gradients = nnx.value_and_grad(error)(model, *arrays)
             optimizer.update(model, gradients)
             return nnx.state((model, optimizer)), loss
 

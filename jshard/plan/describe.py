@@ -66,6 +66,8 @@ class Graph:
         self.effects: list[Node] = []
         # The partitions of the pairwise values of each shape, unless other values have it too.
         self.pairings: dict[Shape, dict[int, Partition] | None] = {}
+        # The loops over tiles that are to be computed.
+        self.streams: list[Any] = []
         # The partitions of routed indices, each with that of the rows which they name.
         self.routed: dict[Partition, Partition] = {}
         self._constants: dict[Hashable, Value] = {}

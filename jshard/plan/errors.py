@@ -1,4 +1,4 @@
-"""Puts the user's operation and line into errors about run-time sizes."""
+"""Puts the user's operation and line into errors about sizes."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ class run_time_errors:
         if isinstance(error, RunTimeSizeError) and error.__cause__ is None:
             raise RunTimeSizeError(
                 f"{self._site} has no rule for run-time sizes. {error}"
+            ) from error
+        if isinstance(error, OverflowError) and "int32" in str(error) and error.__cause__ is None:
+            raise OverflowError(
+                f"{self._site} has a sharded dim of 2**31 rows or more ({error}). If it comes from "
+                "flattening, keep the dims apart: write (a * b).sum() for jnp.vdot(a, b)."
             ) from error
         if isinstance(error, core.InconclusiveDimensionOperation):
             raise RunTimeSizeError(

@@ -85,7 +85,7 @@ def with_options(x, y):
 class ValuesTest(parameterized.TestCase):
     def setUp(self):
         # Blocks of 9 and 7 rows then have several tiles, which overlap and may be skipped.
-        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 12))
+        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
         self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
 
     @parameterized.parameters(
@@ -97,6 +97,35 @@ class ValuesTest(parameterized.TestCase):
 
     def test_reductions(self):
         check(reductions, split(X, auto=True), split(Y, OTHER, auto=True), grad=False)
+
+    def test_an_extreme_equals_its_element_in_later_loops(self):
+        def squares(x, y):
+            dx, dy = (x[:, None, i] - y[:, i] for i in (0, 1))
+            return dx * dx + dy * dy
+
+        def found(x, y):
+            d = squares(x, y)
+            nearest = (d <= -lax.top_k(-d, 3)[0][:, -1:]).sum(1)
+            return nearest, jax.grad(lambda x: squares(x, y).min(1).sum())(x)
+
+        # Only LLVM's passes fuse a multiplication into an addition.
+        options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+        x, y = normal(203, 2), normal(151, 2)
+        with mock.patch.object(stream, "_LEAST_AREA", 4096):
+            nearest, gradient = jshard.jit(found, compiler_options=options)(
+                *(jshard.shard(a, on(4, "x")) for a in (x, y))
+            )
+        np.testing.assert_array_equal(nearest, 3)
+        np.testing.assert_allclose(gradient, 2 * (x - y[squares(x, y).argmin(1)]), atol=1e-6)
+
+    def test_a_skipped_tile_with_no_true_row_adds_nothing(self):
+        def masked(x, y):
+            i, j = jnp.arange(len(x))[:, None], jnp.arange(len(y))
+            return jax.nn.softmax(jnp.where(j <= i, x @ y.T, -jnp.inf)) @ y, jnp.exp(
+                jnp.where(j <= i + 20, x @ y.T, 1e9)
+            ) @ y
+
+        check(masked, split(X), split(Y, OTHER), tol=1e-4)
 
     def test_run_time_sizes(self):
         x, y = (
@@ -144,6 +173,18 @@ class CostTest(parameterized.TestCase):
         self.assertLess(temp, 200e6)
         self.assertLess(big.memory_analysis().temp_size_in_bytes, 4.1 * temp)
         self.assertNotIn("all-gather", moved(small))
+
+    def test_operands_that_are_repeated_first_are_not_stored(self):
+        def repeated(x, y):
+            joined = jax.vmap(lambda a: jax.vmap(lambda b: jnp.concatenate([a, b]))(y))(x)
+            return jnp.tanh(joined).sum(1), jnp.hypot(*jnp.meshgrid(x[:, 0], y[:, 0])).sum(0)
+
+        program = jshard.jit(repeated, on_gather="raise").lower(*[large(40_003, 2)] * 2).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 20e6)
+
+    def test_flattening_too_many_pairs_names_the_remedy(self):
+        with self.assertRaisesRegex(OverflowError, r"pairwise_test.py.*2\*\*31 rows.*dims apart"):
+            jshard.jit(lambda x: jnp.vdot(x @ x.T, x @ x.T)).lower(large(131_075, 2))
 
     def test_independent_reductions_share_a_loop(self):
         x, y = split(X), split(Y, OTHER)

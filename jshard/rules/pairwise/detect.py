@@ -71,10 +71,10 @@ def _split(op: Op, form: Form, operands: Sequence[Value]) -> Split | None:
                 split[factor] = p
     if op.name in _FROM_A_SHAPE:
         # Nothing ties the zeros that a cotangent starts from to a partition. Its shape tells.
-        like = op.graph.pairings.get(op.shape) or {}
+        like = op.name == "broadcast_in_dim" and op.graph.pairings.get(op.shape)
         for dim, n in enumerate(op.shape):
             named = is_symbolic(n) and name_of(n) and op.graph.lengths.partition_of(n)
-            if known := named or like.get(dim):
+            if known := named or (like and like.get(dim)):
                 split.setdefault(dim, known.descending_from(known))
     return split
 
@@ -92,11 +92,16 @@ def _sides(op: Op, form: Form, operands: Sequence[Value], split: Split) -> list[
         sides = [names[d] for d in pairing.partitions]
         alike = all({own[d] for d in other.partitions} == pair for other, own in paired)
         return sides if alike else []
-    # Where every operand has both dims, an all-to-all does it.
-    thin = any(not pair <= set(k) and pair & {k[d] for d in wanted(x)} for x, k in given)
     holders = [names for names in (form.result, *form.operands) if pair <= set(names)]
-    found = holders and (thin or op.name in _FROM_A_SHAPE)
-    return [f for f in holders[0] if f in pair] if found else []
+    if not holders:
+        return []
+    sides = [f for f in holders[0] if f in pair]
+    # Where every operand has both dims, an all-to-all does it, unless they are only repeated there.
+    thin = any(not pair <= set(k) and pair & {k[d] for d in wanted(x)} for x, k in given)
+    if not (thin or op.name in _FROM_A_SHAPE):
+        terms = recipe(op, form, operands, dict(zip(sides, Side))).operands
+        thin = all(x.is_thin for x in behind(terms, [split[f] for f in sides])[1])
+    return sides if thin else []
 
 
 def _check(op: Op, form: Form, operands: Sequence[Value]) -> None:
@@ -148,6 +153,7 @@ def _add(op: Op, stream: Stream, results: list[Value]) -> None:
     layouts = [stream.layout(x.labels) for x in stream.leaves]
 
     def step(operands: Sequence[Value]) -> Step:
+        op.graph.streams.append(stream)
         return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
 
     at = Placement(layouts, stream.results, step)

@@ -19,15 +19,17 @@ from jshard.exchange.ring import rotate
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import ceil_div
 from jshard.plan.describe import Graph
-from jshard.plan.graph import Step, elements
+from jshard.plan.graph import Step, Value, elements
 from jshard.rules.pairwise import tile as tiles
 from jshard.rules.pairwise.folds import Fold, State
+from jshard.rules.pairwise.forms import REARRANGING
 from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 from jshard.rules.pairwise.tile import Tile
 
 # The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
-_ELEMENTS = {"cpu": 2**20, "other": 2**24}
+_ELEMENTS = {"cpu": 2**19, "other": 2**24}
 _LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +118,26 @@ def _roots(exit: Fold | Term) -> Sequence[Term]:
     return [exit] if isinstance(exit, Term) else exit.recipe.operands
 
 
+def _exact(streams: Sequence[Stream]) -> set[Value]:
+    """The floats that must have the same bits in every loop that makes them.
+
+    One loop finds ``d.min(1)``, and a later one compares ``d`` with it, as its gradient does. XLA
+    fuses a multiplication into an addition in one loop and not in the other, and nothing is equal.
+    """
+    searched, compared = set(), set()
+    for stream in streams:
+        folds = (e.recipe for e in stream.exits if isinstance(e, Fold))
+        searched |= {r.operands[0].value for r in folds if r.form.fold in ("max", "min", "top_k")}
+        for made in (r for r in stream.recipes.values() if r.op.name in _COMPARISONS):
+            for ours, theirs in (made.operands, made.operands[::-1]):
+                while theirs in stream.recipes and stream.recipes[theirs].op.name in REARRANGING:
+                    theirs = stream.recipes[theirs].operands[0]
+                if ours in stream.recipes and theirs.is_thin and not theirs.value.known:
+                    compared.add(ours.value)
+    found = [{x for x in xs if jnp.issubdtype(x.dtype, np.floating)} for xs in (searched, compared)]
+    return set.union(*found) if all(found) else set()
+
+
 class _Loop:
     """A `Stream` on one device's ``blocks``."""
 
@@ -124,6 +146,7 @@ class _Loop:
         self.roots = [term for exit in self.exits for term in _roots(exit)]
         self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
         self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
+        self.exact = _exact(stream.graph.streams)
         self.lengths = self._tile_lengths()
         self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
         worth_it = math.prod(self.lengths) >= _LEAST_AREA
@@ -143,9 +166,11 @@ class _Loop:
         stream, mesh = self.stream, self.stream.graph.mesh
         concrete = isinstance(mesh, jax.sharding.Mesh)
         on_cpu = (mesh.devices.flat[0].platform if concrete else jax.default_backend()) == "cpu"
-        area = _ELEMENTS["cpu" if on_cpu else "other"] // tiles.width(
-            [*stream.recipes, *self.blocks]
-        )
+        # A product may round otherwise at another shape.
+        alike = [s for s in stream.graph.streams if any(x.value in self.exact for x in s.recipes)]
+        alike = alike if any(x.value in self.exact for x in stream.recipes) else []
+        terms = (x for s in (stream, *alike) for x in (*s.recipes, *s.leaves))
+        area = _ELEMENTS["cpu" if on_cpu else "other"] // tiles.width(terms)
         area = max(min(area, _MOST_AREA_ON_CPU) if on_cpu else area, _LEAST_AREA)
         capacities = [p.capacity for p in stream.sides]
         shorter = min(*capacities, math.isqrt(area))
@@ -225,7 +250,8 @@ class _Loop:
             return tuple(tile.full(x, _labels(exit)) for x in arrays)
 
         def parts(assumed: tiles.Assumption | None) -> list[State]:
-            made = tiles.evaluate(tiles.pruned(recipes, self.roots, assumed), given, tile)
+            ways = tiles.pruned(recipes, self.roots, assumed)
+            made = tiles.evaluate(ways, given, tile, self.exact)
             return [part(exit, [made[x] for x in _roots(exit)]) for exit in self.exits]
 
         if not self.assumed:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jax import lax
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import Partition
+from jshard.plan.graph import Value
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
 from jshard.rules.pairwise import forms, order
@@ -79,11 +80,17 @@ def pruned(
             known[term] = first != (made.op.name == "not")
         chosen = first is not None and made.op.name == "select_n"
         found[term] = known.get(term, made.operands[1 + bool(first)] if chosen else made)
+    return _needed(found, roots)
+
+
+def _needed(
+    ways: Mapping[Term, Recipe | Term | bool], roots: Iterable[Term]
+) -> dict[Term, Recipe | Term | bool]:
     live = set(roots)
-    for term, made in reversed(found.items()):  # type: ignore[assignment]
-        if term in live and not isinstance(made, bool):
-            live.update(made.operands if isinstance(made, Recipe) else [made])
-    return {term: way for term, way in found.items() if term in live}
+    for term, way in reversed(list(ways.items())):
+        if term in live and not isinstance(way, bool):
+            live.update(way.operands if isinstance(way, Recipe) else [way])
+    return {term: way for term, way in ways.items() if term in live}
 
 
 def best_mask(recipes: Recipes, roots: Sequence[Term]) -> Assumption | None:
@@ -119,9 +126,15 @@ def _is_integral(dtype: np.dtype) -> bool:
 
 
 def evaluate(
-    ways: Mapping[Term, Recipe | Term | bool], given: Mapping[Term, jax.Array], tile: Tile
+    ways: Mapping[Term, Recipe | Term | bool],
+    given: Mapping[Term, jax.Array],
+    tile: Tile,
+    exact: Collection[Value] = (),
 ) -> dict[Term, jax.Array]:
-    """The tiles of the terms of ``ways``, from the ``given`` ones of the leaves."""
+    """The tiles of the terms of ``ways``, from the ``given`` ones of the leaves.
+
+    Those of ``exact`` values are made apart from the rest, so that every loop rounds them alike.
+    """
     tiles = dict(given)
     for term, way in ways.items():
         if term in tiles:
@@ -134,9 +147,34 @@ def evaluate(
             tiles[term] = jnp.full(shape, way)
         elif isinstance(way, Term):
             tiles[term] = tiles[way]
+        elif term.value in exact:
+            ready = {x: tiles[x] for x in tiles if x in given or x.value in exact}
+            tiles[term] = _apart(term, _needed(ways, [term]), ready, tile)
         else:
             tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
     return tiles
+
+
+def _apart(
+    term: Term,
+    ways: Mapping[Term, Recipe | Term | bool],
+    given: Mapping[Term, jax.Array],
+    tile: Tile,
+) -> jax.Array:
+    """The tile of ``term``, from code that XLA does not fuse with the code around it."""
+
+    def make(arrays: list[jax.Array]) -> jax.Array:
+        return evaluate(ways, dict(zip(given, arrays)), tile)[term]
+
+    def in_a_branch(arrays: list[jax.Array]) -> jax.Array:
+        # The CPU compiler drops barriers before it fuses. It cannot know that this test holds.
+        like = jax.eval_shape(make, arrays)
+        return lax.cond(tile.rows[0][0] >= -1, make, lambda _: jnp.zeros_like(like), arrays)
+
+    def between_barriers(arrays: list[jax.Array]) -> jax.Array:
+        return lax.optimization_barrier(make(lax.optimization_barrier(arrays)))
+
+    return lax.platform_dependent(list(given.values()), cpu=in_a_branch, default=between_barriers)
 
 
 def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:
@@ -217,6 +255,9 @@ def _product(recipe: Recipe, pair: list[jax.Array], tile: Tile) -> jax.Array:
         for i in varying if factored else (0, 1):
             pair[i] = tile.filled(pair[i], labels[i], [label], 0)
             pair[i] = pair[i].sum(dims[i], dtype, keepdims=True) if factored else pair[i]
+        if factored and (mask := tile.mask(label)) is not None:
+            # With no true row it may be infinite, as the weights of no keys are.
+            pair[1 - varying[0]] = jnp.where(mask.any(), pair[1 - varying[0]], 0)
     pair = _matched(recipe, pair)[0]
     if dtype == recipe.op.avals[0].dtype:
         return order.product(recipe, pair)
