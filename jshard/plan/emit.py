@@ -153,9 +153,9 @@ class Schedule:
                 if step.note:
                     note = urllib.parse.quote(step.note, "")
                     name_stack = name_stack.extend(f"jshard.note:{note}")
-            with source_info_util.user_context(site.traceback, name_stack=name_stack):
-                with run_time_errors(site):
-                    out = step.fn(*(read(*i) for i in inputs))
+            context = source_info_util.user_context(site.traceback, name_stack=name_stack)
+            with context, run_time_errors(site):
+                out = step.fn(*(read(*i) for i in inputs))
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
                     arrays[key, None] = padded = _stored(padded) if key[0].stored else padded
                     if explaining.value and isinstance(padded, jax.core.Tracer):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jshard.errors import RunTimeSizeError
-from jshard.layout.symbols import is_symbolic
+from jshard.layout.symbols import is_symbolic, names_in
 from jshard.plan.graph import Node, elements
 from jshard.plan.outputs import OUTPUT
 from jshard.plan.policies import explaining
@@ -33,8 +33,8 @@ def account(nodes: Sequence[Node]) -> None:
         if any(map(is_symbolic, y.layout.block_shape(y.shape))):
             raise RunTimeSizeError(
                 f"{y.site} pairs all rows with all rows, in the shape {y.shape}, which cannot be "
-                f"stored with run-time sizes. It would have to be, since {reason}. Or shard with "
-                "static sizes in place of jshard.Dynamic."
+                f"stored with the run-time sizes of {names_in(str(y.shape))}. It would have to be, "
+                f"since {reason}. Or shard with static sizes in place of jshard.Dynamic."
             )
         if explaining.value:
             stacks = [z for z in user.results if z.shape[1:] == y.shape]

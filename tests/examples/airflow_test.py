@@ -4,6 +4,7 @@ import tempfile
 import jax
 import matplotlib.image
 import numpy as np
+import pytest
 from absl.testing import absltest
 from flax import nnx
 
@@ -42,6 +43,7 @@ class AirflowTest(absltest.TestCase):
         self.assertCountEqual(traffic, ["all-reduce", "collective-permute"])
         self.assertLess(traffic["collective-permute"], len(whole.nodes) * 16 * 4 / 4)
 
+    @pytest.mark.slow
     def test_a_batch_of_meshes_has_the_gradient_of_a_loop_on_one_device(self):
         wholes = [airflow.make_graph(airflow_mesh.make_mesh(n)) for n in (21, 14)]
         model, _ = airflow.new_model(mesh(2, 4), 10, width=8, depth=1)
@@ -51,6 +53,7 @@ class AirflowTest(absltest.TestCase):
         assert_close(compiled(model, graphs), jax.tree.map(lambda a, b: (a + b) / 2, *each))
         self.assertCountEqual(moved(compiled), ["all-reduce", "collective-permute"])
 
+    @pytest.mark.slow
     def test_learns_and_draws(self):
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder) / "airflow.png"

@@ -8,6 +8,7 @@ import tempfile
 from unittest import mock
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from matplotlib import image
 
@@ -20,6 +21,7 @@ class TerrainTest(parameterized.TestCase):
     def setUp(self):
         self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
 
+    @pytest.mark.slow
     def test_it_learns_equals_one_device_draws_and_resumes(self):
         heights, picture = load_heights("elevation")[:29, :24], self.folder / "terrain.png"
         # One model and optimizer for all runs, so that they share their compiled programs.

@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import numpy as np
+import pytest
 from absl.testing import absltest
 
 import jshard
@@ -47,6 +48,7 @@ class HostsTest(absltest.TestCase):
                 worker.wait()
         self.assertEqual(codes, [0, 0], "\n".join(f"{p.name}:\n{p.read_text()}" for p in logs))
 
+    @pytest.mark.slow
     def test_two_processes(self):
         folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         np.save(folder / "points.npy", POINTS)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest
 from flax import nnx
 
@@ -38,6 +39,7 @@ class VisionTransformer(nnx.Module):
 
 
 class AttentionFnTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_vision_transformer_trains_as_on_one_device(self):
         images, labels = normal(2, 14, 6, 3), np.array([0, 2])
 
@@ -65,6 +67,7 @@ class AttentionFnTest(absltest.TestCase):
         self.assertLess(found[0][-1], found[0][0])
         self.assertNotIn("all-gather", traffic)
 
+    @pytest.mark.slow
     def test_linen_with_mask_bias_and_dropout(self):
         def apply(attention_fn, params, x, bias):
             layer = flax.linen.MultiHeadDotProductAttention(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest
 from flax import linen, nnx
 from jax import lax
@@ -130,15 +131,19 @@ class ModelsTest(absltest.TestCase):
     def test_mlp(self):
         self.assert_trains_alike(MLP, split(normal(17, 3)))
 
+    @pytest.mark.slow
     def test_unet(self):
         self.assert_trains_alike(UNet, field())
 
+    @pytest.mark.slow
     def test_fourier_neural_operator(self):
         self.assert_trains_alike(FourierOperator, field())
 
+    @pytest.mark.slow
     def test_transolver(self):
         self.assert_trains_alike(Transolver, split(normal(2, 17, 3), dim=1))
 
+    @pytest.mark.slow
     def test_linen_unet_on_two_mesh_axes(self):
         def train(params, x):
             def step(params, _):
@@ -174,6 +179,7 @@ class ModelsTest(absltest.TestCase):
         norm = nnx.GroupNorm(256, num_groups=32, rngs=nnx.Rngs(0))
         check(lambda x: norm(x), split(x, (129, 128), dim=1), grad=False, tol=1e-4)
 
+    @pytest.mark.slow
     def test_transolver_over_30_samples_compiles_once(self):
         ours, step = new(Transolver), jshard.nn.jit(train_step, on_gather="raise")
         theirs = nnx.clone(ours)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from flax import nnx
 
@@ -37,6 +38,7 @@ def train_step(model, optimizer, x, sea):
 
 
 class NeighborhoodAttentionTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_a_transformer_trains_equal_to_one_device(self):
         x, sea = normal(2, 17, 9, 3), normal(17, 9) > -0.5
         sizes = {1: support.LOPSIDED, 2: (2, 7)}

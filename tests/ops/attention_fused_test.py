@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.experimental.pallas import tpu as pltpu
 
@@ -13,12 +14,14 @@ from tests.support import assert_close, normal, split, with_gradients
 
 
 class PallasTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_ring_in_tpu_interpret_mode(self):
         query, key, value = inputs(7, 10, batch=1, key_heads=1)
         args = split(query, (6, 1), 1), split(key, (1, 9), 1), split(value, (1, 9), 1)
         with pltpu.force_tpu_interpret_mode():
             compare(using(implementation="pallas", is_causal=True), *args)
 
+    @pytest.mark.slow
     def test_many_tiles_with_every_kind_of_mask(self):
         use = using(
             implementation="pallas",

@@ -4,6 +4,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from hypothesis import strategies as st
 from jax import lax
@@ -163,6 +164,7 @@ class LayoutsTest(parameterized.TestCase):
         args = [placed(x, (2, 2, 2), "y x z", sizes, auto=True) for x in inputs(7, 5, 3, 3)]
         compare(using(), *args, normal(7, 5))
 
+    @pytest.mark.slow
     def test_sequences_over_different_axes_with_one_key_head(self):
         query, key, value = inputs(17, 13, heads=3, key_heads=1)
         compare(
@@ -178,6 +180,7 @@ class LayoutsTest(parameterized.TestCase):
 
         self.assertEmpty(compare(along_columns, split(normal(2, 17, 5, 2, 4), dim=1))[-1])
 
+    @pytest.mark.slow
     def test_long_causal_sequence_in_many_tiles(self):
         def use(attend, query, key, value, ids):
             return attend(query, key, value, is_causal=True, segment_ids=ids)
@@ -186,6 +189,7 @@ class LayoutsTest(parameterized.TestCase):
         args = on_ring(*inputs(1334, 1334, batch=1), sizes, sizes)
         compare(use, *args, split(np.int32(np.arange(1334) > 600), sizes))
 
+    @pytest.mark.slow
     def test_window_moves_its_halo_and_drops_as_one_device(self):
         options = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(1)}
         query, key, value = inputs(61, 61, batch=1)
@@ -205,6 +209,7 @@ class LayoutsTest(parameterized.TestCase):
         weights = jax.device_put(normal(4, 4, 4) / 2, on((2, 2), None, "y", auto=auto))
         compare(use, placed(normal(2, 7, 4), (2, 2), ". x", auto=auto), weights)
 
+    @pytest.mark.slow
     def test_plain_arrays_on_explicit_axes_use_the_ring(self):
         args = jax.device_put(inputs(8, 12, heads=4, key_heads=2), on((4, 2), None, "x", "y"))
         compiled = build(with_gradients(attention), *args, jit=jax.jit)
@@ -228,14 +233,14 @@ class LayoutsTest(parameterized.TestCase):
             )
         assert_close(found, expected(using(), query, key, value))
 
-    def test_stock_attention_gathers_and_names_the_kernel(self):
+    def test_stock_attention_needs_no_gather(self):
         args = on_ring(*inputs(17, 13, value_features=4))
-        with self.assertWarnsRegex(jshard.GatherWarning, "use jshard.ops.attention"):
-            out = jshard.jit(jax.nn.dot_product_attention)(*args)
+        out = jshard.jit(jax.nn.dot_product_attention, on_gather="raise")(*args)
         assert_close(out, jax.jit(dense)(*map(np.asarray, args)))
 
 
 class TransformationsTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_jvp(self):
         def pushed(attend, *args):
             return jax.jvp(
@@ -263,6 +268,7 @@ class TransformationsTest(parameterized.TestCase):
         found = [jax.grad(functools.partial(squared_norm, f), 1) for f in (attention, dense)]
         assert_close(*(jax.jit(f)(x, direction) for f in found))
 
+    @pytest.mark.slow
     def test_gradient_of_a_tangent_on_the_ring(self):
         def use(attend, *args):
             options = {"is_causal": True, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
@@ -272,6 +278,7 @@ class TransformationsTest(parameterized.TestCase):
         args = on_ring(*inputs(7, 6, batch=1, key_heads=1), (5, 0, 2), (1, 5, 0))
         compare(use, *args, split(normal(2, 1, 6), (1, 5, 0), 2), tol=5e-5)
 
+    @pytest.mark.slow
     def test_third_derivative_by_reverse_and_forward_mode(self):
         def third(attend, x):
             force = jax.grad(lambda x: attend(x, x, x)[0, 0, 0])
@@ -339,6 +346,7 @@ def step(attend, query, key, value, mask, cotangent, **options):
 
 
 class RunTimeSizesTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_one_compilation_serves_any_sizes(self):
         full = (*inputs(20, 20, heads=4, key_heads=2), normal(2, 20) > -1, normal(2, 20, 4, 3))
         names = ("queries", "keys", "keys", "keys", "queries")

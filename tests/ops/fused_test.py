@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jshard
@@ -97,6 +98,7 @@ class CudnnTest(FusedCase):
         ("auto_4x2", jnp.bfloat16, [WINDOW]),
         ("weights_on_a_second_axis", jnp.float16, [LENGTHS]),
     )
+    @pytest.mark.slow
     def test_values_and_gradients(self, layout, dtype, options):
         self.check("cudnn", layout, dtype, options, on_gather="allow")
         if jax.default_backend() == "cpu":
@@ -161,6 +163,7 @@ class GpuLoopsTest(FusedCase):
     @parameterized.parameters(
         ("no_mesh", [WINDOW | PACKED, CAUSAL]), ("empty_and_one_row_shards", [WINDOW | LENGTHS])
     )
+    @pytest.mark.slow
     def test_values_and_gradients(self, layout, options):
         self.check("xla", layout, jnp.float16, options)
 

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jshard
@@ -37,6 +38,7 @@ def dynamic(x, name, capacity, sizes=None):
 
 
 class SignedDistanceTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_a_cube_of_any_size_with_holes_and_degenerate_faces(self):
         vertices, faces = cube(12)
         points = normal(200, 3)
@@ -69,6 +71,7 @@ class SignedDistanceTest(parameterized.TestCase):
         distances, closest = run(points, faces[:0])
         self.assertTrue((np.delete(distances, 30) == np.inf).all() and np.isnan(closest).all())
 
+    @pytest.mark.slow
     def test_derivatives_on_a_grid_of_points_under_vmap(self):
         vertices, faces = cube(1)
         points = normal(17, 2, 3)

@@ -7,6 +7,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 from jax import lax
@@ -67,6 +68,7 @@ class WindowTest(absltest.TestCase):
 
     @SEEDED(max_examples=4, phases=[hypothesis.Phase.generate])
     @hypothesis.given(windows(30), windows(3), st.data())
+    @pytest.mark.slow
     def test_any_window_on_any_boundaries(self, rows, columns, data):
         shape, kernel, stride, dilation, causal, periodic = zip(rows, columns)
         cuts = sorted(data.draw(st.lists(st.integers(0, shape[0]), min_size=3, max_size=3)))
@@ -206,6 +208,7 @@ class FusedKernelTest(absltest.TestCase):
         args = [split(normal(1, 9, 5, *shape), (1, 0, 8), 1) for shape in shapes]
         check(self.program("pallas"), *args)
 
+    @pytest.mark.slow
     def test_pallas_in_tpu_interpret_mode_with_several_key_blocks(self):
         args = operands(1, 530, 1, 4)
         ours = functools.partial(na1d, kernel_size=520, implementation="pallas")

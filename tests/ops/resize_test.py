@@ -45,10 +45,8 @@ class ResizeTest(absltest.TestCase):
         moved = traffic(lambda x: jshard.ops.resize(x, (1442, 50), "cubic"), x)
         self.assertEqual(moved, {"collective-permute": 4 * 50 * 4})
 
-    def test_stock_linear_resize_counts_as_a_gather(self):
-        resize = jshard.jit(lambda x: jax.image.resize(x, (34, 3), "linear"), on_gather="raise")
-        with self.assertRaisesRegex(jshard.GatherError, "jshard.ops.resize"):
-            resize(split(normal(17, 3)))
+    def test_stock_linear_resize_needs_no_gather(self):
+        check(lambda x: jax.image.resize(x, (34, 3), "linear"), split(normal(17, 3)))
 
     def test_shape_as_an_array_and_narrow_integers_under_x64(self):
         with jax.enable_x64():

@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 from scipy.spatial import cKDTree
@@ -281,6 +282,7 @@ class DerivativesTest(parameterized.TestCase):
         points = split(POINTS) if sharded_points else POINTS
         check(reached, points, split(QUERIES, QUERY_SIZES) if sharded_queries else QUERIES)
 
+    @pytest.mark.slow
     def test_under_vmap_remat_and_scan(self):
         def model(points, queries):
             def step(queries, scale):
@@ -309,6 +311,7 @@ class DerivativesTest(parameterized.TestCase):
 
 
 class CostTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_no_matrix_and_no_whole_cloud(self):
         count, k = 200_003, 4
         cloud = jshard.shard(jax.ShapeDtypeStruct((count, 3), np.float32), on(8, "x"))

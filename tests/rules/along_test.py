@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax import lax, random
 
@@ -79,6 +80,7 @@ class AlongTest(absltest.TestCase):
             out = compiled(jshard.shard(x, on(4, "x"), jshard.Dynamic("points", 9, sizes)))
             jshard.testing.compare.assert_close(out, jax.jit(fn)(x), 1e-5)
 
+    @pytest.mark.slow
     def test_gamma_has_the_numbers_of_one_device(self):
         a = np.exp(2 * normal(3, 700))
         sharded, key = split(a, (300, 0, 399, 1), dim=1), random.key(1)

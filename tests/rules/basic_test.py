@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jshard
@@ -124,6 +125,7 @@ class ReshapeTest(absltest.TestCase):
         self.assertEqual(check(fn, *args).sizes(1), LOPSIDED)
         self.assertEqual(traffic(fn, *args), {})
 
+    @pytest.mark.slow
     def test_many_shapes_on_two_mesh_axes(self):
         def fn(x):
             patches = x.reshape(2, 4, 3, 3, 2, 2).transpose(0, 1, 3, 2, 4, 5).reshape(2, 12, 12)

@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from hypothesis import strategies as st
 from jax import lax
@@ -81,6 +82,7 @@ class ChainTest(absltest.TestCase):
             max_size=4,
         ),
     )
+    @pytest.mark.slow
     def test_chain(self, x, steps):
         def chain(x):
             for name, dim, n in steps:

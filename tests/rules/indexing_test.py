@@ -3,6 +3,7 @@ import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import NamedSharding
@@ -131,6 +132,7 @@ class TracedIndicesTest(parameterized.TestCase):
 
     @hypothesis.settings(max_examples=12, derandomize=True, deadline=None, database=None)
     @hypothesis.given(st.integers(0, 2**16))
+    @pytest.mark.slow
     def test_any_dimension_numbers(self, seed):
         rng = np.random.default_rng(seed)
         grid = mesh(2, 2, auto=seed % 2)

@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import linen, nnx
 from jax import lax
@@ -127,6 +128,7 @@ class ValuesTest(parameterized.TestCase):
 
         check(masked, split(X), split(Y, OTHER), tol=1e-4)
 
+    @pytest.mark.slow
     def test_run_time_sizes(self):
         x, y = (
             poison(jshard.shard(a, on(4, "x"), jshard.Dynamic(name, 9, sizes)))
@@ -145,6 +147,7 @@ class ValuesTest(parameterized.TestCase):
     def test_a_stored_matrix_and_a_vector_on_one_axis(self):
         check(lambda a, v: (a @ v, a * v), split(normal(17, 11)), split(normal(11), OTHER))
 
+    @pytest.mark.slow
     def test_flax_layers_under_scan_and_remat(self):
         @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         @nnx.remat

@@ -98,15 +98,15 @@ class JitTest(parameterized.TestCase):
 
 class GatherTest(absltest.TestCase):
     def test_policies(self):
-        x, gram = split(normal(17, 3)), lambda x: x @ x.T
+        x, factor = split(normal(17, 17)), lambda x: x * jnp.linalg.cholesky(x + 9 * jnp.eye(17))
         with self.assertRaisesRegex(
-            jshard.GatherError, r"dot_general.*jit_test.py:\d+.*\(5, 0, 9, 3\)"
+            jshard.GatherError, r"cholesky.*jit_test.py:\d+.*\(5, 0, 9, 3\)"
         ):
-            jshard.jit(gram, on_gather="raise")(x)
+            jshard.jit(factor, on_gather="raise")(x)
         with self.assertWarns(jshard.GatherWarning):
-            self.assertEqual(jshard.jit(gram)(x).sizes(0), LOPSIDED)
+            self.assertEqual(jshard.jit(factor)(x).sizes(0), LOPSIDED)
         with warnings.catch_warnings(action="error"):
-            check(gram, x, gathers=True)
+            check(factor, x, gathers=True)
 
     def test_a_primitive_with_no_rule_is_gathered_correctly(self):
         def fn(x):

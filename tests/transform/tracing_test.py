@@ -92,17 +92,21 @@ class LineTest(absltest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             pathlib.Path(folder, "unheard_of-1.0.dist-info").mkdir()
             path = pathlib.Path(folder, "unheard_of.py")
-            path.write_text("def gram(x):\n    return x @ x.T\ndef size(x):\n    return len(x)\n")
+            path.write_text(
+                "import jax\n"
+                "def show(x):\n    return jax.pure_callback(abs, x, x)\n"
+                "def size(x):\n    return len(x)\n"
+            )
             spec = importlib.util.spec_from_file_location("unheard_of", path)
             library = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(library)
 
-            def gram(x):
-                return library.gram(x)
+            def show(x):
+                return library.show(x)
 
-            line = f"tracing_test.py:{gram.__code__.co_firstlineno + 1}"
-            with self.assertRaisesRegex(jshard.GatherError, f"`dot_general` at .*{line}"):
-                jshard.jit(gram, on_gather="raise")(split(X))
+            line = f"tracing_test.py:{show.__code__.co_firstlineno + 1}"
+            with self.assertRaisesRegex(jshard.GatherError, f"`pure_callback` .*at .*{line}"):
+                jshard.jit(show, on_gather="raise")(split(X))
             points = jshard.shard(X, on(4, "x"), jshard.Dynamic("points", 8))
             with self.assertRaisesRegex(TypeError, r"library.size\(x\).*tracing_test.py:\d+"):
                 jshard.jit(lambda x: library.size(x))(points)

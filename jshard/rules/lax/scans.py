@@ -98,7 +98,7 @@ def _reduce(op: Op, *operands: Value) -> list[Value]:
 
             true = fill_block(jnp.ones(blocks[0].shape, bool), at.operands[0], False)
             total = reduce_shards(combine, flagged([*blocks[:count], true], summed), at.reduced)
-            first = [jnp.broadcast_to(x, total[0].shape) for x in (*inits, np.True_)]
+            first = [jnp.broadcast_to(x, total[0].shape) for x in (*inits, jnp.bool_(True))]
             return combine(first, total)[:count]
 
         return at.local(reduce, *padded)

@@ -98,10 +98,10 @@ def _sides(op: Op, form: Form, operands: Sequence[Value], split: Split) -> list[
     sides = [f for f in holders[0] if f in pair]
     # Where every operand has both dims, an all-to-all does it, unless they are only repeated there.
     thin = any(not pair <= set(k) and pair & {k[d] for d in wanted(x)} for x, k in given)
-    if not (thin or op.name in _FROM_A_SHAPE):
-        terms = recipe(op, form, operands, dict(zip(sides, Side))).operands
-        thin = all(x.is_thin for x in behind(terms, [split[f] for f in sides])[1])
-    return sides if thin else []
+    if thin or op.name in _FROM_A_SHAPE:
+        return sides
+    terms = recipe(op, form, operands, dict(zip(sides, Side))).operands
+    return sides if all(x.is_thin for x in behind(terms, [split[f] for f in sides])[1]) else []
 
 
 def _check(op: Op, form: Form, operands: Sequence[Value]) -> None:

@@ -1,8 +1,9 @@
-"""Samples of the operations that need some dims whole: sorts, FFTs and linear algebra."""
+"""Samples of what needs some dims whole: callbacks, sorts, FFTs and linear algebra."""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -43,6 +44,14 @@ def _fft(fn: Any, label: str, dims: str, arg: Arg, **options: Any) -> Sample:
 
 
 SAMPLES = [
+    Sample(
+        "pure_callback",
+        lambda x: jax.pure_callback(lambda a: np.cumsum(a, 0), x, x),
+        "rows",
+        static="*",
+        effort=VARIANT,
+        grad=False,
+    ),
     Sample("sort", lambda x: lax.sort(x, 0), "sorted kept", lengths={"kept": 9}),
     Sample(
         "sort",
