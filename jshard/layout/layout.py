@@ -119,7 +119,7 @@ class Layout:
 
     @functools.cached_property
     def axes(self) -> tuple[str, ...]:
-        """The mesh axes in use: those that split a dim, then those with a pending reduction."""
+        """The mesh axes that split a dim, then those with a pending reduction."""
         return (*(a for p in self.partitions if p for a in p.axes), *self.partial)
 
     @functools.cached_property

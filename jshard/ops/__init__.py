@@ -1,4 +1,4 @@
-"""jshard's own kernels. Each takes ``ShardArray``s, tracers in `jshard.jit`, or plain arrays."""
+"""jshard's own kernels. Each takes a `ShardArray`, a tracer in `jshard.jit`, or a plain array."""
 
 from jshard.ops.attention import attention
 from jshard.ops.cross import cross

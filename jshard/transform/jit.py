@@ -313,7 +313,7 @@ def jit(
     out_shardings: Any = None,
     **jit_options: Any,
 ) -> Any:
-    """Like ``jax.jit``, for a function that is given `ShardArray`s.
+    """Like ``jax.jit``, for a function whose arguments may be of type `ShardArray`.
 
     ``fn`` is ordinary JAX and flax code, and sees ordinary arrays of logical shape. An output is a
     ``ShardArray`` if it has a partition or a pending reduction, and otherwise a ``jax.Array``.

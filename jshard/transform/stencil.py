@@ -60,7 +60,7 @@ def map_shards(
     Args:
       fn: gets a `Shard` and a block of each array: ghost cells, true rows, ghost cells, then
         zeros. It returns blocks without the halo, sharded along the same dims as the first array.
-      *arrays: aligned `ShardArray`s. A plain array is split too if it broadcasts against the
+      *arrays: each a `ShardArray`, aligned. A plain array is split too if it broadcasts against the
         first of those and is as long along a sharded dim; otherwise every shard gets it whole.
       halo: ``{dim: width}`` or ``{dim: (before, after)}``, for any dims of the first array.
       boundary: what lies beyond the ends: "zeros", "edge" or "periodic".

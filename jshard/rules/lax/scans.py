@@ -60,17 +60,26 @@ def _argmax(op: Op, x: Value) -> list[Value]:
 
     kind, last = op.name.removeprefix("arg"), np.iinfo(np.int32).max
 
+    def row_of(extreme: jax.Array, value: jax.Array, row: jax.Array) -> jax.Array:
+        return jnp.where((value == extreme) | (value != value), row, last)
+
+    def better(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        extreme = getattr(lax, kind)(a[0], b[0])
+        return extreme, lax.min(row_of(extreme, *a), row_of(extreme, *b))
+
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
         own = at.operands[0].partitions[dim]
         if own is None:
             return at.spmd(op.bind, padded)
 
         def search(block: jax.Array) -> jax.Array:
-            block = where_rows(local_mask(own), dim, block, identity(kind, x.dtype))
-            extreme = all_reduce(getattr(block, kind)(dim, keepdims=True), own.axes, kind)
+            fill = jnp.asarray(identity(kind, x.dtype), x.dtype)
+            block = where_rows(local_mask(own), dim, block, fill)
             rows = jnp.where(local_mask(own), local_rows(own), last)
             rows = lax.broadcast_in_dim(rows, block.shape, (dim,))
-            first = jnp.where((block == extreme) | (block != block), rows, last).min(dim)
+            # In one pass, so that XLA stores neither of the two.
+            ours = lax.reduce((block, rows), (fill, np.int32(last)), better, (dim,))
+            first = row_of(all_reduce(ours[0], own.axes, kind), *ours)
             return all_reduce(first, own.axes, "min").astype(dtype)
 
         return at.local(search, padded)
