@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jshard import compat
 from jshard.errors import RunTimeSizeError
@@ -95,6 +96,8 @@ _COMPARISONS: dict[str, tuple[str, Callable[[Length, Length], Length], bool, boo
 def _is_ours(x: Any) -> bool:
     if symbols.is_symbolic(x):
         return x.scope is symbols.scope()
+    if isinstance(x, np.ndarray):
+        return not x.ndim and x.dtype.kind in "iu"
     return hasattr(type(x), "__index__") and not isinstance(x, jax.Array) and not jax.numpy.ndim(x)
 
 
@@ -127,6 +130,11 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         return answer
     if method == "__rpow__" and symbols.is_symbolic(b):
         return jax.numpy.asarray(b, float) ** a
+    if method in ("__eq__", "__ne__") and _is_ours(a) and not _is_ours(b):
+        # JAX finds a length unequal to all that is no integer.
+        if isinstance(b, jax.Array | np.ndarray):
+            return getattr(jax.numpy.asarray(a), method)(b)
+        b = int(b) if isinstance(b, float | np.floating) and b.is_integer() else b
     if not (_is_ours(a) and _is_ours(b)):
         return answer
     if method == "__bool__":

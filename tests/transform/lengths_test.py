@@ -207,6 +207,16 @@ class BranchTest(parameterized.TestCase):
             jax.block_until_ready(gradient(self.points(2)))
         assert_close(gradient(self.points(9)), jax.jit(jax.value_and_grad(loss))(normal(9, 2)))
 
+    def test_a_length_equals_arrays_and_floats(self):
+        def fn(x):
+            n = x.shape[0]
+            found = n == jnp.isfinite(x[:, 0]).sum(), n != jnp.arange(7), np.arange(7) == n
+            return [jnp.where(equal, 1, 0) for equal in (*found, n == 5.0, n == np.array(5.5))]
+
+        step = jshard.jit(fn)
+        for n in (5, 6):
+            assert_close(step(self.points(n)), jax.jit(fn)(normal(n, 2)))
+
     def test_run_time_sizes_are_read_from_any_argument(self):
         step = jshard.jit(lambda a, b=None: [x.sum() / max(x.shape[0], 1) for x in (a, b)])
         plain, empty = np.ones(2, np.float32), self.points(0)
