@@ -127,7 +127,7 @@ def _derived(program: Program, fn: Callable[..., Any], extra: list[Any], layouts
     ]
     typed_on = program.jaxpr.in_avals[-1].sharding.mesh
     with dispatch.inside_program(True), jax.sharding.use_abstract_mesh(typed_on):
-        jaxpr = jax.make_jaxpr(fn)(*types)
+        jaxpr = program.trace(fn, *types)
     return dataclasses.replace(
         program,
         jaxpr=jaxpr,

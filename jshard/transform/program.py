@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,6 +65,10 @@ class Program:
     guarded: bool = False
     paths: tuple[Sequence[Path], Sequence[Path]] = ((), ())
     stage: Stage | None = None
+
+    def trace(self, fn: Callable[..., Any], *types: Any) -> Any:
+        """The jaxpr of code that is traced later than the program, such as a custom derivative."""
+        return jax.make_jaxpr(fn)(*types)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs: a ``ShardArray`` for each that is sharded or pending."""

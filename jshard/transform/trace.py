@@ -17,7 +17,7 @@ from jshard.array import ShardArray, dispatch, markers
 from jshard.array.alignment import check_meshes
 from jshard.array.shard_array import reject
 from jshard.exchange import route
-from jshard.layout import questions
+from jshard.layout import questions, symbols
 from jshard.layout.questions import Ledger
 from jshard.plan.policies import Policies
 from jshard.source import Site
@@ -35,6 +35,11 @@ class _Traced(Program):
     """
 
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    def trace(self, fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
+        symbolic = any(symbols.is_symbolic(n) for x in self.jaxpr.in_avals for n in x.shape)
+        with questions.recording(self.ledger if symbolic else None):
+            return super().trace(fn, *types)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         named = [*inputs, *(found for x in inputs for _, found in route.owners("", x))]

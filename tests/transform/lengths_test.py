@@ -217,6 +217,14 @@ class BranchTest(parameterized.TestCase):
         for n in (5, 6):
             assert_close(step(self.points(n)), jax.jit(fn)(normal(n, 2)))
 
+    def test_a_custom_derivative_that_branches_under_an_outer_gradient(self):
+        total = jax.custom_vjp(lambda x: x.sum())
+        total.defvjp(lambda x: (x.sum(), x), lambda x, g: (g * x if x.shape[0] % 2 else -g * x,))
+        gradient = jax.jit(jax.grad(jshard.jit(total)))
+        assert_close(gradient(self.points(5)), normal(5, 2))
+        with self.assertRaisesRegex(Exception, r"lengths_test.py.*has 6 rows"):
+            jax.block_until_ready(gradient(self.points(6)))
+
     def test_run_time_sizes_are_read_from_any_argument(self):
         step = jshard.jit(lambda a, b=None: [x.sum() / max(x.shape[0], 1) for x in (a, b)])
         plain, empty = np.ones(2, np.float32), self.points(0)
