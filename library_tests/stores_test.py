@@ -230,3 +230,12 @@ class WritingTest(StoreTestCase):
         ]:
             with self.assertRaisesRegex((ValueError, TypeError), message):
                 jshard.write(target, array, **options)
+
+
+class EncodingTest(StoreTestCase):
+    def test_unsigned_bytes_of_netcdf_through_hdf5(self):
+        data = xr.Dataset({"a": ("lat", np.arange(5, dtype=np.uint8) * 60)})
+        unsigned = {"dtype": "i1", "_Unsigned": "true", "_FillValue": -1}
+        data.to_netcdf(self.folder / "a.nc", engine="netcdf4", encoding={"a": unsigned})
+        with h5py.File(self.folder / "a.nc") as file:
+            np.testing.assert_array_equal(jshard.shard(file["a"], self.rows), data.a)

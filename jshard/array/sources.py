@@ -114,7 +114,9 @@ def encoding_of(x: Any) -> dict[str, Any]:
             found["_FillValue"] = np.frombuffer(base64.b64decode(text), "<f8")[0]
     if np.dtype(x.dtype).kind not in "iuf":
         return {}
-    values = {name: np.squeeze(value)[()] for name, value in found.items()}
+    # HDF5 gives netCDF's text as bytes.
+    found = {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
+    values = {name: np.asarray(value).squeeze()[()] for name, value in found.items()}
     # A mark that is NaN changes nothing.
     return {name: value for name, value in values.items() if np.any(value == value)}
 
