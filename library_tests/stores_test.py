@@ -216,12 +216,15 @@ class WritingTest(StoreTestCase):
     def test_bad_targets(self):
         x, ints = jshard.shard(np.ones(5), self.rows), jshard.shard(np.arange(5) * 99, self.rows)
         named = zarr.create_array({}, shape=(5,), dtype="f4", dimension_names=["lat"])
+        unsigned = zarr.create_array({}, shape=(5,), dtype="i2", attributes={"_Unsigned": "true"})
         for target, array, options, message in [
             (np.zeros(6), x, {}, r"shape \(5,\).*\(6,\)"),
             (np.zeros((2, 5)), x, {"at": 2}, "at=2"),
             (np.zeros(10), x, {"at": np.s_[::2]}, "without steps"),
             (np.zeros(5, int), x, {}, "cannot hold float32"),
             (np.zeros(5, np.int8), ints, {}, "198 does not fit"),
+            (np.zeros(5, np.float16), ints * 1e3, {}, "99000.0 does not fit"),
+            (unsigned, -ints, {}, "packed"),
             (named, x, {"dims": "lon"}, "'lon'.*'lat'"),
             (named, np.ones(5), {}, "needs a ShardArray"),
             (self.path, x, {}, "name: array"),

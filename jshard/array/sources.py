@@ -16,7 +16,7 @@ import numpy as np
 from jshard.array.chunks import Box, Cuts
 
 _MARKS = ("_FillValue", "missing_value")
-_PACKING = ("scale_factor", "add_offset", "_Unsigned")
+PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ def regular_cuts(
 
 def encoding_of(x: Any) -> dict[str, Any]:
     """The attributes by which a Zarr or HDF5 array says that it is packed, or has fill values."""
-    found = {name: x.attrs[name] for name in (*_MARKS, *_PACKING) if name in x.attrs}
+    found = {name: x.attrs[name] for name in (*_MARKS, *PACKING) if name in x.attrs}
     if is_a(x, "zarr", "Array"):
         # These are the two ways in which xarray keeps a fill value in Zarr.
         if "_ARRAY_DIMENSIONS" in x.attrs and x.fill_value is not None:
@@ -140,7 +140,7 @@ def _netcdf(x: Any) -> Readable:
     """netCDF4 unpacks and masks by itself, but its ``dtype`` is that of the packed values."""
     dtype = np.asarray(x[(slice(0, 0),) * x.ndim]).dtype if x.ndim else np.asarray(x[...]).dtype
     if x.scale:
-        packing = [x.getncattr(name) for name in _PACKING[:2] if name in x.ncattrs()]
+        packing = [x.getncattr(name) for name in PACKING[:2] if name in x.ncattrs()]
         dtype = np.result_type(dtype, *packing)
     if x.mask and dtype.kind in "iu" and set(_MARKS) & set(x.ncattrs()):
         dtype = np.promote_types(dtype, np.float32)

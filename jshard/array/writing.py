@@ -240,10 +240,10 @@ def _opened(target: Any, x: ShardArray, shared: bool) -> tuple[Any, np.dtype, Cu
         )
     else:
         cuts = sources.regular_cuts(target.shape, getattr(target, "chunks", None))
-    if hasattr(target, "attrs") and {"scale_factor", "add_offset"} & set(target.attrs):
+    if hasattr(target, "attrs") and set(sources.PACKING) & set(target.attrs):
         raise ValueError(
             f"The target holds packed values ({sources.encoding_of(target)}), so these would be "
-            "read back scaled. Write into an array that is not packed."
+            "read back changed. Write into an array that is not packed."
         )
     return target, _checked(x, target.dtype), cuts
 
@@ -257,9 +257,13 @@ def _checked(x: ShardArray, dtype: np.dtype) -> np.dtype:
 
 
 def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    cast = np.asarray(values, dtype)
-    if cast.dtype.kind in "iu" and cast.dtype != values.dtype and (cast != values).any():
-        raise ValueError(f"{values[cast != values][0]} does not fit the target's {dtype}.")
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore"):
+        cast = np.asarray(values, dtype)
+    lost = cast != values if cast.dtype.kind in "iu" else np.isfinite(values) & ~np.isfinite(cast)
+    if lost.any():
+        raise ValueError(f"{values[lost][0]} does not fit the target's {dtype}.")
     return cast
 
 
