@@ -242,3 +242,12 @@ class EncodingTest(StoreTestCase):
         data.to_netcdf(self.folder / "a.nc", engine="netcdf4", encoding={"a": unsigned})
         with h5py.File(self.folder / "a.nc") as file:
             np.testing.assert_array_equal(jshard.shard(file["a"], self.rows), data.a)
+
+
+class SubgroupTest(StoreTestCase):
+    @parameterized.parameters(2, 3)
+    def test_xarray_finds_a_new_array(self, version):
+        weather().to_zarr(self.path, group="run/day", zarr_format=version, consolidated=True)
+        x = jshard.shard(np.arange(23.0), self.rows)
+        jshard.write(zarr.open_group(self.path)["run/day"], {"new": x}, dims="lat")
+        np.testing.assert_array_equal(xr.open_zarr(self.path, group="run/day").new, x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import os
+import pathlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -106,9 +107,11 @@ def _member(target: Any, name: str, x: ShardArray, dims: DimNames | None, at: An
                 if at != ():
                     raise ValueError(f"The group has no array {name!r} to take at={at!r} of.")
                 _create(group, name, x, dims)
-                # A reader would trust the old list of arrays.
-                if zarr.open_group(store, mode="r").metadata.consolidated_metadata is not None:
-                    zarr.consolidate_metadata(group.store, group.path)
+                # A reader would trust the old list of arrays, in any group above the new one.
+                for parent in pathlib.PurePosixPath("/", group.path, name).parents:
+                    above = zarr.open_group(group.store, path=str(parent)[1:], mode="r")
+                    if above.metadata.consolidated_metadata is not None:
+                        zarr.consolidate_metadata(group.store, above.path)
     with together(mesh):
         return zarr.open_group(store, mode="r+", use_consolidated=False)[name]
 
