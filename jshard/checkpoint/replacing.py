@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import warnings
 from typing import Any
 
@@ -82,6 +83,8 @@ class Replacement:
                     entry.rmtree(missing_ok=True)
             return
         paths = [self._root / folder / name for name in names]
+        # What lies behind a link may be another checkpoint's.
+        paths = [path for path in paths if not self._is_behind_link(path)]
         for path in paths:
             path.unlink(missing_ok=True)
         inside = {p for path in paths for p in path.parents if self._root in p.parents}
@@ -89,3 +92,6 @@ class Replacement:
             # A folder in which someone has put a file of their own stays.
             with contextlib.suppress(OSError, ValueError):
                 path.rmdir()
+
+    def _is_behind_link(self, path: Path) -> bool:
+        return any(os.path.islink(p) for p in path.parents if self._root in p.parents)

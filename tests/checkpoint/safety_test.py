@@ -29,6 +29,15 @@ def dying(target, name):
 
 @parameterized.parameters(False, True)
 class SafetyTest(base.CheckpointTestCase):
+    def test_arrays_that_are_linked_from_another_run_stay(self, auto):
+        first, second = self.path / "first", self.path / "second"
+        save(first, split(X, auto=auto))
+        second.mkdir()
+        (second / "arrays-1").symlink_to(first / "arrays-1")
+        shutil.copy(first / manifest.NAME, second)
+        save(second, restore(second))
+        np.testing.assert_array_equal(restore(first), X)
+
     def test_only_its_own_files_are_deleted(self, auto):
         theirs = [
             "arrays-2024/data.npy",
