@@ -49,6 +49,11 @@ class Handler(ocp.AsyncCheckpointHandler):
         except FileNotFoundError as error:
             if not directory.exists():
                 raise
+            if (directory / "_METADATA").exists():
+                raise ValueError(
+                    f"{directory} was saved by Orbax's own handler, and not with "
+                    "jshard.checkpoint.Save. Restore it with Orbax's args, and then shard it."
+                ) from error
             # Orbax found a finished step, so this must not look like a run that never saved.
             raise manifest.damaged(directory, f"it has no {manifest.NAME}") from error
 

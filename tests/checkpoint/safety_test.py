@@ -247,3 +247,9 @@ class ManagerTest(base.CheckpointTestCase):
         with self.manager() as manager:
             self.assertEqual(manager.latest_step(), 0)
             self.assert_same(manager.restore(0, args=Restore()), version_1_tree())
+
+    def test_a_step_of_orbaxs_own_is_not_called_damaged(self):
+        with self.manager() as manager:
+            manager.save(0, args=ocp.args.StandardSave({"x": X}))
+        with self.manager() as manager, self.assertRaisesRegex(ValueError, "Orbax's own handler"):
+            manager.restore(0, args=Restore())
