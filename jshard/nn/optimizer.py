@@ -25,6 +25,8 @@ def wrap_optimizer(transformation: _Transformation) -> _Transformation:
     >>> optimizer.update(x, optimizer.init(x))[0].tolist()
     [1.0, 1.0, 1.0, 1.0, 1.0]
     """
+    if hasattr(transformation, "gradient_transformation"):  # Such as optax.MultiSteps.
+        transformation = transformation.gradient_transformation()
     if not all(hasattr(transformation, name) for name in ("init", "update", "_replace")):
         raise TypeError(
             f"wrap_optimizer needs an optax transformation, such as optax.adam(1e-3), got "

@@ -83,6 +83,12 @@ class OutsideTest(parameterized.TestCase):
         self.assertEqual(found["x"].sizes(0), LOPSIDED)
         self.assertIsInstance(found["w"], jax.Array)
 
+    def test_a_wrapped_optimizer_that_accumulates(self, auto):
+        x = split(X, auto=auto)
+        wrapped = jshard.nn.wrap_optimizer(optax.MultiSteps(optax.sgd(1), 2))
+        _, state = wrapped.update(x, wrapped.init(x), x)
+        assert_close(wrapped.update(x, state, x)[0], -X)
+
     def test_a_wrapped_optimizer_with_run_time_sizes(self, auto):
         x, lamb = points(X, auto), optax.lamb(0.1)
         wrapped = jshard.nn.wrap_optimizer(lamb)
