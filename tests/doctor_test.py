@@ -28,6 +28,16 @@ class DoctorTest(parameterized.TestCase):
         self.assertEqual(outcome.status, status)
         self.assertIn(detail, outcome.detail)
 
+    def test_a_gradient_that_is_rightly_zero(self):
+        case = cases.Trial(jnp.floor, jnp.floor, [np.arange(11, dtype=np.float32)])
+        with mock.patch.dict(cases.CASES, floor=lambda large: case):
+            self.assertEqual(checks.run(Check("floor", "xla", "float32")).status, "ok")
+
+    def test_every_reference_traces(self):
+        for make in cases.CASES.values():
+            case = make(False)
+            jax.eval_shape(case.reference, *case.operands)
+
     def test_goes_on_after_a_failure_and_advises_only_what_always_passed(self):
         def call(fn, *args):
             if fn is not checks.run:

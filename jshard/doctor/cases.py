@@ -46,10 +46,10 @@ def _neighborhood(
     def window(length: int) -> jax.Array:
         rows = jnp.arange(length)
         ahead = rows - jnp.clip(rows - size // 2, 0, length - size)[:, None]
-        return (ahead >= 0) & (ahead < size)
+        return jnp.int8((ahead >= 0) & (ahead < size))  # Some versions of kron take no bools.
 
     def dense(*inputs: jax.Array) -> jax.Array:
-        mask = functools.reduce(jnp.kron, map(window, grid))
+        mask = functools.reduce(jnp.kron, map(window, grid)).astype(bool)
         query, key, value = (jax.lax.collapse(x, 1, -2) for x in inputs)
         out = jax.nn.dot_product_attention(query, key, value, mask=mask[None, None])
         return out.reshape(inputs[0].shape)

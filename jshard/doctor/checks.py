@@ -76,7 +76,7 @@ def _sizes(length: int, lopsided: bool) -> list[int] | None:
 
 def _error(found: np.ndarray, expected: np.ndarray) -> float:
     """Infinite for a NaN, so that no maximum can lose it."""
-    error = np.abs(found.astype(np.float32) - expected).max() / np.abs(expected).max()
+    error = np.abs(found.astype(np.float32) - expected).max() / (np.abs(expected).max() or 1)
     return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
