@@ -2,7 +2,8 @@
 
 Run-time sizes must be a leaf, and ``jax.tree.map`` applies its function to every leaf. So they
 are stored as bits, after a sample 0 and a sample 1. Any pointwise function that tells 0 from 1
-leaves them readable, and any other is found out.
+leaves them readable, and any other is found out. Each bit is followed later by its opposite, so
+that a product or a maximum of two samples' bits does not read as a third set of sizes.
 
 Contributions to a pending sum survive only linear functions, and those to a pending maximum only
 comparisons with their like. A probe leaf shows what kind of function was applied.
@@ -69,9 +70,8 @@ def make_seal(layout: Layout, sizes: Mapping[str, Array]) -> Seal | None:
     for name, partition in dynamic_partitions(layout).items():
         xp = _namespace(sizes[name])
         bits = (xp.asarray(sizes[name])[:, None] >> _places(partition)[None]) & 1
-        codes[name] = xp.concatenate(
-            [np.arange(2, dtype=np.float32), bits.ravel().astype(np.float32), _ALARM]
-        )
+        bits = bits.ravel().astype(np.float32)
+        codes[name] = xp.concatenate([np.arange(2, dtype=np.float32), bits, 1 - bits, _ALARM])
     if not codes and not layout.partial:
         return None
     return Seal(codes, np.concatenate([_PROBE, _ALARM]) if layout.partial else None)
@@ -91,12 +91,14 @@ def read_sizes(code: Array, partition: Partition) -> tuple[Array, Array]:
     """The sizes that ``code`` holds, and whether it is still readable."""
     xp, places = _namespace(code), _places(partition)
     # Stacking samples stacks their codes, and only one set of sizes can describe the stack.
-    codes = _rows(code, 2 + partition.shards * len(places))
+    codes = _rows(code, 2 + 2 * partition.shards * len(places))
     zero, one, values = codes[:, :1], codes[:, 1:2], codes[:, 2:]
     bits = abs(values - one) < abs(values - zero)
     near = abs(values - xp.where(bits, one, zero)) < abs(one - zero) / 1024
-    sizes = (bits[0].reshape(-1, len(places)).astype(np.int32) << places[None]).sum(1, np.int32)
-    return sizes, near.all() & (bits == bits[:1]).all() & (sizes <= partition.capacity).all()
+    own, opposite = bits[0].reshape(2, -1, len(places))
+    sizes = (own.astype(np.int32) << places[None]).sum(1, np.int32)
+    agree = (bits == bits[:1]).all() & (own != opposite).all()
+    return sizes, near.all() & agree & (sizes <= partition.capacity).all()
 
 
 def probe_intact(probe: Array, layout: Layout) -> Array:

@@ -62,6 +62,13 @@ class OutsideTest(parameterized.TestCase):
         for fn in (lambda a: a - 273, jnp.cos, lambda a: a > 0.5, lambda a: a.astype(np.float16)):
             assert_close(jax.tree.map(fn, points(X, auto)), fn(jnp.asarray(X)))
 
+    def test_a_map_over_samples_of_different_sizes_is_found_out(self, auto):
+        rows, sizes = on(4, "x", auto=auto), jshard.Dynamic("points", 9)
+        x, y = (jshard.shard(X[:n], rows, sizes) for n in (17, 14))
+        for fn in (jnp.multiply, jnp.maximum):
+            with self.assertRaisesRegex(ValueError, "different sizes"):
+                np.asarray(jax.tree.map(fn, x, y))
+
     def test_a_wrapped_optimizer(self, auto):
         optimizer = optax.chain(
             optax.clip_by_global_norm(0.01), optax.adafactor(0.1, min_dim_size_to_factor=2)
