@@ -20,6 +20,7 @@ from jshard.array.processes import from_every_process, together, without_mesh
 from jshard.layout import Layout
 from jshard.layout.layout import same_mesh
 from jshard.layout.request import mesh_and_axes
+from jshard.transform import static
 from jshard.transform.groups import Groups, over_samples
 
 _Item = TypeVar("_Item")
@@ -265,18 +266,19 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
                 return next(rest) if part else x
 
             args, kwargs = jax.tree.unflatten(structure, map(of_one_sample, units, parts))
-            out, tree = jax.tree.flatten(one(*args, **kwargs), dispatch.is_sharded)
+            out, tree = jax.tree.flatten(static.hidden(one(*args, **kwargs)), dispatch.is_sharded)
             results[:] = tree, [jax.tree.structure(_on_mesh(x, groups.mesh)) for x in out]
             return jax.tree.leaves(out)
 
         jaxpr = jax.make_jaxpr(flat)(*map(groups.sample_type, leaves, stacked))
         out = iter(over_samples(groups, jaxpr, leaves, stacked, [False] * len(jaxpr.out_avals)))
-        return results[0].unflatten(
+        result = results[0].unflatten(
             next(out)
             if jax.tree_util.treedef_is_leaf(tree)
             else Batch([next(out) for _ in range(tree.num_leaves)], tree, groups)
             for tree in results[1]
         )
+        return static.hidden(result)
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:

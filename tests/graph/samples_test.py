@@ -40,6 +40,11 @@ def looped(fn, lengths):
 
 @parameterized.parameters(False, True)
 class SamplesTest(parameterized.TestCase):
+    def test_a_result_that_is_no_array(self, auto):
+        batch = jshard.shard_samples(lambda n, _: n, [3, 4], on((2, 4), "x", auto=auto))
+        doubled, name = jshard.map_samples(lambda n: (2 * n, "twice"))(batch)
+        self.assertEqual((doubled.tolist(), name), ([6, 8], "twice"))
+
     def test_values_and_gradients_with_one_compilation(self, auto):
         @jax.jit
         def step(w, batch):
