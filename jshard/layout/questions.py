@@ -150,7 +150,7 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         return ledger.ask(tested(a, b), equality, answer != opposite, site) != opposite
     # `max_dim` or `min_dim`, which JAX may have decided in favour of one operand.
     if answer is not a and answer is not b:
-        return answer
+        return symbols.canonical(answer)
     other = b if answer is a else a
     lead = answer - other if method.endswith("max") else other - answer
     if framework and symbols.extent(lead, collections.defaultdict(lambda: 2**31))[0] >= 0:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # An int, or one of JAX's symbolic expressions, whose class is private.
 Length: TypeAlias = Any
@@ -30,6 +31,8 @@ INTEGERS: Arithmetic = {
     "min": min,
 }
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
+# `canonical` tries every length up to about twice the constants, so it stops at these.
+_LARGEST_CONSTANT = 1 << 16
 
 _names: dict[str, str] = {}
 # The lengths that are computed from others, by the names of their partitions.
@@ -147,3 +150,26 @@ def extent(length: Length, most: Mapping[str, int]) -> tuple[int, int]:
     intervals["mod"] = lambda _, b: (min(b[0] + 1, 0), max(b[1] - 1, 0))
     intervals |= {"floordiv": quotient, "constant": lambda n: (n, n)}
     return fold(length, lambda name: (0, most[name]), intervals)
+
+
+def canonical(length: Length) -> Length:
+    """``length`` as ``a + b * n + c * min(n, k)``, if it is that function of one name's ``n``.
+
+    JAX compares lengths by their form, and gives ``x[2:]`` and ``x[:-2]`` different ones.
+    """
+    text = str(length)
+    names = names_in(text)
+    is_linear = not re.search(r"\b(floordiv|mod)\(|[*^]", re.sub(r"\b\d+\*", "", text))
+    if len(names) != 1 or not is_linear or re.fullmatch(r"min\([^\W\d]\w*, \d+\)", text):
+        return length
+    if (most := bound(length, {names[0]: 0})) > _LARGEST_CONSTANT:
+        return length
+    # Lines with whole slopes that start within `most` of zero have all crossed by then.
+    arithmetic: Arithmetic = {**INTEGERS, "max": np.maximum, "min": np.minimum}
+    values = fold(length, lambda _: np.arange(2 * most + 3), arithmetic)
+    slopes = np.diff(values).tolist()
+    if len(bends := np.flatnonzero(np.diff(slopes))) != 1:
+        return length
+    n = symbol(names[0])
+    head = jax.core.min_dim(n, int(bends[0]) + 1)
+    return int(values[0]) + slopes[0] * head + slopes[-1] * (n - head)

@@ -36,6 +36,14 @@ class RunTimeTest(absltest.TestCase):
 
         self.check(fn)
 
+    def test_slices_of_one_length_are_aligned(self):
+        self.check(lambda x, _: x[2:] - x[:-2])
+
+        def stencils(x):
+            return jnp.diff(x, 2, 0) + x[1:-1], x[4:] + x[2:-2] + x[1:-3], x[:3] + x[-3:]
+
+        jshard.jit(stencils, on_gather="raise").lower(points(SAMPLES[0])[0])
+
     def test_sorting_and_batches(self):
         def fn(x, _):
             batched = lax.map(jnp.sin, x, batch_size=5)
