@@ -51,6 +51,11 @@ class RunTimeTest(absltest.TestCase):
 
         self.check(fn)
 
+    def test_top_k_of_many(self):
+        x, whole = points((40, 0, 39, 1), capacity=40)
+        fn = lambda x: lax.top_k(x[:, 0].round(), 70)
+        assert_close(jshard.jit(fn, on_gather="raise")(x), fn(jnp.asarray(whole)))
+
     def test_sampling_without_replacement(self):
         def fn(x, _):
             key = random.key(0)

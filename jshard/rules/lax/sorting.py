@@ -18,6 +18,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Offer, Value
+from jshard.rules.lax import run_time
 from jshard.rules.lax.whole import along, stays_split
 from jshard.rules.table import rule
 
@@ -64,7 +65,11 @@ def _top_k(op: Op, x: Value) -> list[Value]:
         return op.expand(lambda: [jnp.zeros(op.shape, aval.dtype) for aval in op.avals])
     # The search gives every device the result, so a long one would be a gather in effect.
     if is_symbolic(k) or (held and k > max(held.capacity // 8, 64)):
-        return op.expand(lambda x: _by_sorting(x, k, dim), x)
+        if not is_symbolic(x.shape[dim]):
+            return op.expand(lambda x: _by_sorting(x, k, dim), x)
+        # JAX would refuse the slice, since it cannot tell that the length reaches k.
+        ordered = op.expand(lambda x: _by_sorting(x, x.shape[dim], dim), x)
+        return [run_time.window(op, y, dim, k, 0) for y in ordered]
 
     def factors(offer: Offer) -> Factors:
         partition = offer.layouts[0].partitions[dim]
