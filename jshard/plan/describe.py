@@ -109,6 +109,7 @@ class Graph:
 
     def constant(self, array: Any, site: Site, aval: Any = None) -> Value:
         """A value that every device has whole from the start."""
+        array = np.bool_(array) if isinstance(array, bool) else array
 
         def read() -> Any:
             if isinstance(array, np.ndarray) and jax.typeof(array).sharding.mesh.manual_axes:

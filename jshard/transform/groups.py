@@ -21,8 +21,9 @@ from jax.extend import core
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
+from jshard.exchange.rebind import ArrayList, Rebinder
 from jshard.layout.layout import entry_axes, shard_count
-from jshard.transform.rebind import ArrayList, Rebinder
+from jshard.transform import derivative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _in_groups(
     stacked: Sequence[bool],
     summed: Sequence[bool],
 ) -> ArrayList:
-    rebind = Rebinder(groups.axes)
+    rebind = Rebinder(groups.axes, {derivative._linear_p: derivative._evaluate})
 
     def in_one_group(*args: jax.Array) -> ArrayList:
         # A group takes its samples in turn, so it needs the working memory of one.

@@ -56,6 +56,39 @@ ACCEPTED = [
         "ordered twice. The compiler's figure for one device leaves out its library's scratch.",
     ),
     (
+        "conv_general_dilated",
+        "gradient gathers",
+        "Only where the channels of a grouped convolution are split, and its kernel's gradient has "
+        "no other dim that can take their mesh axes. Split the batch or a spatial dim.",
+    ),
+    (
+        "conv_general_dilated jshard_resize",
+        "shares of",
+        "Only where one row of the result reaches nearly all rows: a kernel far longer than its "
+        "input, or a million rows resized to a few. Pool first.",
+    ),
+    (
+        "reduce_prod",
+        "shares of",
+        "JAX differentiates a product as a tree of strided slices, and each level is an exchange. "
+        "A sum of logarithms needs none.",
+    ),
+    (
+        "jshard_attention",
+        "shares of memory",
+        "A causal ring holds half a block more of each operand, to give all devices equal work.",
+    ),
+    (
+        "random_bits",
+        "shares of arithmetic",
+        "On CPUs JAX's own hash is a loop, of which the compiler's figure counts one turn in five.",
+    ),
+    (
+        "digamma regularized_incomplete_beta",
+        "shares of memory",
+        "Where the value is also an output, XLA keeps some terms of its series for the gradient.",
+    ),
+    (
         "shard_map",
         "gathers",
         "A dim cannot stay split over a mesh axis that the collectives of the body use.",

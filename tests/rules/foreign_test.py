@@ -74,6 +74,15 @@ class ShardMapTest(parameterized.TestCase):
         self.assertNotIn("all-gather", text)
         assert_close(out, with_gradients(reference)(*whole((x, up, down))))
 
+    def test_its_shards_may_take_different_branches(self):
+        def body(a):
+            a = lax.cond(lax.axis_index("y") == 0, lambda: 9 * a, lambda: a[::-1])
+            return lax.while_loop(lambda a: abs(a).max() < 40, lambda a: 2 * a[::-1], a)
+
+        specs = {"in_specs": P(None, "y"), "out_specs": P(None, "y")}
+        fn = jax.shard_map(body, mesh=mesh(2, 2, auto=True), **specs)
+        check(fn, jshard.shard(normal(7, 4), on((2, 2), "x", auto=True), (6, 1)), grad=False)
+
 
 class KernelTest(absltest.TestCase):
     def kernel(self, body, rows, shape):

@@ -96,6 +96,12 @@ class JitTest(parameterized.TestCase):
             jshard.jit(jnp.sin, on_gather="ignore")
 
 
+class ConstantsTest(parameterized.TestCase):
+    def test_python_scalars_are_returned_as_by_jax(self):
+        fn = lambda x: (x * 2, True, 3, 0.5, 1j, jax.checkpoint(lambda: False)())
+        check(fn, split(normal(17)), grad=False)
+
+
 class GatherTest(absltest.TestCase):
     def test_policies(self):
         x, factor = split(normal(17, 17)), lambda x: x * jnp.linalg.cholesky(x + 9 * jnp.eye(17))

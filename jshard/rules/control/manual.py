@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from jshard import compat
+from jshard.exchange.rebind import Rebinder
 from jshard.layout import Layout, Partition, balanced_sizes
 from jshard.layout.layout import entry_axes, shard_count
 from jshard.layout.symbols import is_symbolic
@@ -115,12 +116,16 @@ def _with_batch(
         schedule = Schedule(needs, op.site, graph.policies)
         return schedule.run(dict(zip(map(key_of, parameters), blocks)))
 
+    def in_step(*blocks: jax.Array) -> Sequence[jax.Array]:
+        """The user's shards may take different branches, and a transfer waits for them all."""
+        return Rebinder(tuple(sorted(used))).run(jax.make_jaxpr(body)(*blocks), *blocks)
+
     def run(*padded: jax.Array) -> Sequence[jax.Array]:
         specs: dict[str, Any] = {
             "in_specs": tuple(x.spec for x in ins),
             "out_specs": [y.spec for y in outs],
         }
-        mapped = jax.shard_map(body, axis_names=used, check_vma=False, **specs) if used else body
+        mapped = jax.shard_map(in_step, axis_names=used, check_vma=False, **specs) if used else body
         return mapped(*padded)
 
     return (
