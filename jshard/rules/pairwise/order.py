@@ -6,14 +6,19 @@ coordinates as its innermost dim, which no compiler vectorises, and a product wo
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.rules.pairwise.region import Label, Recipe, Side
+from jshard.rules.pairwise.region import Label, Recipe, Side, Term
+
+# A sum over no more terms is written out, so that XLA fuses it with the work around it.
+_FEW = 8
 
 
 def _order(labels: Sequence[Label]) -> list[int]:
@@ -23,6 +28,21 @@ def _order(labels: Sequence[Label]) -> list[int]:
 
 def _arranged(x: jax.Array, given: Sequence[Any], wanted: Sequence[Any]) -> jax.Array:
     return lax.transpose(x, [list(given).index(name) for name in wanted])
+
+
+def _kept_order(term: Term) -> list[int]:
+    narrow = all(k is not None or n <= _FEW for n, k in zip(term.value.shape, term.labels))
+    return _order(term.labels) if narrow else list(range(term.value.ndim))
+
+
+def prepared(x: jax.Array, term: Term) -> jax.Array:
+    """The tile of a leaf as it is best kept: coordinates with their sides last."""
+    return lax.transpose(x, _kept_order(term))
+
+
+def restored(x: jax.Array, term: Term) -> jax.Array:
+    """The inverse of `prepared`."""
+    return lax.transpose(x, np.argsort(_kept_order(term)).tolist())
 
 
 def pointwise(recipe: Recipe, operands: Sequence[jax.Array]) -> Any:
@@ -35,7 +55,11 @@ def pointwise(recipe: Recipe, operands: Sequence[jax.Array]) -> Any:
 def reduction(recipe: Recipe, x: jax.Array) -> jax.Array:
     """Applies a ``reduce_sum`` or one of its family."""
     order, axes = _order(recipe.operands[0].labels), recipe.op.params["axes"]
-    out = recipe.op.bind(lax.transpose(x, order), axes=tuple(sorted(map(order.index, axes))))
+    x, places = lax.transpose(x, order), tuple(sorted(map(order.index, axes)))
+    if recipe.form.fold == "sum" and len(places) == 1 and x.shape[places[0]] <= _FEW:
+        out = functools.reduce(lax.add, jnp.unstack(x, axis=places[0]))
+    else:
+        out = recipe.op.bind(x, axes=places)
     return _arranged(out, [d for d in order if d not in axes], recipe.form.result)
 
 

@@ -27,7 +27,7 @@ from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 from jshard.rules.pairwise.tile import Tile
 
 # The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
-_ELEMENTS = {"cpu": 2**19, "other": 2**24}
+_ELEMENTS = {"cpu": 2**20, "other": 2**24}
 _LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -146,6 +146,11 @@ class _Loop:
         self.roots = [term for exit in self.exits for term in _roots(exit)]
         self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
         self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
+        mesh = stream.graph.mesh
+        concrete = isinstance(mesh, jax.sharding.Mesh)
+        self.on_cpu = (
+            mesh.devices.flat[0].platform if concrete else jax.default_backend()
+        ) == "cpu"
         self.exact = _exact(stream.graph.streams)
         self.lengths = self._tile_lengths()
         self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
@@ -163,9 +168,7 @@ class _Loop:
         return sum(elements(s, self.stream.layout(k)) for s, k in arrays if self._travels(k, side))
 
     def _tile_lengths(self) -> list[int]:
-        stream, mesh = self.stream, self.stream.graph.mesh
-        concrete = isinstance(mesh, jax.sharding.Mesh)
-        on_cpu = (mesh.devices.flat[0].platform if concrete else jax.default_backend()) == "cpu"
+        stream, on_cpu = self.stream, self.on_cpu
         # A product may round otherwise at another shape.
         alike = [s for s in stream.graph.streams if any(x.value in self.exact for x in s.recipes)]
         alike = alike if any(x.value in self.exact for x in stream.recipes) else []
@@ -237,9 +240,11 @@ class _Loop:
             true.append((rows[side] >= 0) & fresh if overlaps or p.has_padding else None)
         tile = Tile(rows, true)
         given = {x: self._read(b, x.labels, starts, tile) for x, b in blocks.items()}
+        apart = self.on_cpu and math.prod(self.counts) > 1
+        parts = tiles.in_a_branch(self._parts, given, tile) if apart else self._parts(given, tile)
         return [
             tuple(self._updated(exit, state, part, starts, tile))
-            for exit, state, part in zip(self.exits, states, self._parts(given, tile))
+            for exit, state, part in zip(self.exits, states, parts)
         ]
 
     def _parts(self, given: Mapping[Term, jax.Array], tile: Tile) -> list[State]:

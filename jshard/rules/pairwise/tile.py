@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -163,18 +163,34 @@ def _apart(
 ) -> jax.Array:
     """The tile of ``term``, from code that XLA does not fuse with the code around it."""
 
-    def make(arrays: list[jax.Array]) -> jax.Array:
-        return evaluate(ways, dict(zip(given, arrays)), tile)[term]
+    def make(given: Mapping[Term, jax.Array], tile: Tile) -> jax.Array:
+        return evaluate(ways, given, tile)[term]
 
-    def in_a_branch(arrays: list[jax.Array]) -> jax.Array:
-        # The CPU compiler drops barriers before it fuses. It cannot know that this test holds.
-        like = jax.eval_shape(make, arrays)
-        return lax.cond(tile.rows[0][0] >= -1, make, lambda _: jnp.zeros_like(like), arrays)
+    def between_barriers() -> jax.Array:
+        arrays = lax.optimization_barrier(list(given.values()))
+        return lax.optimization_barrier(make(dict(zip(given, arrays)), tile))
 
-    def between_barriers(arrays: list[jax.Array]) -> jax.Array:
-        return lax.optimization_barrier(make(lax.optimization_barrier(arrays)))
+    return lax.platform_dependent(
+        cpu=lambda: in_a_branch(make, given, tile), default=between_barriers
+    )
 
-    return lax.platform_dependent(list(given.values()), cpu=in_a_branch, default=between_barriers)
+
+def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: Tile) -> Any:
+    """``fn(given, tile)``, in a branch that is always taken.
+
+    The CPU compiler drops barriers before it fuses. It would then slice the thin arrays anew for
+    each element of the tile, and use no vectors.
+    """
+
+    @jax.jit
+    def taken(arrays: list[jax.Array], rows: Any, true: Any) -> Any:
+        tiles = {x: order.restored(y, x) for x, y in zip(given, arrays)}
+        return fn(tiles, Tile(rows, true))
+
+    operands = [order.prepared(y, x) for x, y in given.items()], tile.rows, tile.true
+    like = taken.eval_shape(*operands)
+    never = lambda *_: jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), like)
+    return lax.cond(tile.rows[0][0] >= -1, taken, never, *operands)
 
 
 def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:
