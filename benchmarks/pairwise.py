@@ -49,7 +49,7 @@ def attention() -> None:
     for found, expected in zip(programs["stock"](*split)[1], programs["kernel"](*split)[1]):
         np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=1e-5)
     calls = {name: functools.partial(fn, *split) for name, fn in programs.items()}
-    seconds = interleaved({**calls, "XLA": lambda: xla(*padded)}, rounds=7)
+    seconds = interleaved({**calls, "XLA": lambda: xla(*padded)}, rounds=15)
     for name, fn in (programs | {"XLA": xla}).items():
         sent = hlo.total_bytes(hlo.collectives(fn.as_text()))
         temp = temp_bytes(fn)

@@ -87,7 +87,7 @@ class ValuesTest(parameterized.TestCase):
     def setUp(self):
         # Blocks of 9 and 7 rows then have several tiles, which overlap and may be skipped.
         self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
-        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
+        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1, other=1))
 
     @parameterized.parameters(
         [[with_options, programs.forces, programs.contrastive, programs.gaussian_process]],
@@ -95,6 +95,10 @@ class ValuesTest(parameterized.TestCase):
     )
     def test_values_and_gradients(self, fns):
         check(together(*fns), split(X), split(Y, OTHER), tol=1e-4)
+
+    def test_the_loops_for_accelerators(self):
+        with mock.patch.object(stream, "_is_cpu", lambda _: False):
+            check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_reductions(self):
         check(reductions, split(X, auto=True), split(Y, OTHER, auto=True), grad=False)

@@ -105,6 +105,12 @@ def _numbers(partition: Partition) -> jax.Array:
     return jnp.where(local_mask(partition), local_rows(partition), -1)
 
 
+def _is_cpu(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> bool:
+    if isinstance(mesh, jax.sharding.Mesh):
+        return mesh.devices.flat[0].platform == "cpu"
+    return jax.default_backend() == "cpu"
+
+
 def _labels(exit: Fold | Term) -> tuple[Label, ...]:
     return exit.labels if isinstance(exit, Term) else exit.recipe.kept
 
@@ -146,11 +152,7 @@ class _Loop:
         self.roots = [term for exit in self.exits for term in _roots(exit)]
         self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
         self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
-        mesh = stream.graph.mesh
-        concrete = isinstance(mesh, jax.sharding.Mesh)
-        self.on_cpu = (
-            mesh.devices.flat[0].platform if concrete else jax.default_backend()
-        ) == "cpu"
+        self.on_cpu = _is_cpu(stream.graph.mesh)
         self.exact = _exact(stream.graph.streams)
         self.lengths = self._tile_lengths()
         self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
@@ -186,24 +188,28 @@ class _Loop:
         return [min(ceil_div(n, 16) * 16, m, c) for n, m, c in zip(even, most, capacities)]
 
     def run(self, numbers: list[jax.Array]) -> list[jax.Array]:
-        def visit(_: jax.Array, carry: Any) -> Any:
-            states, passing, theirs = carry
+        def passed_on(states: list[State]) -> list[State]:
+            sent = [self._travels(_labels(exit)) for exit in self.exits]
+            return [rotate(s, self.ring) if go else s for s, go in zip(states, sent)]
+
+        def work(states: list[State], passing: list[jax.Array], theirs: jax.Array) -> list[State]:
             blocks = {**self.blocks, **dict(zip(travelling, passing))}
             rows = [theirs if side == self.moving else numbers[side] for side in Side]
-            # Sent before the work, so that the two can overlap.
-            passing, theirs = rotate((passing, theirs), self.ring)
             turn = functools.partial(self._turn, blocks, rows)
-            states = _repeat(math.prod(self.counts), turn, states)
-            sent = [self._travels(_labels(exit)) for exit in self.exits]
-            return (
-                [rotate(s, self.ring) if go else s for s, go in zip(states, sent)],
-                passing,
-                theirs,
-            )
+            return _repeat(math.prod(self.counts), turn, states)
+
+        def visit(_: jax.Array, carry: Any) -> Any:
+            states, held = carry
+            following = rotate(held, self.ring)
+            if self.on_cpu:
+                # A transfer blocks a thread there, so a device that began with it would stand idle.
+                return work(passed_on(states), *following), following
+            # The next block travels while this one is worked on.
+            return passed_on(work(states, *held)), following
 
         travelling = [term for term in self.blocks if self._travels(term.labels)]
         first = list(map(self._start, self.exits))
-        carry = first, [self.blocks[term] for term in travelling], numbers[self.moving]
+        carry = first, ([self.blocks[term] for term in travelling], numbers[self.moving])
         states = _repeat(lax.axis_size(tuple(self.ring)), visit, carry)[0]
         return [y for exit, state in zip(self.exits, states) for y in self._finish(exit, state)]
 

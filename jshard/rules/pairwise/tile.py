@@ -189,8 +189,11 @@ def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: T
 
     operands = [order.prepared(y, x) for x, y in given.items()], tile.rows, tile.true
     like = taken.eval_shape(*operands)
-    never = lambda *_: jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), like)
-    return lax.cond(tile.rows[0][0] >= -1, taken, never, *operands)
+    # Flat results have no layout for XLA to pass on to the large arrays that they are added to.
+    flat = lambda *operands: jax.tree.map(jnp.ravel, taken(*operands))
+    never = lambda *_: jax.tree.map(lambda y: jnp.zeros(y.size, y.dtype), like)
+    out = lax.cond(tile.rows[0][0] >= -1, flat, never, *operands)
+    return jax.tree.map(lambda y, shaped: y.reshape(shaped.shape), out, like)
 
 
 def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:
@@ -269,7 +272,10 @@ def _product(recipe: Recipe, pair: list[jax.Array], tile: Tile) -> jax.Array:
         # Against an operand that does not vary, the other can be summed first.
         factored = len(varying) == 1 and all(x.dtype == dtype != np.bool_ for x in pair)
         for i in varying if factored else (0, 1):
-            pair[i] = tile.filled(pair[i], labels[i], [label], 0)
+            # Masked along both sides, one copy serves the products along either.
+            spans = all((k, tile.length(k)) in zip(labels[i], pair[i].shape) for k in Side)
+            both = spans and isinstance(label, Side)
+            pair[i] = tile.filled(pair[i], labels[i], Side if both else [label], 0)
             pair[i] = pair[i].sum(dims[i], dtype, keepdims=True) if factored else pair[i]
         if factored and (mask := tile.mask(label)) is not None:
             # With no true row it may be infinite, as the weights of no keys are.
