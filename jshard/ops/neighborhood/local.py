@@ -26,7 +26,7 @@ from jshard.ops.neighborhood.tiling import (
 from jshard.ops.neighborhood.window import Neighborhood
 from jshard.ops.primitive import Platform
 
-_CPU = Tuning(lanes=16, key_cost=16, chunk_elements=1_200_000)
+_CPU = Tuning(lanes=16, key_cost=16, chunk_elements=300_000, together=4)
 _GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26, counted=True)
 _TPU = Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24)
 
@@ -114,16 +114,21 @@ class _Sweep:
         )
 
     def loop(self, step: Callable[[Chunk, Any], Any], state: Any) -> Any:
-        def body(index: jax.Array, state: Any) -> Any:
-            chunk = self.tiling.chunk(index)
-            if self.key_mask is not None:
-                kept = read_boxes(self.key_mask, chunk.key_starts, self.key_box)
-                chunk = chunk._replace(
-                    live_keys=chunk.live_keys & kept[..., 0], mask=chunk.mask & kept
-                )
-            return step(chunk, state)
+        """Takes `step` for each chunk. Only adding to `state` orders the chunks of one turn."""
+        together = self.tiling.chunks_a_turn
 
-        return lax.fori_loop(0, self.tiling.num_chunks, body, state)
+        def body(turn: jax.Array, state: Any) -> Any:
+            for index in range(together):
+                chunk = self.tiling.chunk(turn * together + index)
+                if self.key_mask is not None:
+                    kept = read_boxes(self.key_mask, chunk.key_starts, self.key_box)
+                    chunk = chunk._replace(
+                        live_keys=chunk.live_keys & kept[..., 0], mask=chunk.mask & kept
+                    )
+                state = step(chunk, state)
+            return state
+
+        return lax.fori_loop(0, -(-self.tiling.num_chunks // together), body, state)
 
     def read_queries(self, block: jax.Array, chunk: Chunk) -> jax.Array:
         # Padding may hold NaN, which a weight of 0 would not hide.

@@ -34,6 +34,7 @@ class Tuning(NamedTuple):
     key_cost: int  # Copying a key in and out costs as much as this many scores.
     chunk_elements: int  # Scores and copied rows held at once.
     counted: bool = False  # Whether the loop visits padding too, so that its length is static.
+    together: int = 1  # Chunks in one turn of the loop, which a CPU gives to different cores.
 
 
 class Cut(NamedTuple):
@@ -124,7 +125,8 @@ class Tiling:
         elements = keys * (heads * math.prod(self.query_box) + kv_heads * key_shape[-1])
         most_tiles = math.prod(query_shape[:rank]) * math.prod(cut.tiles for cut in self.cuts)
         chunks = -(-most_tiles // max(tuning.chunk_elements // elements, 1))
-        self.chunk_size = -(-most_tiles // chunks)
+        self.chunks_a_turn = min(tuning.together, chunks)
+        self.chunk_size = -(-most_tiles // (chunks + -chunks % self.chunks_a_turn))
 
         # Tiles are counted from true sizes, so those that hold only padding come last.
         self.counts = [
