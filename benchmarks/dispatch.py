@@ -1,7 +1,6 @@
 """What one call costs with 300 small leaves, beside ``jax.jit`` and ``nnx.jit``."""
 
-import time
-from collections.abc import Callable, Mapping
+import functools
 from typing import Any
 
 import jax
@@ -12,17 +11,7 @@ import jshard
 from benchmarks import harness
 
 LEAVES = 300
-
-
-def least_times(calls: Mapping[str, Callable[[], Any]], rounds: int = 300) -> dict[str, float]:
-    """The least seconds of each call. They take turns, and are too short for a steady median."""
-    least = dict.fromkeys(calls, float("inf"))
-    for _ in range(rounds):
-        for name, call in calls.items():
-            start = time.process_time()
-            jax.block_until_ready(call())
-            least[name] = min(least[name], time.process_time() - start)
-    return least
+interleaved = functools.partial(harness.interleaved, rounds=1000)
 
 
 def main() -> None:
@@ -42,7 +31,7 @@ def main() -> None:
 
     for what, fn in (("a step", step), ("a loss", loss)):
         theirs, ours, also_ours = jax.jit(fn), jshard.jit(fn), jshard.jit(fn)
-        times = least_times(
+        times = interleaved(
             {
                 "jax.jit": lambda fn=theirs: fn(weights, plain),
                 "static": lambda fn=ours: fn(weights, fixed),
@@ -59,13 +48,13 @@ def main() -> None:
 
     model = nnx.List(map(nnx.Param, weights.values()))
     theirs, ours, also_ours = nnx.jit(update), jshard.nn.jit(update), jshard.nn.jit(update)
-    times = least_times(
+    times = interleaved(
         {
             "nnx.jit": lambda: theirs(model, plain),
             "static": lambda: ours(model, fixed),
             "run-time": lambda: also_ours(model, points),
         },
-        rounds=100,
+        rounds=200,
     )
     for sizes in ("static", "run-time"):
         harness.report(f"an nnx step, {sizes} sizes", times[sizes] / times["nnx.jit"], at_most=1.1)
