@@ -109,6 +109,18 @@ def _farthest_points(large: bool) -> Trial:
     return Trial(ours, greedy, _normal(1, _rows(large), 3))
 
 
+def _reorder(large: bool) -> Trial:
+    """Along a line, the curve is a sort."""
+    points = np.random.default_rng(0).permutation(_rows(large)).astype(np.float32)[:, None]
+    return Trial(lambda x: ops.reorder(x)[0], lambda x: jnp.sort(x, 0), [points])
+
+
+def _restore_order(large: bool) -> Trial:
+    order = np.random.default_rng(0).permutation(_rows(large)).astype(np.int32)
+    stock = lambda x, order: x[jnp.argsort(order)]
+    return Trial(ops.restore_order, stock, [*_normal(1, _rows(large), 32), order])
+
+
 def _resize(large: bool) -> Trial:
     options: dict[str, Any] = {"shape": (502, _rows(large)), "method": "cubic"}
     ours, stock = (functools.partial(f, **options) for f in (ops.resize, jax.image.resize))
@@ -138,6 +150,8 @@ CASES = FUSED | {
     "radius_search": _case(_search, 0.3),
     "signed_distance": _signed_distance,
     "farthest_points": _farthest_points,
+    "reorder": _reorder,
+    "restore_order": _restore_order,
     "resize": _case(_resize),
     "cross": lambda large: Trial(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
 }

@@ -22,7 +22,8 @@ Any other primitive is opened into these, or else gathered until it gets [a rule
 The columns say what the rules make of the [validator's](testing.md) samples, on one mesh axis.
 
 - **Needs whole**: the dims that cannot stay split. Their mesh axes move to another dim by
-  all-to-all; the array is gathered, under `on_gather`, only if no dim can take them.
+  all-to-all; the array is gathered, under `on_gather`, only if no dim can take them. Sorts, FFTs
+  and thin factorisations then work [across the shards](concepts.md#along-a-sharded-dim) instead.
 - **Run-time sizes**: whether a dim may have `jshard.Dynamic` sizes.
 - **Stays pending**: the [pending reductions](pending.md) that can pass through unresolved.
 """
@@ -74,7 +75,7 @@ def _cells(op: str, outcomes: Sequence[Outcome]) -> str:
         }
         return ", ".join(sorted(names))
 
-    whole = factors([o for o in outcomes if o.gathers or o.regroups])
+    whole = factors([o for o in outcomes if o.gathers or (o.regroups and not o.case.dynamic)])
     dynamic = [o for o in outcomes if o.case.dynamic]
     refused = [o for o in dynamic if o.refused or o.incorrect]
     run_time = "no" if refused == dynamic else f"not on {factors(refused)}" if refused else "yes"
