@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from jshard.array import ShardArray, dispatch
 from jshard.array.alignment import Dims, validate_aligned_sharding
 from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
-from jshard.testing.compare import assert_close, is_inexact, on_host, with_gradients
+from jshard.testing.compare import assert_close, is_inexact, nudged, on_host, with_gradients
 from jshard.testing.padding import poison
 from jshard.transform.jit import Jitted
 
@@ -37,7 +38,8 @@ def assert_matches_unsharded(
       fn: ordinary JAX code. One that is already under `jshard.jit` keeps its own policies.
       *args: pytrees. Leaves that are not arrays are static.
       rtol: by default 1e-4 for float32, 3e-2 for 16 bits and 1e-10 for float64.
-      atol: by default ``rtol`` times the largest expected magnitude, or times 1.
+      atol: by default ``rtol`` times the largest expected magnitude. A result that is only
+        rounding error, as is the gradient of a bias that a norm removes, is held to that error.
       check_grads: whether to compare gradients.
       jit: if False, ``fn`` gets the ``ShardArray``s themselves, and ``jax.grad`` runs outside.
       **jit_options: for `jshard.jit`, such as ``on_gather="raise"``.
@@ -60,14 +62,19 @@ def assert_matches_unsharded(
     except WrongRuleError as error:
         raise AssertionError(str(error)) from None
     whole = on_host(arrays)
-    # Here `shard` and its family only state layouts, which one device ignores.
-    with dispatch.inside_program(True):
-        expected = jax.jit(run)(*whole)
-    assert_close(actual[0], expected[0], rtol, atol, "The sharded value")
+    reference = jax.jit(run)
+
+    def on_one_device(arrays: Any) -> Any:
+        # Here `shard` and its family only state layouts, which one device ignores.
+        with dispatch.inside_program(True):
+            return reference(*arrays)
+
+    expected, again = on_one_device(whole), functools.cache(lambda: on_one_device(nudged(whole)))
+    assert_close(actual[0], expected[0], rtol, atol, "The sharded value", again=lambda: again()[0])
     paths = (path for path, x in jax.tree.leaves_with_path(whole) if is_inexact(x))
-    for path, ours, theirs in zip(paths, actual[1], expected[1]):
+    for i, (path, ours, theirs) in enumerate(zip(paths, actual[1], expected[1])):
         name = f"The sharded gradient for args{jax.tree_util.keystr(path)}"
-        assert_close(ours, theirs, rtol, atol, name)
+        assert_close(ours, theirs, rtol, atol, name, again=lambda: again()[1][i])  # noqa: B023
 
 
 def assert_aligned(*arrays: Any, dims: Dims = None) -> None:

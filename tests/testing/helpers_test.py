@@ -120,6 +120,13 @@ class MatchesTest(testing.ShardedTestCase):
         with self.assertRaisesRegex(AssertionError, "sharded gradient"):
             testing.assert_matches_unsharded(mean, x, jit=False)
 
+    def test_a_gradient_that_is_zero_but_for_rounding_passes(self):
+        def normalized(x, bias, weight):
+            return jax.nn.standardize(x * weight + bias, 0)
+
+        x = jshard.shard(normal(17, 3), on(4, "x"), LOPSIDED)
+        testing.assert_matches_unsharded(normalized, x, normal(3), normal(17, 3, seed=1))
+
     def test_rounding_error_has_no_scale_of_its_own(self):
         bias = lambda x: jax.grad(lambda b: jnp.sin(x + b - (x + b).mean(0)).sum())(x[0])
         x, again = normal(17, 3), lambda: bias(compare.nudged(normal(17, 3)))
