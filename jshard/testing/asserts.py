@@ -69,12 +69,14 @@ def assert_matches_unsharded(
         with dispatch.inside_program(True):
             return reference(*arrays)
 
-    expected, again = on_one_device(whole), functools.cache(lambda: on_one_device(nudged(whole)))
-    assert_close(actual[0], expected[0], rtol, atol, "The sharded value", again=lambda: again()[0])
+    expected = on_one_device(whole)
+    again = functools.cache(lambda seed: on_one_device(nudged(whole, seed)))
+    name = "The sharded value"
+    assert_close(actual[0], expected[0], rtol, atol, name, again=lambda seed: again(seed)[0])
     paths = (path for path, x in jax.tree.leaves_with_path(whole) if is_inexact(x))
     for i, (path, ours, theirs) in enumerate(zip(paths, actual[1], expected[1])):
         name = f"The sharded gradient for args{jax.tree_util.keystr(path)}"
-        assert_close(ours, theirs, rtol, atol, name, again=lambda: again()[1][i])  # noqa: B023
+        assert_close(ours, theirs, rtol, atol, name, again=lambda seed: again(seed)[1][i])  # noqa: B023
 
 
 def assert_aligned(*arrays: Any, dims: Dims = None) -> None:

@@ -16,6 +16,8 @@ from jshard.array.relayout import unshard
 
 # By the bytes of a real number.
 _TOLERANCES = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-10}
+# Rounding error takes few values, so one run on nudged inputs can repeat it by chance.
+_NUDGES = 8
 
 
 def is_inexact(x: Any) -> bool:
@@ -77,9 +79,9 @@ def _largest(x: np.ndarray) -> float:
     return sizes[np.isfinite(sizes)].max(initial=0)
 
 
-def nudged(tree: Any) -> Any:
+def nudged(tree: Any, seed: int) -> Any:
     """The pytree with each inexact element of its NumPy arrays moved by a few units of rounding."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
 
     def nudge(x: Any) -> Any:
         if not is_inexact(x):
@@ -130,14 +132,14 @@ def assert_close(
     atol: float | None = None,
     what: str = "",
     *,
-    again: Callable[[], Any] | None = None,
+    again: Callable[[int], Any] | None = None,
     least: float = 0,
 ) -> None:
     """Asserts that two pytrees have one structure, and that `is_close` holds for every leaf.
 
     Args:
-      again: computes ``expected`` from `nudged` inputs. A leaf that this shows to be nothing but
-        rounding error has no scale of its own, and is held to the size of that error.
+      again: computes ``expected`` from inputs `nudged` with a seed. A leaf that this shows to be
+        nothing but rounding error has no scale of its own, and is held to the size of that error.
       least: the least magnitude to which the default ``atol`` is scaled.
     """
     actual, expected = on_host(actual), on_host(expected)
@@ -148,9 +150,10 @@ def assert_close(
         tolerances = _tolerances(e, rtol, atol, least)
         if is_close(a, e, **tolerances):
             continue
-        other = jax.tree.leaves(again())[i] if again and atol is None and is_inexact(e) else None
-        if other is not None and _is_rounding_error(a, e, np.asarray(other)):
-            continue
+        if again and atol is None and is_inexact(e):
+            others = (np.asarray(jax.tree.leaves(again(seed))[i]) for seed in range(_NUDGES))
+            if any(_is_rounding_error(a, e, other) for other in others):
+                continue
         name = what + jax.tree_util.keystr(path)
         if (a.shape, a.dtype) == (e.shape, e.dtype):
             np.testing.assert_allclose(_widened(a), _widened(e), err_msg=name, **tolerances)

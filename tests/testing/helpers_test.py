@@ -129,7 +129,7 @@ class MatchesTest(testing.ShardedTestCase):
 
     def test_rounding_error_has_no_scale_of_its_own(self):
         bias = lambda x: jax.grad(lambda b: jnp.sin(x + b - (x + b).mean(0)).sum())(x[0])
-        x, again = normal(17, 3), lambda: bias(compare.nudged(normal(17, 3)))
+        x, again = normal(17, 3), lambda seed: bias(compare.nudged(normal(17, 3), seed))
         compare.assert_close(bias(x[::-1]), bias(x), again=again)
         self.assertRaises(AssertionError, compare.assert_close, bias(x[::-1]), bias(x))
         with self.assertRaises(AssertionError):
