@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from jshard.layout import Layout
@@ -26,6 +27,8 @@ from jshard.validation.samples import all_samples
 from jshard.validation.shares import DEVICES
 
 MESHES = ((4,), (2, 2), (2, 2, 2))
+# JAX's caches keep compiled programs mapped, and Linux allows a process 65,530 mappings by default.
+_SAMPLES_BETWEEN_CLEARS = 64
 # Names by which users know some rules.
 _ALIASES = {
     "maximum": "max",
@@ -106,6 +109,9 @@ def sweep(
             if progress:
                 note = f", {len(wrong)} {wrong[0]}" if wrong else ""
                 progress(f"[{i}/{len(jobs)}] {jobs[job].name}: {len(outcomes)} cases{note}")
+            if i % _SAMPLES_BETWEEN_CLEARS == 0:
+                with turn:
+                    jax.clear_caches()
     finally:
         pool.shutdown(cancel_futures=True)
     for outcomes, findings in (job.result() for job in jobs):
