@@ -136,6 +136,7 @@ def _deliver(
     devices = lax.axis_size(tuple(axes))
     # The rows that each device has written, while all its others are known to hold `fill`.
     written: Any = [[] for _ in range(devices)] if into is None and not add else None
+    last_places = None
     for copies in schedule.rounds(plan, devices):
         message, begins = block, [c.source for c in copies]
         rows = max(c.count for c in copies)
@@ -155,6 +156,10 @@ def _deliver(
         shifts = _table(devices, receivers, [b - f for b, f in zip(begins, firsts)])
         patch = shifted(message, dim, shifts, axes, rows)
         counts, place = _table(devices, receivers, [c.count for c in copies], 0), pick(places, axes)
+        if not free and places == last_places:
+            # XLA would read through the last write to the block before it, and keep both blocks.
+            into = lax.optimization_barrier(into)
+        last_places = None if into is None else places
         old = fill if free or into is None else rows_from(into, dim, place, rows)
         # A device that is sent nothing gets zeros.
         zeroed = message is not block and (add or old is fill) and _is_zero(fill)
