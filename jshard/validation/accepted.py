@@ -84,7 +84,7 @@ ACCEPTED = [
         "On CPUs JAX's own hash is a loop, of which the compiler's figure counts one turn in five.",
     ),
     (
-        "digamma regularized_incomplete_beta",
+        "digamma erf_inv regularized_incomplete_beta",
         "shares of memory",
         "Where the value is also an output, XLA keeps some terms of its series for the gradient.",
     ),
