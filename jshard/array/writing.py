@@ -197,7 +197,7 @@ class _Region:
 
     def arranged(self, piece: np.ndarray) -> np.ndarray:
         """A view of a piece of ``x`` that has the target's dims."""
-        chosen = [dim for dim in range(len(self.shape)) if dim not in self.places]
+        chosen = tuple(dim for dim in range(len(self.shape)) if dim not in self.places)
         return np.expand_dims(piece.transpose(np.argsort(self.places)), chosen)
 
 

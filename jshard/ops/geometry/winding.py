@@ -71,7 +71,8 @@ def _dipoles(corners: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     The gradient of a dipole's field is at most twice its strength over the distance cubed.
     """
     corners = corners.transpose(2, 3, 0, 1)
-    areas = jnp.nan_to_num(jnp.stack(triangles.area_vector(list(corners)))) / (8 * np.pi)
+    doubled = triangles.area_vector([list(corner) for corner in corners])
+    areas = jnp.nan_to_num(jnp.stack(doubled)) / (8 * np.pi)
     centers = jnp.nan_to_num(jnp.nanmean(corners, (0, 3)))
     spread = jnp.linalg.norm(corners - centers[..., None], axis=1).mean(0)
     # The square of a small area would underflow.

@@ -250,9 +250,8 @@ def reduced(recipe: Recipe, operands: Sequence[jax.Array], tile: Tile) -> jax.Ar
     if op.name == "scatter-add":
         zeros, indices, updates = map(tile.full, operands, labels)
         updates = _wide(tile.filled(updates, labels[2], along, 0))
-        unordered = {"unique_indices": False, "indices_are_sorted": False}
         numbers, mode = op.params["dimension_numbers"], op.params["mode"]
-        return lax.scatter_add(_wide(zeros), indices, updates, numbers, mode=mode, **unordered)
+        return lax.scatter_add(_wide(zeros), indices, updates, numbers, mode=mode)
     x = tile.filled(
         operands[0], labels[0], along, identity(str(recipe.form.fold), operands[0].dtype)
     )
