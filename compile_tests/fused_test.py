@@ -54,7 +54,8 @@ class ScheduleTest(parameterized.TestCase):
             return (
                 ops.attention(x, x, x, local_window_size=20, mask=x[:, None, None, :, 0, 0] > 0),
                 ops.na2d(field, field, field, 7),
-                ops.knn(points, points, 4)[1],
+                # The derivative asks for remote rows, in as many messages as that takes.
+                ops.knn(*jax.lax.stop_gradient((points, points)), 4)[1],
                 jax.nn.dot_product_attention(x, x, x),
                 ((points[:, None] - points) ** 2).sum(-1).min(1),
             )
