@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -29,10 +30,23 @@ def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
         return np.asarray(x)[None]
     line = Mesh(np.array(list(devices.values())), ("processes",))
     with without_mesh(), jax.ensure_compile_time_eval():
+        _wait_for_running_programs()
         split = NamedSharding(line, PartitionSpec("processes"))
         own = jax.device_put(np.asarray(x)[None], devices[jax.process_index()])
         stacked = jax.make_array_from_single_device_arrays((len(devices), *x.shape), split, [own])
         return np.asarray(jax.device_put(stacked, NamedSharding(line, PartitionSpec())))
+
+
+def _wait_for_running_programs() -> None:
+    """Keeps a program that has one device in this process from overtaking those with several.
+
+    XLA's CPU runtime has a queue for each of the two kinds. Under JAX 0.10.2, two programs that
+    overlap take each other's messages from other processes.
+    """
+    own = jax.local_devices()
+    if own[0].platform == "cpu" and len(own) > 1:
+        everywhere = NamedSharding(Mesh(np.array(own), ("own",)), PartitionSpec())
+        jax.jit(jnp.zeros_like, out_shardings=everywhere)(0).block_until_ready()
 
 
 def _one_device_each(mesh: Mesh | None) -> dict[int, jax.Device]:

@@ -166,6 +166,23 @@ class WorkerTest(unittest.TestCase):
         out = jshard.jit(with_gradients, on_gather="raise")(self.points, sharded, indices, routed)
         assert_close(gathered(out), jax.jit(with_gradients)(POINTS, qkv, INDICES, INDICES))
 
+    def test_loading_while_a_program_runs(self):
+        mesh = on((2, 2)).mesh
+
+        @jax.jit
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("x", "y"), out_specs=jax.P("x", "y"))
+        def busy(x):
+            # It talks for a long time, between the devices over which `shard` compares notes.
+            return jax.lax.fori_loop(0, 300, lambda _, x: x + jax.lax.all_gather(x, "x").min(0), x)
+
+        start = jax.device_put(np.array([[0, 0], [1, 2]], np.int32), on((2, 2), "x", "y"))
+        column = jax.NamedSharding(jax.sharding.Mesh(mesh.devices[:, 1], "x"), jax.P("x"))
+        for sharding in [self.rows, column] * 5:
+            running = busy(start)
+            x = jshard.shard(POINTS, sharding)
+            assert_close(own_shards(running), own_shards(start), tol=0)
+            assert_close(x, POINTS)
+
     def test_training_steps(self):
         def step(model, optimizer, x):
             loss, gradients = nnx.value_and_grad(lambda m: ((m(x) - x) ** 2).mean())(model)
