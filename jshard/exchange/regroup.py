@@ -83,17 +83,27 @@ def reduce_scatter(
     rest = {a: kind for a, kind in layout.partial.items() if a not in new.axes}
     out = layout.with_partial(rest).with_partitions({dim: new})
     count = np.prod([layout.mesh.shape[a] for a in new.axes if layout.partial[a] == "mean"])
+    kind = layout.partial[new.axes[0]]
 
     def local(block: jax.Array) -> jax.Array:
         packed = widened(_pack(block, dim, new, new.shards))
-        if (kind := layout.partial[new.axes[0]]) in ("max", "min"):
+        if kind in ("max", "min") or _through_gloo():
             # JAX has a reduce-scatter for sums only. This moves the same bytes.
             parts = lax.all_to_all(packed[None], new.axes, dim + 1, 0, tiled=True)
-            return getattr(parts, kind)(0).astype(block.dtype)
-        total = lax.psum_scatter(packed, new.axes, scatter_dimension=dim, tiled=True)
+            total = getattr(parts, "sum" if kind == "mean" else kind)(0)
+        else:
+            total = lax.psum_scatter(packed, new.axes, scatter_dimension=dim, tiled=True)
         return (total if count == 1 else total / int(count)).astype(block.dtype)
 
     return on_shards(local, [layout], out)(padded), out
+
+
+def _through_gloo() -> bool:
+    """Whether collectives go through Gloo, whose reduce-scatter now and then spoils large blocks.
+
+    See https://github.com/jax-ml/jax/issues/40830.
+    """
+    return jax.distributed.is_initialized() and jax.default_backend() == "cpu"
 
 
 def _take(block: jax.Array, dim: int, rows: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 import jshard
-from tests.support import LOPSIDED, assert_close, normal, on
+from tests.support import LOPSIDED, assert_close, moved, normal, on
 
 POINTS, GRID = normal(17, 3), normal(5, 7)
 INDICES = np.array([16, 0, 7, 7, 3, 14, 5, -1, 4, 15, 2], np.int32)
@@ -182,6 +182,17 @@ class WorkerTest(unittest.TestCase):
             x = jshard.shard(POINTS, sharding)
             assert_close(own_shards(running), own_shards(start), tol=0)
             assert_close(x, POINTS)
+
+    def test_pending_sums_keep_clear_of_the_reduce_scatter_of_gloo(self):
+        # Its fault shows only now and then, and in blocks of megabytes.
+        parts = normal(4, 17, 3)
+        for kind in "sum", "mean":
+            x = jshard.from_shards(
+                [p[0] for p in own_pieces(parts, [1] * 4)], on(4), partial={"x": kind}
+            )
+            program = jshard.jit(lambda x: jshard.reshard(x, self.rows)).lower(x).compile()
+            self.assertEqual(set(moved(program)), {"all-to-all"})
+            assert_close(program(x), getattr(parts, kind)(0))
 
     def test_training_steps(self):
         def step(model, optimizer, x):
