@@ -142,7 +142,8 @@ def _zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
 
 
 def _put(block: np.ndarray, device: jax.Device, kind: str | None) -> jax.Array:
-    return jax.device_put(block, make_single_device_sharding(device, memory_kind=kind))
+    with jax.core.eval_context():  # Under jax.jit the block would become a tracer.
+        return jax.device_put(block, make_single_device_sharding(device, memory_kind=kind))
 
 
 def _joined(

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard import compat
 
-
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
     """Lifts ``jax.set_mesh``, under which JAX refuses to compute on any other mesh."""
-    return contextlib.nullcontext() if compat.is_tracing() else jax.set_mesh(None)
+    with contextlib.ExitStack() as stack:
+        # JAX lets only code outside all traces change the devices, and a named axis forbids it.
+        with jax.core.eval_context(), contextlib.suppress(ValueError):
+            stack.enter_context(jax.set_mesh(None))
+        yield
 
 
 def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
@@ -29,7 +32,7 @@ def allgather(x: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
     if len(devices) == 1:
         return np.asarray(x)[None]
     line = Mesh(np.array(list(devices.values())), ("processes",))
-    with without_mesh(), jax.ensure_compile_time_eval():
+    with without_mesh(), jax.core.eval_context(), jax.disable_jit(False):
         _wait_for_running_programs()
         split = NamedSharding(line, PartitionSpec("processes"))
         own = jax.device_put(np.asarray(x)[None], devices[jax.process_index()])

@@ -84,13 +84,14 @@ def reduce_scatter(
     out = layout.with_partial(rest).with_partitions({dim: new})
     count = np.prod([layout.mesh.shape[a] for a in new.axes if layout.partial[a] == "mean"])
     kind = layout.partial[new.axes[0]]
+    extreme = kind in ("max", "min")
 
     def local(block: jax.Array) -> jax.Array:
         packed = widened(_pack(block, dim, new, new.shards))
-        if kind in ("max", "min") or _through_gloo():
+        if extreme or _through_gloo():
             # JAX has a reduce-scatter for sums only. This moves the same bytes.
             parts = lax.all_to_all(packed[None], new.axes, dim + 1, 0, tiled=True)
-            total = getattr(parts, "sum" if kind == "mean" else kind)(0)
+            total = getattr(parts, kind)(0) if extreme else parts.sum(0, dtype=parts.dtype)
         else:
             total = lax.psum_scatter(packed, new.axes, scatter_dimension=dim, tiled=True)
         return (total if count == 1 else total / int(count)).astype(block.dtype)

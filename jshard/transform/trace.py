@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jshard import compat
 from jshard.array import ShardArray, dispatch, markers
 from jshard.array.alignment import check_meshes
+from jshard.array.processes import without_mesh
 from jshard.array.shard_array import reject
 from jshard.exchange import route
 from jshard.layout import questions, symbols
@@ -181,9 +182,7 @@ def _only_mesh(mesh: AbstractMesh) -> Iterator[None]:
     """Sets ``mesh``. An empty one hides ``jax.set_mesh`` too, or constants would be typed by it."""
     with contextlib.ExitStack() as stack:
         if mesh.empty and not jax.sharding.get_abstract_mesh().empty:
-            # JAX lets only code outside all traces change the devices, and a named axis forbids it.
-            with jax.core.eval_context(), contextlib.suppress(ValueError):
-                stack.enter_context(jax.set_mesh(None))
+            stack.enter_context(without_mesh())
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         yield
 

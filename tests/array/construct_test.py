@@ -59,6 +59,17 @@ class ShardTest(parameterized.TestCase):
         jshard.shard(Source(), on((2, 2), "x"), (10, 7))
         self.assertEqual(Source.reads, [(0, 10), (10, 17)])
 
+    def test_host_data_under_jit_and_eval_shape(self):
+        data = normal(17, 3)
+
+        def made(scale):
+            whole = jshard.shard(data, on(4, "x"), LOPSIDED)
+            return whole * scale + jshard.from_shards(np.split(data, [5, 5, 14]), on(4, "x"))
+
+        with jax.set_mesh(mesh(4)):
+            assert_close(jax.jit(made)(2.0), 3 * data)
+        self.assertEqual(jax.eval_shape(made, 2.0).sizes(0), LOPSIDED)
+
     def test_abstract_array_lowers(self):
         x = jshard.shard(jax.ShapeDtypeStruct((10**9 + 1, 4), np.float32), on(8, "x"))
         self.assertEqual(x.shape, (10**9 + 1, 4))

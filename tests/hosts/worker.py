@@ -193,6 +193,20 @@ class WorkerTest(unittest.TestCase):
             program = jshard.jit(lambda x: jshard.reshard(x, self.rows)).lower(x).compile()
             self.assertEqual(set(moved(program)), {"all-to-all"})
             assert_close(program(x), getattr(parts, kind)(0))
+        ones = jshard.from_shards([np.ones(4, jnp.int4)] * 2, on(4), partial={"x": "sum"})
+        self.assertEqual(np.ravel(jshard.reshard(ones, self.rows).local_shards()).tolist(), [4, 4])
+
+    def test_loading_under_transformations(self):
+        def total(scale):
+            return (jshard.shard(POINTS, self.rows, LOPSIDED) * scale).sum()
+
+        with jax.set_mesh(self.rows.mesh):
+            assert_close(jax.grad(total)(1.0), POINTS.sum())
+            assert_close(jax.vmap(total)(np.ones(2, np.float32)), np.full(2, POINTS.sum()))
+            self.assertEqual(jax.eval_shape(total, 1.0).shape, ())
+        with jax.disable_jit():
+            x = jshard.shard(POINTS, self.rows, LOPSIDED)
+        assert_close(x, POINTS)
 
     def test_training_steps(self):
         def step(model, optimizer, x):
