@@ -198,7 +198,7 @@ class _Region:
     def arranged(self, piece: np.ndarray) -> np.ndarray:
         """A view of a piece of ``x`` that has the target's dims."""
         chosen = tuple(dim for dim in range(len(self.shape)) if dim not in self.places)
-        return np.expand_dims(piece.transpose(np.argsort(self.places)), chosen)
+        return np.expand_dims(piece.transpose(np.argsort(self.places).tolist()), chosen)
 
 
 def _write(target: Any, x: ShardArray, dims: DimNames | None, at: Any) -> None:

@@ -31,7 +31,7 @@ def _draw_boundaries(ax: Any, sizes: Sequence[int], labelled: bool) -> None:
         ax.axhline(edge, color=_INK, linewidth=0.7, path_effects=outline)
     if labelled:
         held = np.flatnonzero(sizes)[:: -(-len(sizes) // 16)]
-        labels = [f"device {i}: {sizes[i]} rows" for i in held]
+        labels = [f"device {i}: {sizes[i]} rows" for i in held.tolist()]
         ax.set_yticks((edges[held] + edges[held + 1]) / 2, labels, color=_INK, fontsize=9)
         ax.tick_params(length=0)
 

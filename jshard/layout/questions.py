@@ -134,7 +134,7 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         # JAX finds a length unequal to all that is no integer.
         if isinstance(b, jax.Array | np.ndarray):
             return getattr(jax.numpy.asarray(a), method)(b)
-        b = int(b) if isinstance(b, float | np.floating) and b.is_integer() else b
+        b = int(b) if isinstance(b, float | np.floating) and float(b).is_integer() else b
     if not (_is_ours(a) and _is_ours(b)):
         return answer
     if method == "__bool__":
