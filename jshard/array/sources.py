@@ -44,7 +44,9 @@ def is_a(x: Any, library: str, *classes: str) -> bool:
 
 def unmasked(x: Any) -> np.ndarray:
     """``x`` as a plain NumPy array. ``np.asarray`` alone would turn masked cells into data."""
-    x = np.ma.asarray(x) if isinstance(x, list | tuple) else x
+    if isinstance(x, list | tuple):
+        return np.asarray([item if np.isscalar(item) else unmasked(item) for item in x])
+    x = np.asanyarray(x)
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError(
             f"Got a masked array with {np.ma.count_masked(x)} of {x.size} cells masked, and JAX "

@@ -115,15 +115,17 @@ class MoreThanValuesTest(parameterized.TestCase):
         for build in (
             lambda: jshard.shard(x, rows),
             lambda: jshard.shard([x, x], rows),
+            lambda: jshard.shard([(x.data,), (x,)], rows),
             lambda: jshard.shard(Chunked(x, (5,)), rows),
             lambda: jshard.from_shards([x[:0], x], rows),
             lambda: jshard.jit(lambda: jshard.shard(x, rows))(),
             lambda: jshard.graph.partition([0], [1], 5, 2, positions=x),
             lambda: jshard.graph.partition(x.astype(int), [0] * 5, 5, 2),
         ):
-            with self.assertRaisesRegex(ValueError, "1 of 5 cells masked|2 of 10.*filled"):
+            with self.assertRaisesRegex(ValueError, "1 of 5 cells masked.*filled"):
                 build()
         self.assertEqual(jshard.shard(x[:3], rows).tolist(), [1, 2, 3])
+        self.assertEqual(jshard.shard([[x[:2]], [(4, 5)]], rows).tolist(), [[[1, 2]], [[4, 5]]])
 
     def test_host_memory(self, auto):
         data, rows = normal(16, 3), on(4, "x", auto=auto)
