@@ -9,6 +9,7 @@ answer reversed, or is refused.
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import math
 import types
@@ -134,7 +135,9 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
         # JAX finds a length unequal to all that is no integer.
         if isinstance(b, jax.Array | np.ndarray):
             return getattr(jax.numpy.asarray(a), method)(b)
-        b = int(b) if isinstance(b, float | np.floating) and float(b).is_integer() else b
+        # Any other kind of number counts as the integer that it equals, if there is one.
+        with contextlib.suppress(AttributeError, OverflowError, TypeError, ValueError):
+            b = whole if b == (whole := int(b.real)) else b
     if not (_is_ours(a) and _is_ours(b)):
         return answer
     if method == "__bool__":

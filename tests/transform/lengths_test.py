@@ -1,5 +1,6 @@
 """Programs that compute with a run-time length, or branch on it, against static sizes."""
 
+import fractions
 import operator
 import random
 
@@ -207,11 +208,14 @@ class BranchTest(parameterized.TestCase):
             jax.block_until_ready(gradient(self.points(2)))
         assert_close(gradient(self.points(9)), jax.jit(jax.value_and_grad(loss))(normal(9, 2)))
 
-    def test_a_length_equals_arrays_and_floats(self):
+    def test_a_length_equals_arrays_and_numbers(self):
+        numbers = [5.0, np.array(5.5), 5 + 0j, 5 + 1j, fractions.Fraction(5), np.nan, np.inf, None]
+        numbers += [jnp.bfloat16.dtype.type(5), np.nextafter(np.longdouble(5), 6), np.str_(5)]
+
         def fn(x):
             n = x.shape[0]
             found = n == jnp.isfinite(x[:, 0]).sum(), n != jnp.arange(7), np.arange(7) == n
-            return [jnp.where(equal, 1, 0) for equal in (*found, n == 5.0, n == np.array(5.5))]
+            return [jnp.where(equal, 1, 0) for equal in (*found, *(n == b for b in numbers))]
 
         step = jshard.jit(fn)
         for n in (5, 6):
