@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import blocks, dispatch, seal, sources
+from jshard.array import blocks, dispatch, sources
 from jshard.array.processes import from_every_process, together
-from jshard.array.relayout import in_memory, reshard, sealed
+from jshard.array.relayout import abstract, in_memory, reshard, sealed
 from jshard.array.shard_array import ShardArray
 from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
@@ -71,7 +71,7 @@ def shard_in(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> 
     source = sources.open_source(x)
     shape, dtype = source.shape, _device_dtype(source.dtype)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return _abstract(shape, dtype, request(shape, sharding, sizes).layout, kind)
+        return abstract(shape, dtype, request(shape, sharding, sizes).layout, kind)
     _check_processes_agree(shape, dtype, sharding, sizes)
     wanted = request(shape, sharding, sizes)
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
@@ -182,19 +182,6 @@ def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes
                 f"{process}. Pass the whole array and the same sizes on every process, or use "
                 "jshard.from_shards."
             )
-
-
-def _abstract(shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None) -> ShardArray:
-    def struct(shape: Sequence[int], dtype: Any, sharding: NamedSharding) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-    zeros = {name: [0] * p.shards for name, p in seal.dynamic_partitions(layout).items()}
-    everywhere = NamedSharding(layout.mesh, PartitionSpec())
-    leaves = jax.tree.map(
-        lambda a: struct(a.shape, a.dtype, everywhere), seal.make_seal(layout, zeros)
-    )
-    padded = struct(layout.padded_shape(shape), dtype, blocks.stored_sharding(layout, kind))
-    return ShardArray(padded, layout, leaves)
 
 
 def from_shards(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,6 +43,21 @@ def sealed(padded: jax.Array, wanted: Request) -> ShardArray:
         place = functools.partial(jax.make_array_from_process_local_data, everywhere)
         with jax.ensure_compile_time_eval():
             leaves = jax.tree.map(place, leaves)
+    return ShardArray(padded, layout, leaves)
+
+
+def abstract(shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None) -> ShardArray:
+    """An array with a type and a layout but no values."""
+
+    def struct(shape: Sequence[int], dtype: Any, sharding: NamedSharding) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    zeros = {name: [0] * p.shards for name, p in seal.dynamic_partitions(layout).items()}
+    everywhere = NamedSharding(layout.mesh, PartitionSpec())
+    leaves = jax.tree.map(
+        lambda a: struct(a.shape, a.dtype, everywhere), seal.make_seal(layout, zeros)
+    )
+    padded = struct(layout.padded_shape(shape), dtype, blocks.stored_sharding(layout, kind))
     return ShardArray(padded, layout, leaves)
 
 

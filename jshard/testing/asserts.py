@@ -12,7 +12,7 @@ import numpy as np
 
 from jshard import transform
 from jshard.array import ShardArray, dispatch
-from jshard.array.alignment import Dims, validate_aligned_sharding
+from jshard.array.validate import Dims, validate_aligned_sharding
 from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_inexact, nudged, on_host, with_gradients

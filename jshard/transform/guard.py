@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.array import ShardArray, seal
-from jshard.array.alignment import different_sizes
+from jshard.array.validate import different_sizes
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.exchange import route
 from jshard.layout import Layout, Partition, symbols

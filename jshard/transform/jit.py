@@ -18,8 +18,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch, markers
-from jshard.array.alignment import check_run_time_sizes
 from jshard.array.shard_array import reject
+from jshard.array.validate import check_run_time_sizes
 from jshard.exchange import route
 from jshard.layout.questions import Ledger, Question
 from jshard.layout.request import ShardingLike

@@ -15,11 +15,11 @@ from jshard.array import ShardArray, dispatch, seal
 from jshard.array.alignment import (
     Operand,
     align_factors,
-    check_run_time_sizes,
     logical_shape,
     with_broadcasting,
 )
 from jshard.array.relayout import reshard
+from jshard.array.validate import check_run_time_sizes
 from jshard.exchange import local
 from jshard.exchange.scope import program_scope
 from jshard.exchange.slide import rows_at

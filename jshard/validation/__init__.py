@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jshard.array.alignment import validate_aligned_sharding
+from jshard.array.validate import validate_aligned_sharding
 
 __all__ = ["sweep", "validate_aligned_sharding"]
 

@@ -9,8 +9,8 @@ from jax.experimental import hijax, xla_metadata
 from jax.sharding import PartitionSpec
 
 from jshard import compat
-from jshard.array.alignment import validate_aligned_sharding
 from jshard.array.relayout import align, reshard, unshard
+from jshard.array.validate import validate_aligned_sharding
 from jshard.validation.sample import BOOL, FLOAT, VARIANT, Sample, integers, primitives
 
 

@@ -1,0 +1,134 @@
+"""`validate_aligned_sharding`, and the check that run-time sizes of one name agree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jshard.array import ShardArray, dispatch
+from jshard.array.alignment import (
+    Operand,
+    align_factors,
+    error_type,
+    logical_shape,
+    with_broadcasting,
+)
+from jshard.array.shard_array import reject
+from jshard.errors import ShardAlignmentError
+from jshard.source import Site
+
+Dims = int | Sequence[int | Sequence[int]] | None
+
+
+def validate_aligned_sharding(*operands: Any, dims: Dims = None, op: str | None = None) -> None:
+    """Raises `ShardAlignmentError` unless the operands are split at the same boundaries.
+
+    It reads metadata only, so it raises while tracing and adds nothing to the compiled program.
+    Plain arrays, dims of length 1 that broadcast, and derived boundaries adapt, and so pass.
+
+    Args:
+      *operands: arrays, or pytrees of them.
+      dims: by default all dims, matched from the right. An int or a tuple of ints checks those
+        dims of every array. A list with one tuple for each operand matches the tuples' entries.
+      op: the operation's name, for the message.
+
+    >>> a = jshard.shard(np.ones((17, 3)), rows)
+    >>> jshard.validate_aligned_sharding(a, {"mask": a > 0}, np.ones(3))
+    """
+    labels, arrays, factors = [], [], []
+    for i, (operand, chosen) in enumerate(zip(operands, _dims_of_each(dims, len(operands)))):
+        for path, leaf in jax.tree.leaves_with_path(operand, is_leaf=dispatch.is_sharded):
+            if getattr(leaf, "ndim", 0):
+                labels.append(f"operand {i}{jax.tree_util.keystr(path)}")
+                arrays.append(leaf)
+                factors.append(_factors(labels[-1], leaf.ndim, chosen))
+    name = op or "validate_aligned_sharding"
+    if dispatch.inside_program.value:
+        arrays = [reject(x) if isinstance(x, ShardArray) else jnp.asarray(x) for x in arrays]
+        check_p.bind(*arrays, labels=tuple(labels), factors=tuple(factors), op=name)
+        return
+    site = Site.here(name)
+    described = [
+        Operand(label, logical_shape(x), x.layout if isinstance(x, ShardArray) else None, f)
+        for label, x, f in zip(labels, arrays, factors)
+    ]
+    align_factors(with_broadcasting(described, site), site)
+    sealed = [x for x in arrays if isinstance(x, ShardArray) and x._seal_is_concrete]
+    check_run_time_sizes(sealed, site, lambda: list(zip(labels, arrays)))
+
+
+def _dims_of_each(dims: Dims, count: int) -> list[tuple[int, ...] | None]:
+    if dims is None:
+        return [None] * count
+    entries: list[Any] = [dims] if isinstance(dims, int | np.integer) else list(dims)
+    if not any(isinstance(e, Sequence) for e in entries):
+        return [tuple(entries)] * count
+    if len(entries) != count:
+        raise ValueError(
+            f"dims={dims} has {len(entries)} entries. Give one for each of {count} operands."
+        )
+    return [tuple(e) if isinstance(e, Sequence) else (e,) for e in entries]
+
+
+def _factors(label: str, ndim: int, chosen: tuple[int, ...] | None) -> tuple[int | None, ...]:
+    if chosen is None:
+        return tuple(range(-ndim, 0))
+    if any(not -ndim <= d < ndim for d in chosen):
+        raise ValueError(f"dims {chosen} are out of range for {label}, which has {ndim} dims.")
+    named = {d % ndim: i for i, d in enumerate(chosen)}
+    return tuple(named.get(d) for d in range(ndim))
+
+
+def different_sizes(site: Site | str, name: str, *found: tuple[str, Any]) -> ShardAlignmentError:
+    """The error for one ``Dynamic`` name with two sets of sizes."""
+    lines = "".join(f"  {label} has sizes {tuple(map(int, sizes))}\n" for label, sizes in found)
+    return error_type(site)(
+        f"{site} got different run-time sizes under the name {name!r}.\n{lines}"
+        "Split both at the same boundaries, with jshard.align(x, like=other), or give each its "
+        "own name."
+    )
+
+
+def check_run_time_sizes(
+    arrays: Sequence[ShardArray], site: Site, labelled: Callable[[], Sequence[tuple[str, Any]]]
+) -> None:
+    """Raises if arrays with concrete seals disagree on the sizes of a ``Dynamic`` name."""
+    first: dict[str, ShardArray] = {}
+    for x in arrays:
+        for name, sizes in x._run_time_sizes.items():
+            other = first.setdefault(name, x)
+            if other._run_time_sizes[name] != sizes:
+                labels = {id(leaf): label for label, leaf in labelled()}
+                found = ((labels[id(a)], a._run_time_sizes[name]) for a in (other, x))
+                raise different_sizes(site, name, *found)
+
+
+# Inside `jshard.jit` the operands are plain tracers, so the check waits in the traced program
+# until their layouts are known.
+check_p = core.Primitive("jshard_check")
+check_p.multiple_results = True
+
+
+@functools.cache
+def _debug_effects() -> Any:
+    """An effect keeps the check from being removed as dead code. JAX allows this one everywhere."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+
+
+def _check_batch(args: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims))
+    return check_p.bind(*moved, **params), []
+
+
+check_p.def_impl(lambda *args, **params: [])
+check_p.def_effectful_abstract_eval(lambda *args, **params: ([], _debug_effects()))
+mlir.register_lowering(check_p, lambda ctx, *args, **params: [])
+ad.primitive_jvps[check_p] = lambda primals, _, **params: (check_p.bind(*primals, **params), [])
+batching.primitive_batchers[check_p] = _check_batch
