@@ -4,11 +4,10 @@ import importlib
 from typing import Any
 
 from jshard.array import ShardArray
-from jshard.array.construct import from_shards, shard
 from jshard.array.relayout import align, reshard, unshard
-from jshard.array.writing import write
 from jshard.errors import GatherError, GatherWarning, ShardAlignmentError
 from jshard.exchange.routing import route
+from jshard.io import from_shards, shard, write
 from jshard.layout import Dynamic, Layout, Partition
 from jshard.layout.buckets import capacity_buckets
 from jshard.rules.custom import register_rule
