@@ -9,7 +9,7 @@ import jax
 
 from jshard.array import ShardArray
 from jshard.errors import AlignmentAssertionError, ShardAlignmentError
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import same_mesh
 from jshard.layout.symbols import is_symbolic, symbol
 from jshard.source import Site
@@ -116,14 +116,14 @@ def _least_exchange(derived: Sequence[Partition]) -> Partition:
         return derived[0]
 
     def cost(p: Partition) -> tuple[int, bool, int]:
-        peers = [q for q in derived if q.axes == p.axes and not isinstance(q, Merged)]
+        peers = [q for q in derived if q.axes == p.axes and not isinstance(q, Compound)]
         pairs = (pair for q in peers for pair in zip(p.intervals, q.intervals))
         staying = sum(max(min(a[1], b[1]) - max(a[0], b[0]), 0) for a, b in pairs)
         return -staying, not any(map(p.same_boundaries, p.origins)), p.capacity
 
-    contiguous = [p for p in derived if not isinstance(p, Merged) and not p.is_dynamic]
+    contiguous = [p for p in derived if not isinstance(p, Compound) and not p.is_dynamic]
     best = min(contiguous, key=cost) if contiguous else derived[0]
-    if isinstance(best, Merged) and not all(map(best.same_boundaries, derived)):
+    if isinstance(best, Compound) and not all(map(best.same_boundaries, derived)):
         best = best.balanced()
     return best.descending_from(*derived)
 

@@ -1,8 +1,14 @@
-"""Takes a padded array from one layout to another, by the cheapest exchanges that do it."""
+"""Takes a padded array from one layout to another, by the cheapest exchanges that do it.
+
+Mesh axes change dims by all-to-all, between partitions of consecutive rows. Within one dim,
+`_change` tries the cheap ways, each of which states what it accepts, and leaves all other pairs
+of layouts to `jshard.exchange.reorder`.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,21 +16,18 @@ import jax
 import jax.numpy as jnp
 
 from jshard.exchange import regroup
-from jshard.exchange.local import (
-    counted_once,
-    local_mask,
-    on_shards,
-    per_row,
-    rows_from,
-    shifted,
-    where_rows,
-)
+from jshard.exchange.local import counted_once, local_mask, on_shards, per_row, shifted, where_rows
 from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reorder import reorder
 from jshard.exchange.stretches import move
-from jshard.exchange.window import assemble, moved_by, repartition
-from jshard.layout import Layout, Merged, Partition, balanced_sizes
+from jshard.exchange.window import repartition
+from jshard.layout import Compound, DimLayout, Layout, Partition, balanced_sizes
+from jshard.layout.compound import Merged, Part, merge
 from jshard.layout.layout import shard_count
-from jshard.layout.merged import Joined, Part, around_split, merge
+from jshard.layout.reshaping import common_parts
+
+# The window exchange has a round for each run of a block, and its code grows with them.
+_MOST_RUNS = 16
 
 Placed = tuple[jax.Array, Layout]
 
@@ -75,11 +78,8 @@ def convert(padded: jax.Array, old: Layout, new: Layout, by_sum: bool = False) -
     if layout.partial != new.partial:
         padded, layout = _resolve(padded, layout, new)
     for dim, p in layout.sharded.items():
-        if isinstance(p, Merged) and p != (wanted := new.partitions[dim]):
-            if p.is_dynamic:
-                padded, layout = _change(padded, layout, dim, p.balanced().declared())
-            else:
-                padded, layout = _make_contiguous(padded, layout, dim, wanted)
+        if isinstance(p, Compound) and _trades_axes(layout, new, dim):
+            padded, layout = _change(padded, layout, dim, _consecutive(p))
     # Splitting first makes every later exchange smaller.
     for dim, p in new.sharded.items():
         if not layout.partitions[dim] and not set(p.axes) & set(layout.axes):
@@ -94,23 +94,85 @@ def convert(padded: jax.Array, old: Layout, new: Layout, by_sum: bool = False) -
     return on_shards(lambda block: counted_once(block, new.partial), [layout], new)(padded)
 
 
+def _trades_axes(old: Layout, new: Layout, dim: int) -> bool:
+    """Whether ``dim`` becomes whole, or gives mesh axes to another dim, or takes some from one."""
+    wanted = new.partitions[dim]
+    return not wanted or bool(
+        _holder(old, wanted.axes, dim) or _holder(new, old.sharded[dim].axes, dim)
+    )
+
+
 def _change(
-    padded: jax.Array, layout: Layout, dim: int, new: Partition | None, by_sum: bool = False
+    padded: jax.Array, layout: Layout, dim: int, new: DimLayout | None, by_sum: bool = False
 ) -> Placed:
-    """Gives one dim a partition whose mesh axes no other dim holds."""
+    """Gives one dim a layout whose mesh axes no other dim holds."""
     old, out = layout.partitions[dim], layout.with_partitions({dim: new})
+
+    def locally(fn: Callable[[jax.Array], jax.Array]) -> Placed:
+        return on_shards(fn, [layout], out)(padded), out
+
     if old == new:
         return padded, layout
     if new is None:
         return regroup.gather(padded, layout, dim, by_sum), out
     if old is None:
         return regroup.split(padded, layout, dim, new), out
-    if old.same_boundaries(new):
-        repad = functools.partial(shifted, dim=dim, shifts=[0], axes=(), rows=new.capacity)
-        return on_shards(repad, [layout], out)(padded), out
-    if old.is_dynamic or new.is_dynamic:
-        return on_shards(lambda block: move(block, dim, old, new), [layout], out)(padded), out
-    return repartition(padded, layout, dim, new), out
+    static = not (old.is_dynamic or new.is_dynamic)
+    if isinstance(old, Partition) and isinstance(new, Partition):
+        if old.same_boundaries(new):
+            return locally(lambda block: shifted(block, dim, [0], (), new.capacity))
+        if not static and old.axes == new.axes:
+            return locally(lambda block: move(block, dim, old, new))
+    elif static:
+        if parts := common_parts(old, new):
+            return _by_parts(padded, layout, dim, *parts)
+        if isinstance(old, Merged) and (parts_then := _on_first_part(old)):
+            return _change(*_by_parts(padded, layout, dim, old.parts, parts_then), dim, new)
+        if isinstance(new, Merged) and (parts_then := _on_first_part(new)):
+            padded, layout = _change(padded, layout, dim, _consecutive(new))
+            return _by_parts(padded, layout, dim, parts_then, new.parts)
+    # The general way counts rows in int32.
+    if static and (max(old.most_runs, new.most_runs) <= _MOST_RUNS or old.length >= 2**31):
+        return repartition(padded, layout, dim, new), out
+    return locally(lambda block: reorder(block, dim, old, new))
+
+
+def _on_first_part(merged: Merged) -> list[Part] | None:
+    """The parts once all-to-alls have put every mesh axis on the first, which makes the rows
+    consecutive. ``None`` if that is too short to leave each device some."""
+    (length, first), *rest = merged.parts
+    if merged.is_dynamic or any(isinstance(p, Compound) for p in merged.sharded):
+        return None
+    assert first is None or isinstance(first, Partition)
+    axes = merged.axes[len(first.axes) if first else 0 :]
+    group = merged.shards // (first.shards if first else 1)
+    if not axes or (first.capacity if first else length) < group:
+        return None
+    return [(length, regroup.subdivided(first, length, axes, group)), *((n, None) for n, _ in rest)]
+
+
+def _consecutive(compound: Compound) -> Partition:
+    """The partition over the same mesh axes that is cheapest to reach."""
+    parts = _on_first_part(compound) if isinstance(compound, Merged) else None
+    return ((parts and merge(parts)) or compound).contiguous().declared()
+
+
+def _by_parts(
+    padded: jax.Array, layout: Layout, dim: int, old: Sequence[Part], new: Sequence[Part]
+) -> Placed:
+    """Converts a dim as the several dims that it was merged from."""
+
+    def unmerged(parts: Sequence[Part]) -> Layout:
+        before, after = layout.partitions[:dim], layout.partitions[dim + 1 :]
+        return Layout(layout.mesh, [*before, *(p for _, p in parts), *after], layout.partial)
+
+    flat = padded.shape
+    shape = [*flat[:dim], *(n for n, _ in old), *flat[dim + 1 :]]
+    padded = reshape_blocks(padded, layout, unmerged(old), shape)
+    padded = convert(padded, unmerged(old), unmerged(new))
+    out = layout.with_partitions({dim: merge(new)}).declared()
+    shape = [*flat[:dim], math.prod(n for n, _ in new), *flat[dim + 1 :]]
+    return reshape_blocks(padded, unmerged(new), out, shape), out
 
 
 def _holder(layout: Layout, axes: Sequence[str], dim: int) -> tuple[int, tuple[str, ...]] | None:
@@ -127,7 +189,7 @@ def _move_axes(
     source: int,
     axes: tuple[str, ...],
     target: int,
-    wanted: Partition | None = None,
+    wanted: DimLayout | None = None,
 ) -> Placed:
     """Moves mesh ``axes`` from one dim to another, straight into ``wanted`` where that can be."""
     old, coarse = layout.sharded[source], layout.partitions[target]
@@ -137,7 +199,7 @@ def _move_axes(
         padded, layout = _change(padded, layout, source, last)
     group = shard_count(layout.mesh, axes)
     fine = regroup.subdivided(coarse, padded.shape[target], axes, group)
-    if wanted and not isinstance(wanted, Merged) and wanted.axes == fine.axes:
+    if isinstance(wanted, Partition) and wanted.axes == fine.axes:
         outer = regroup.coarsened(wanted, axes, group)
         if not (coarse and outer) or coarse.same_boundaries(outer):
             fine = wanted
@@ -149,63 +211,12 @@ def reshape_blocks(padded: jax.Array, old: Layout, new: Layout, shape: Sequence[
     return on_shards(lambda block: block.reshape(new.block_shape(shape)), [old], new)(padded)
 
 
-def _replace_dims(padded: jax.Array, layout: Layout, dims: range, parts: Sequence[Part]) -> Placed:
-    lengths, partitions = list(padded.shape[: len(layout.partitions)]), list(layout.partitions)
-    lengths[dims.start : dims.stop], partitions[dims.start : dims.stop] = zip(*parts)
-    out = Layout(layout.mesh, partitions, layout.partial)
-    return reshape_blocks(padded, layout, out, lengths), out
-
-
-def _make_contiguous(
-    padded: jax.Array, layout: Layout, dim: int, wanted: Partition | None
-) -> Placed:
-    """Gives a merged dim consecutive rows on each shard."""
-    old = layout.sharded[dim]
-    assert isinstance(old, Merged)
-    if isinstance(old, Joined):
-        return _in_order(padded, layout, dim, old, wanted)
-    length, (outer, _, _) = old.length, around_split(old)
-    dims = range(dim, dim + len(old.parts))
-    split = [dim + i for i, (_, p) in enumerate(old.parts) if p]
-    # An all-to-all onto a first part that is shorter than the shard count would leave some idle.
-    keeper = dim if outer >= old.shards else max(split, key=lambda d: old.parts[d - dim][0])
-    padded, layout = _replace_dims(padded, layout, range(dim, dim + 1), old.parts)
-    for source in split:
-        if source != keeper:
-            padded, layout = _move_axes(padded, layout, source, layout.sharded[source].axes, keeper)
-    flat = merge([(n, layout.partitions[d]) for d, (n, _) in zip(dims, old.parts)])
-    assert flat is not None
-    padded, layout = _replace_dims(padded, layout, dims, [(length, flat.declared())])
-    if not isinstance(flat, Merged):
-        return padded, layout
-    if not wanted or isinstance(wanted, Merged) or wanted.axes != flat.axes:
-        wanted = Partition(flat.axes, balanced_sizes(length, flat.shards))
-    return _change(padded, layout, dim, wanted)
-
-
-def _in_order(
-    padded: jax.Array, layout: Layout, dim: int, old: Joined, wanted: Partition | None
-) -> Placed:
-    usable = wanted and not isinstance(wanted, Merged) and wanted.axes == old.axes
-    new = wanted if wanted and usable else old.balanced().declared()
-    out = layout.with_partitions({dim: new})
-
-    def local(block: jax.Array) -> jax.Array:
-        parts = [
-            (rows_from(block, dim, row, part.capacity), part, moved_by(new, -first))
-            for row, first, part in old.places()
-        ]
-        return assemble(parts, dim, new)
-
-    return on_shards(local, [layout], out)(padded), out
-
-
 def _resolve(padded: jax.Array, layout: Layout, new: Layout) -> Placed:
     """Carries out every pending reduction, as a reduce-scatter where ``new`` allows one."""
     # Reductions of other kinds do not commute, and must go in their order.
     if len({"sum" if kind == "mean" else kind for kind in layout.partial.values()}) == 1:
         for dim, p in new.sharded.items():
-            fits = not layout.partitions[dim] and not isinstance(p, Merged)
+            fits = not layout.partitions[dim] and isinstance(p, Partition)
             if fits and set(p.axes) <= set(layout.partial):
                 padded, layout = regroup.reduce_scatter(padded, layout, dim, p)
     kinds, out = dict(layout.partial), layout.with_partial(None)

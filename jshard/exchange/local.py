@@ -13,8 +13,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jshard.exchange.scope import named_sizes, remember, spare_axes
-from jshard.layout import Layout, Merged, Partition, symbols
-from jshard.layout.merged import Joined
+from jshard.layout import DimLayout, Layout, Partition, symbols
+from jshard.layout.compound import Joined, Merged
 
 _places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("jshard_places")
 
@@ -140,32 +140,41 @@ def local_offset(partition: Partition) -> Any:
     return pick(all_offsets(partition), partition.axes)
 
 
-def local_mask(partition: Partition) -> jax.Array:
+def true_rows(layout: DimLayout) -> jax.Array | int:
+    """The logical length of a dim, which is traced if the sizes are run-time data."""
+    if not layout.is_dynamic:
+        return layout.length
+    return jnp.asarray(all_sizes(layout.contiguous())).sum(dtype=np.int32)
+
+
+def local_mask(layout: DimLayout) -> jax.Array:
     """Inside `on_shards`: which of the block's ``capacity`` rows are true rows."""
-    if not isinstance(partition, Merged):
-        return lax.iota(np.int32, partition.capacity) < local_size(partition)
-    if isinstance(partition, Joined):
-        return jnp.concatenate([local_mask(part) for *_, part in partition.places()])
+    if isinstance(layout, Partition):
+        return lax.iota(np.int32, layout.capacity) < local_size(layout)
+    if isinstance(layout, Joined):
+        return jnp.concatenate([local_mask(part) for part in layout.parts])
+    assert isinstance(layout, Merged)
     mask = jnp.ones((), bool)
-    for length, part in partition.parts:
+    for length, part in layout.parts:
         mask = mask[..., None] & (local_mask(part) if part else jnp.ones(length, bool))
     return mask.reshape(-1)
 
 
-def local_rows(partition: Partition) -> jax.Array:
+def local_rows(layout: DimLayout) -> jax.Array:
     """Inside `on_shards`: the global index of each row of the block; arbitrary in the padding."""
-    if not isinstance(partition, Merged):
-        return lax.iota(np.int32, partition.capacity) + local_offset(partition)
-    if isinstance(partition, Joined):
-        return jnp.concatenate([first + local_rows(p) for _, first, p in partition.places()])
+    if isinstance(layout, Partition):
+        return lax.iota(np.int32, layout.capacity) + local_offset(layout)
+    if isinstance(layout, Joined):
+        return jnp.concatenate([first + local_rows(p) for _, first, p in layout.places()])
+    assert isinstance(layout, Merged)
     rows = jnp.zeros((), np.int32)
-    for length, part in partition.parts:
-        count = all_sizes(part).sum(dtype=np.int32) if part else length
+    for length, part in layout.parts:
+        count = true_rows(part) if part else length
         rows = rows[..., None] * count + (local_rows(part) if part else lax.iota(np.int32, length))
     return rows.reshape(-1)
 
 
-def per_row(fn: Callable[[Partition], jax.Array], partition: Partition) -> jax.Array:
+def per_row(fn: Callable[[DimLayout], jax.Array], partition: DimLayout) -> jax.Array:
     """Outside `on_shards`: `local_mask` or `local_rows` of all shards, as one padded vector."""
     layout = Layout(jax.sharding.get_abstract_mesh(), [partition.declared()])
     return remember((fn, layout), lambda: on_shards(lambda: fn(partition), [], layout)())

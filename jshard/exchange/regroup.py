@@ -18,7 +18,7 @@ from jshard.exchange.local import (
 )
 from jshard.exchange.reduce import widened
 from jshard.exchange.slide import share
-from jshard.layout import Layout, Merged, Partition, balanced_sizes
+from jshard.layout import DimLayout, Layout, Partition, balanced_sizes
 
 
 def coarsened(fine: Partition, axes: Sequence[str], group: int) -> Partition | None:
@@ -33,12 +33,12 @@ def subdivided(coarse: Partition | None, length: int, axes: Sequence[str], group
     return Partition((*old_axes, *axes), [n for s in sizes for n in balanced_sizes(s, group)])
 
 
-def split(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Array:
+def split(padded: jax.Array, layout: Layout, dim: int, new: DimLayout) -> jax.Array:
     """Keeps each shard's rows of a dim that was whole. Nothing travels."""
     out = layout.with_partitions({dim: new})
 
     def local(block: jax.Array) -> jax.Array:
-        if isinstance(new, Merged):
+        if not isinstance(new, Partition):
             return _take(block, dim, local_rows(new))
         return shifted(block, dim, new.offsets, new.axes, new.capacity)
 

@@ -15,12 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.errors import RunTimeSizeError
 from jshard.exchange.local import all_offsets, all_sizes, shard_index, where_rows
 from jshard.exchange.slide import rows_at
-from jshard.layout import Merged, Partition
+from jshard.layout import Partition
 from jshard.layout.derived import ceil_div
-from jshard.layout.merged import around_split
 
 # Evenly spread rows take this many rounds, which keeps the messages a small part of a block.
 _ROUNDS = 8
@@ -81,51 +79,24 @@ def move(
 ) -> jax.Array:
     """The block of ``new`` whose global row ``r`` is row ``r + shift``, or zero if there is none.
 
-    Either partition may have run-time sizes, and one may be merged.
+    Either partition may have run-time sizes. Both are over the same mesh axes.
     """
     if jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
         words = move(jax.random.key_data(block), dim, held, new, shift)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(block))
-    counts = [_runs(p, 0)[0] for p in (held, new)]
-    if held.axes != new.axes or min(counts) > 1:
-        raise RunTimeSizeError(
-            f"It would move the rows of {held.name or new.name!r} to other mesh axes. Split the "
-            "arrays over the same ones, or shard with static sizes in place of jshard.Dynamic."
-        )
+    assert held.axes == new.axes, (held, new)
     rows, me = jnp.moveaxis(block, dim, 0), shard_index(held.axes)
-    chunk = chunk_rows(min(held.capacity // counts[0], new.capacity // counts[1]), held.shards)
-
-    def one_run(i: jax.Array | int, into: list[jax.Array]) -> list[jax.Array]:
-        _, ours, lows, highs = _runs(held, i)
-        _, theirs, firsts, ends = _runs(new, i)
-        firsts, ends = firsts + shift, ends + shift
-        leaving = _overlaps(lows[me], highs[me], firsts, ends, ours)
-        arriving = _overlaps(firsts[me], ends[me], lows, highs, theirs)
-        return send([rows], leaving, arriving, into, held.axes, chunk)
-
-    into = [jnp.zeros((new.capacity, *rows.shape[1:]), rows.dtype)]
-    many = max(counts) > 1
-    (moved,) = lax.fori_loop(np.int32(0), max(counts), one_run, into) if many else one_run(0, into)
+    lows, firsts = jnp.asarray(all_offsets(held)), jnp.asarray(all_offsets(new)) + shift
+    highs, ends = lows + all_sizes(held), firsts + all_sizes(new)
+    leaving = _overlaps(lows[me], highs[me], firsts, ends)
+    arriving = _overlaps(firsts[me], ends[me], lows, highs)
+    into = jnp.zeros((new.capacity, *rows.shape[1:]), rows.dtype)
+    chunk = chunk_rows(min(held.capacity, new.capacity), held.shards)
+    (moved,) = send([rows], leaving, arriving, [into], held.axes, chunk)
     return jnp.moveaxis(moved, 0, dim)
 
 
-def _runs(p: Partition, i: jax.Array | int) -> tuple[int, jax.Array | int, jax.Array, jax.Array]:
-    """How many runs of consecutive rows a block has. Then, of run ``i`` or of the only one, its
-    first row in the block, and each shard's first global row and end."""
-    outer, part, inner = around_split(p) if isinstance(p, Merged) else (1, p, 1)
-    if part.axes != p.axes:
-        raise RunTimeSizeError(
-            f"It would reorder a dim that was merged from {p.name!r} and another sharded dim. Do "
-            "that step before the reshape, or shard with static sizes in place of jshard.Dynamic."
-        )
-    sizes, i = jnp.asarray(all_sizes(part)), i if outer > 1 else 0
-    lows = (i * sizes.sum(dtype=np.int32) + all_offsets(part)) * inner
-    return outer, i * part.capacity * inner, lows, lows + sizes * inner
-
-
-def _overlaps(
-    low: jax.Array, high: jax.Array, lows: jax.Array, highs: jax.Array, first: jax.Array | int
-) -> Stretches:
-    """Where a run that starts at row ``first`` of its block meets each of the others."""
+def _overlaps(low: jax.Array, high: jax.Array, lows: jax.Array, highs: jax.Array) -> Stretches:
+    """Where the block with the global rows ``[low, high)`` meets each of some others."""
     starts = jnp.clip(lows, low, high)
-    return Stretches(starts - low + first, jnp.clip(highs, low, high) - starts)
+    return Stretches(starts - low, jnp.clip(highs, low, high) - starts)

@@ -14,9 +14,9 @@ from jax import lax
 from jshard.exchange.local import on_shards, pick, rows_from, shifted, where_rows
 from jshard.exchange.ring import permute
 from jshard.exchange.scope import remember, spare_axes
-from jshard.layout import Layout, Partition, schedule
-from jshard.layout.merged import runs
-from jshard.layout.schedule import Copy, Run
+from jshard.layout import DimLayout, Layout, Partition, schedule
+from jshard.layout.partition import Run
+from jshard.layout.schedule import Copy
 
 Wanted = Sequence[Sequence[Run]]
 
@@ -83,9 +83,9 @@ def fold(
     return on_shards(local, [layout], out)(windows), out
 
 
-def repartition(padded: jax.Array, layout: Layout, dim: int, new: Partition) -> jax.Array:
+def repartition(padded: jax.Array, layout: Layout, dim: int, new: DimLayout) -> jax.Array:
     """Moves the rows of ``dim`` that change owner under ``new``, which may use other mesh axes."""
-    return _exchange(padded, layout, dim, runs(new), layout.with_partitions({dim: new}), 0)
+    return _exchange(padded, layout, dim, new.runs(), layout.with_partitions({dim: new}), 0)
 
 
 def _exchange(

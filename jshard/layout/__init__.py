@@ -1,7 +1,8 @@
 """Where the rows of an array live: metadata and interval arithmetic, with no arrays."""
 
+from jshard.layout.compound import Compound
 from jshard.layout.layout import Layout
 from jshard.layout.merged import Merged
-from jshard.layout.partition import Dynamic, Partition, balanced_sizes
+from jshard.layout.partition import DimLayout, Dynamic, Partition, balanced_sizes
 
-__all__ = ["Dynamic", "Layout", "Merged", "Partition", "balanced_sizes"]
+__all__ = ["Compound", "DimLayout", "Dynamic", "Layout", "Merged", "Partition", "balanced_sizes"]

@@ -11,16 +11,16 @@ from collections.abc import Iterable, Sequence
 
 from jshard.layout import symbols
 from jshard.layout.layout import Layout
-from jshard.layout.partition import Partition
+from jshard.layout.partition import DimLayout, Partition
 from jshard.layout.symbols import Length
 
 
-def partition_of(length: Length, known: Iterable[Partition]) -> Partition | None:
+def partition_of(length: Length, known: Iterable[DimLayout]) -> Partition | None:
     """The partition of a symbolic ``length``, if ``known`` has those of all its names."""
     names = symbols.names_in(str(length))
     named: dict[str, Partition] = {}
     for p in known:
-        if p.name in names and type(p) is Partition:
+        if isinstance(p, Partition) and p.name in names:
             named.setdefault(p.name, p)
     if not names or len(named) < len(names):
         return None

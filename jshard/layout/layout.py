@@ -10,8 +10,8 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jshard.layout.merged import Merged
-from jshard.layout.partition import Partition
+from jshard.layout.compound import Compound
+from jshard.layout.partition import DimLayout, Partition
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -93,7 +93,7 @@ class Layout:
     def __init__(
         self,
         mesh: Mesh | AbstractMesh,
-        partitions: Sequence[Partition | None],
+        partitions: Sequence[DimLayout | None],
         partial: Mapping[str, str] | None = None,
     ) -> None:
         kinds = dict(partial or {})
@@ -156,7 +156,7 @@ class Layout:
         """The shape of one device's block of an array of logical or padded ``shape``."""
         return tuple(p.capacity if p else n for n, p in zip(shape, self.partitions))
 
-    def with_partitions(self, changes: Mapping[int, Partition | None]) -> Layout:
+    def with_partitions(self, changes: Mapping[int, DimLayout | None]) -> Layout:
         """The same layout with the partitions of some dims replaced."""
         partitions = [changes.get(d, p) for d, p in enumerate(self.partitions)]
         return Layout(self.mesh, partitions, self.partial)
@@ -173,10 +173,10 @@ class Layout:
 
     def contiguous(self) -> Layout:
         """The same layout with balanced, consecutive rows in place of interleaved ones."""
-        merged = {d: p.balanced() for d, p in self.sharded.items() if isinstance(p, Merged)}
+        merged = {d: p.balanced() for d, p in self.sharded.items() if isinstance(p, Compound)}
         return self.with_partitions(merged) if merged else self
 
-    def adding(self, partitions: Mapping[int, Partition | None]) -> Layout:
+    def adding(self, partitions: Mapping[int, DimLayout | None]) -> Layout:
         """The same layout with those of ``partitions`` whose dim and mesh axes are still free."""
         layout = self
         for dim, p in partitions.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import dataclasses
 import itertools
@@ -9,7 +10,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from jshard.errors import RunTimeSizeError
+
+# Consecutive rows: (row in the block, first global row, count).
+Run = tuple[int, int, int]
 
 
 def balanced_sizes(length: int, shards: int) -> tuple[int, ...]:
@@ -62,7 +68,97 @@ class Dynamic:
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Partition:
+class DimLayout(abc.ABC):
+    """Which rows of one dim each of the ``shards`` over mesh ``axes`` holds; `rows` defines it.
+
+    It is a `Partition` if the rows are consecutive, and otherwise a `Compound`. Every block has
+    ``capacity`` rows, and holds its true ones in rising order.
+    """
+
+    axes: tuple[str, ...]
+    capacity: int
+    shards: int
+    # The declared partitions that a derived layout descends from; empty if it is declared itself.
+    origins: tuple[Partition, ...]
+
+    @abc.abstractmethod
+    def rows(self) -> np.ndarray:
+        """The global row at each position of each block, as ``[shards, capacity]``; -1 is padding.
+
+        It is slow and plain, and all that moves rows is tested against it.
+        """
+
+    @abc.abstractmethod
+    def runs(self) -> list[list[Run]]:
+        """The same as each shard's runs of consecutive rows, of which some may be empty."""
+
+    @property
+    @abc.abstractmethod
+    def most_runs(self) -> int:
+        """The most runs that a block has room for."""
+
+    @property
+    @abc.abstractmethod
+    def is_dynamic(self) -> bool:
+        """Whether the sizes are run-time data."""
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> int:
+        """The logical length of the dim."""
+
+    @property
+    @abc.abstractmethod
+    def has_padding(self) -> bool:
+        """Whether any shard may hold fewer rows than the capacity."""
+
+    @property
+    @abc.abstractmethod
+    def ancestors(self) -> tuple[Partition, ...]:
+        """The declared partitions that it is, or descends from."""
+
+    @abc.abstractmethod
+    def same_boundaries(self, other: DimLayout) -> bool:
+        """Whether both put every row at the same position of the same shard."""
+
+    def _replace(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    @property
+    def padded_length(self) -> int:
+        """The length of the dim in the padded array."""
+        return self.shards * self.capacity
+
+    @property
+    def derived(self) -> bool:
+        """Whether an operation chose these boundaries, so that they yield to declared ones."""
+        return bool(self.origins)
+
+    def declared(self) -> Self:
+        """The same layout without the derived mark."""
+        return self._replace(origins=()) if self.origins else self
+
+    def descending_from(self, *parents: DimLayout) -> Self:
+        """The same layout, marked as derived from ``parents``."""
+        return self._replace(origins=tuple(dict.fromkeys(o for p in parents for o in p.ancestors)))
+
+    def derive(self, sizes: Iterable[int], capacity: int | None = None) -> Partition:
+        """A derived partition with other sizes, over the same mesh axes."""
+        return Partition(self.axes, sizes, capacity).descending_from(self)
+
+    def balanced(self, length: int | None = None) -> Partition:
+        """A derived partition of ``length`` rows, or as many as now, in balanced sizes."""
+        return self.derive(balanced_sizes(self.length if length is None else length, self.shards))
+
+    def contiguous(self) -> Partition:
+        """Itself if it is a `Partition`, and otherwise a balanced one."""
+        return self if isinstance(self, Partition) else self.balanced()
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Partition(DimLayout):
     """The split of one dim over mesh ``axes``: shard ``i`` holds ``sizes[i]`` rows.
 
     Every shard is padded to ``capacity`` rows. A dim over several mesh axes has one flat tuple of
@@ -73,13 +169,8 @@ class Partition:
     ((0, 5, 5, 14), 9)
     """
 
-    axes: tuple[str, ...]
     _sizes: tuple[int, ...] | None
-    capacity: int
-    shards: int
     name: str | None
-    # The declared partitions that a derived one descends from; empty if it is declared itself.
-    origins: tuple[Partition, ...]
 
     def __init__(
         self, axes: str | Sequence[str], sizes: Iterable[int], capacity: int | None = None
@@ -102,14 +193,19 @@ class Partition:
         """A partition whose sizes are run-time data."""
         return Partition(axes, (0,) * shards, capacity)._replace(_sizes=None, name=name)
 
-    def _replace(self, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(changes)
-        return other
+    def rows(self) -> np.ndarray:
+        row, sizes = np.arange(self.capacity), np.array(self.sizes)[:, None]
+        return np.where(row < sizes, np.array(self.offsets)[:, None] + row, -1)
+
+    def runs(self) -> list[list[Run]]:
+        return [[(0, lo, hi - lo)] for lo, hi in self.intervals]
+
+    @property
+    def most_runs(self) -> int:
+        return 1
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether the sizes are run-time data."""
         return self._sizes is None
 
     @property
@@ -140,45 +236,20 @@ class Partition:
 
     @property
     def length(self) -> int:
-        """The logical length of the dim."""
         return sum(self.sizes)
 
     @property
-    def padded_length(self) -> int:
-        """The length of the dim in the padded array."""
-        return self.shards * self.capacity
-
-    @property
     def has_padding(self) -> bool:
-        """Whether any shard may hold fewer rows than the capacity."""
         return self._sizes is None or min(self._sizes) < self.capacity
 
     @property
-    def derived(self) -> bool:
-        """Whether an operation chose these boundaries, so that they yield to declared ones."""
-        return bool(self.origins)
+    def ancestors(self) -> tuple[Partition, ...]:
+        return self.origins or (self,)
 
-    def declared(self) -> Self:
-        """The same partition without the derived mark."""
-        return self._replace(origins=()) if self.origins else self
-
-    def descending_from(self, *parents: Partition) -> Self:
-        """The same partition, marked as derived from ``parents``."""
-        origins = (origin for p in parents for origin in p.origins or (p,))
-        return self._replace(origins=tuple(dict.fromkeys(origins)))
-
-    def derive(self, sizes: Iterable[int], capacity: int | None = None) -> Partition:
-        """A derived partition with other sizes, over the same mesh axes."""
-        return Partition(self.axes, sizes, capacity).descending_from(self)
-
-    def balanced(self, length: int | None = None) -> Partition:
-        """A derived partition of ``length`` rows, or as many as now, in balanced sizes."""
-        return self.derive(balanced_sizes(self.length if length is None else length, self.shards))
-
-    def same_boundaries(self, other: Partition) -> bool:
-        """Whether both put every row on the same devices, whatever their capacities."""
-        ours, theirs = ((type(p), p.axes, p._sizes, p.name) for p in (self, other))
-        return ours == theirs
+    def same_boundaries(self, other: DimLayout) -> bool:
+        if not isinstance(other, Partition):
+            return False
+        return (self.axes, self._sizes, self.name) == (other.axes, other._sizes, other.name)
 
     def __repr__(self) -> str:
         sizes = f"name={self.name!r}" if self.is_dynamic else f"sizes={self._sizes}"

@@ -12,8 +12,8 @@ from jax.extend import core
 
 from jshard.errors import RunTimeSizeError
 from jshard.layout import computed, symbols
-from jshard.layout.merged import Merged, Part, merge
-from jshard.layout.partition import Partition
+from jshard.layout.compound import Merged, Part, merge
+from jshard.layout.partition import DimLayout, Partition
 from jshard.layout.symbols import Length, is_symbolic
 
 Group = tuple[range, range]
@@ -59,7 +59,7 @@ def capped(old: Sequence[Length], new: Sequence[Length]) -> tuple[int, Length, i
     return (dim, length, most) if len(sizes) == 1 and 0 not in sizes else None
 
 
-def unmerge(flat: Partition, lengths: Sequence[Any]) -> list[Partition | None]:
+def unmerge(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
     """Partitions for the dims of ``lengths`` that a dim with partition ``flat`` is split into.
 
     Where the boundaries allow, merging them gives ``flat`` again. Otherwise each boundary moves to
@@ -67,10 +67,9 @@ def unmerge(flat: Partition, lengths: Sequence[Any]) -> list[Partition | None]:
     """
     if len(lengths) == 1:
         return [flat]
-    if isinstance(flat, Merged):
-        if regrouped := _regroup(list(flat.parts), lengths):
-            return regrouped
-        flat = flat.balanced()
+    if isinstance(flat, Merged) and (regrouped := _regroup(flat.parts, lengths)):
+        return regrouped
+    flat = flat.contiguous()
     if flat.is_dynamic:
         dim = next(d for d, n in enumerate(lengths) if is_symbolic(n))
         if found := computed.partition_of(lengths[dim], flat.origins or [flat]):
@@ -101,24 +100,49 @@ def _quotient(a: Any, b: Any) -> Any:
         return None
 
 
-def _regroup(parts: list[Part], lengths: Sequence[Any]) -> list[Partition | None] | None:
-    """Deals the parts of a merged dim out to ``lengths``, if no row has to move for that."""
-    partitions = []
-    for length in lengths:
+def _regroup(merged: Sequence[Part], lengths: Sequence[Any]) -> list[DimLayout | None] | None:
+    """Deals the parts of a merged dim out to ``lengths``, if every mesh axis can stay on its part.
+
+    Where a sharded part is cut in two, its boundaries move to the nearest whole row of the first.
+    """
+    layouts, parts = [], list(merged)
+    for dim, length in enumerate(lengths):
         taken: list[Part] = []
-        while length != 1:
+        while parts and (length != 1 or dim == len(lengths) - 1):
             n, p = parts.pop(0)
             if (left := _quotient(length, n)) is not None:
                 taken.append((n, p))
                 length = left
                 continue
             inner = _quotient(n, length)
-            if inner is None or (
-                p and (p.is_dynamic or any(s % inner for s in (*p.sizes, p.capacity)))
-            ):
+            if inner is None or (p and (p.is_dynamic or not isinstance(p, Partition))):
                 return None
-            taken.append((length, p and _divided(p, inner)))
+            outer = _divided(p, inner) if isinstance(p, Partition) else None
+            if p and outer and outer.capacity * inner > 2 * p.capacity:
+                return None
+            taken.append((length, outer))
             parts.insert(0, (inner, None))
             length = 1
-        partitions.append(merge(taken))
-    return None if parts else partitions
+        layouts.append(merge(taken))
+    return layouts
+
+
+def common_parts(a: DimLayout, b: DimLayout) -> tuple[list[Part], list[Part]] | None:
+    """Both as merges of the same lengths, with consecutive rows in each, if they are that."""
+
+    def parts_of(layout: DimLayout) -> Sequence[Part]:
+        return layout.parts if isinstance(layout, Merged) else [(layout.length, layout)]
+
+    def over(lengths: Sequence[Length], layout: DimLayout) -> list[Part] | None:
+        parts = parts_of(layout)
+        if [n for n, _ in parts] != lengths:
+            parts = list(zip(lengths, _regroup(parts, lengths) or ()))
+        again = merge(parts)
+        plain = all(p is None or isinstance(p, Partition) for _, p in parts)
+        return list(parts) if plain and again and again.declared() == layout.declared() else None
+
+    for model in (a, b):
+        lengths = [n for n, _ in parts_of(model)]
+        if len(lengths) > 1 and (ours := over(lengths, a)) and (theirs := over(lengths, b)):
+            return ours, theirs
+    return None

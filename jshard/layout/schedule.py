@@ -7,11 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jshard.layout.merged import runs
-from jshard.layout.partition import Partition
-
-# Rows that a shard wants: (row in its new block, first global row, count).
-Run = tuple[int, int, int]
+from jshard.layout.partition import DimLayout, Run
 
 
 class Copy(NamedTuple):
@@ -28,11 +24,11 @@ class Copy(NamedTuple):
         return Copy(self.receiver, self.target, self.sender, self.source, self.count)
 
 
-def copies(held: Partition, wanted: Sequence[Sequence[Run]]) -> list[Copy]:
+def copies(held: DimLayout, wanted: Sequence[Sequence[Run]]) -> list[Copy]:
     """The copies that give each shard its ``wanted`` rows. Rows that nobody holds are left out."""
     owners = sorted(
         (first, count, shard, row)
-        for shard, shard_runs in enumerate(runs(held))
+        for shard, shard_runs in enumerate(held.runs())
         for row, first, count in shard_runs
         if count
     )

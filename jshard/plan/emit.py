@@ -22,7 +22,7 @@ from jax.extend import source_info_util
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
 from jshard.exchange.convert import convert, fill_padding, gathered_dims
 from jshard.exchange.local import constrain
-from jshard.layout import Layout, Merged
+from jshard.layout import Compound, Layout
 from jshard.layout.symbols import is_symbolic, names_in
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
@@ -200,7 +200,7 @@ def report_gathers(
     for value, layout, _ in needs:
         for dim in gathered_dims(value.forward, layout)[:1]:
             with run_time_errors(site):
-                sizes = value.forward.sharded[dim].sizes
+                sizes = value.forward.sharded[dim].contiguous().sizes
             _warn(
                 f"{site} gathers dim {dim} of {value.label or 'an array'} with shape {value.shape} "
                 f"and sizes {sizes}, so that every device holds it whole. {advice}",
@@ -223,7 +223,9 @@ def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> ja
         # XLA may have a plain argument split already, and would gather it to enter a shard_map.
         typed = {d: p for d, p in value.even.sharded.items() if set(p.axes) <= set(layout.axes)}
         even = {
-            d: p for d, p in layout.sharded.items() if not (isinstance(p, Merged) or p.has_padding)
+            d: p
+            for d, p in layout.sharded.items()
+            if not (isinstance(p, Compound) or p.has_padding)
         }
         made = made.adding(typed).adding(even)
         padded = constrain(padded, made)

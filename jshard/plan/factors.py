@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jshard.array.alignment import Factor, Operand
 from jshard.exchange.regroup import subdivided
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.graph import Value, Wishes
@@ -86,14 +86,16 @@ class Factors:
 
     def in_order(self, factor: Factor | None, partition: Partition) -> Partition:
         """``partition``, made of consecutive rows if ``factor`` needs that."""
-        needed = isinstance(partition, Merged) and (factor in self.ordered or factor in self.linked)
+        needed = isinstance(partition, Compound) and (
+            factor in self.ordered or factor in self.linked
+        )
         return partition.balanced() if needed else partition
 
     def describe(self, values: Sequence[Value], layouts: Sequence[Layout]) -> list[Operand]:
         """The operands in these layouts, as the alignment checker and `divide` read them."""
         described = []
         for i, (x, layout, names) in enumerate(zip(values, layouts, self.operands)):
-            merged = {d: p for d, p in layout.sharded.items() if isinstance(p, Merged)}
+            merged = {d: p for d, p in layout.sharded.items() if isinstance(p, Compound)}
             if merged:
                 ordered = {d: self.in_order(names[d], p) for d, p in merged.items()}
                 layout = layout.with_partitions(ordered)
@@ -105,7 +107,9 @@ class Factors:
         found: Split = {}
         for names, own in zip(self.results, wishes):
             for dim, p in own.items():
-                usable = not (isinstance(p, Merged) and p.is_dynamic and names[dim] in self.ordered)
+                usable = not (
+                    isinstance(p, Compound) and p.is_dynamic and names[dim] in self.ordered
+                )
                 if names[dim] is not None and usable:
                     found.setdefault(names[dim], self.in_order(names[dim], p))
         return found
@@ -204,7 +208,7 @@ def _largest_share(partition: Partition) -> float:
 
 
 def _can_take(split: Split, factor: Factor, length: Any) -> bool:
-    return not (is_symbolic(length) or isinstance(split.get(factor), Merged))
+    return not (is_symbolic(length) or isinstance(split.get(factor), Compound))
 
 
 def _hand_over(

@@ -15,7 +15,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 
 from jshard.errors import RunTimeSizeError
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import ceil_div
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import LARGE, Node, Offer, Placement, Value, elements
@@ -210,7 +210,7 @@ def _is_harmless(node: Node, given: Sequence[Layout], at: Placement) -> bool:
 
 def _uncrowded(p: Partition) -> Partition:
     """``p``, unless it piles rows on one device, as the rows beyond the end of a slice would."""
-    if p.is_dynamic or isinstance(p, Merged):
+    if p.is_dynamic or isinstance(p, Compound):
         return p
     fair = max(ceil_div(p.length, p.shards), *(_scaled_capacity(o, p.length) for o in p.origins))
     return p if p.capacity <= 1.4 * fair + 8 else p.balanced()

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import jshard
 from jshard.layout import schedule
-from jshard.layout.merged import runs
 from tests.support import mesh
 
 quick = hypothesis.settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -43,7 +42,7 @@ class ScheduleTest(absltest.TestCase):
         old, new = (jshard.Partition("x", random.sample(sizes, len(sizes))) for _ in range(2))
         blocks = [[None] * size for size in new.sizes]
         travelled = 0
-        for copies in schedule.rounds(schedule.copies(old, runs(new)), len(sizes)):
+        for copies in schedule.rounds(schedule.copies(old, new.runs()), len(sizes)):
             self.assertLen({c.sender for c in copies}, len(copies))
             self.assertLen({c.receiver for c in copies}, len(copies))
             for c in copies:

@@ -7,7 +7,7 @@ import jax
 from jshard.exchange import window as exchange
 from jshard.exchange.local import fill_block, local_offset, local_size, on_shards, pick
 from jshard.exchange.reduce import all_reduce
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.ops.attention.operands import Index
 from jshard.ops.derivatives import Arrays, Passes, Types, primal_of
 from jshard.ops.neighborhood import passes
@@ -84,7 +84,7 @@ def run(
 
 def _true_entries(batch: Partition | None) -> Index | None:
     """None has every entry computed, which a merged dim needs: its padding is not at the end."""
-    return None if batch is None or isinstance(batch, Merged) else local_size(batch)
+    return None if batch is None or isinstance(batch, Compound) else local_size(batch)
 
 
 def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:

@@ -20,7 +20,7 @@ from jshard.exchange.local import all_offsets, constrain, on_shards, shard_index
 from jshard.exchange.reduce import all_reduce, widened
 from jshard.exchange.ring import rotate
 from jshard.exchange.slide import rows_at
-from jshard.layout import Merged, Partition, balanced_sizes
+from jshard.layout import Compound, Partition, balanced_sizes
 from jshard.layout.derived import ceil_div
 from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
@@ -116,7 +116,7 @@ def _keep_split(
             wished = factors.wished(offer.wishes).items()
             asked = [(f, p) for f, p in wished if f in takers and p.axes == held.axes]
             for taker, partition in (*asked, *takers.items()):
-                if not isinstance(partition, Merged):
+                if not isinstance(partition, Compound):
                     return split, split | {taker: partition}
     return split, split
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.exchange.convert import convert, reshape_blocks
-from jshard.layout import Layout, Partition
-from jshard.layout.merged import Joined, merge
+from jshard.layout import DimLayout, Layout
+from jshard.layout.compound import Joined, merge
 from jshard.layout.reshaping import Group, capped, groups, unmerge
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
@@ -22,7 +22,7 @@ from jshard.rules.lax import run_time
 from jshard.rules.table import rule
 
 
-def _flat(shape: Sequence[Any], partitions: Sequence[Partition | None], dims: range) -> Any:
+def _flat(shape: Sequence[Any], partitions: Sequence[DimLayout | None], dims: range) -> Any:
     return merge([(shape[d], partitions[d]) for d in dims])
 
 
@@ -63,7 +63,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         source = given.with_partitions(dict.fromkeys(lone)) if given.sharded else given
         joined = {d: p for d, p in source.sharded.items() if isinstance(p, Joined)}
         source = source.with_partitions({d: joined[d].balanced() for d in joined.keys() - kept})
-        partitions: list[Partition | None] = []
+        partitions: list[DimLayout | None] = []
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
             partitions += unmerge(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
@@ -74,7 +74,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
             if set(p.axes).isdisjoint(given.axes) and (old[0] in kept or not isinstance(p, Joined))
         }
         final = Layout(given.mesh, partitions, given.partial).adding(wishes)
-        before: list[Partition | None] = []
+        before: list[DimLayout | None] = []
         for old, new in pairs:
             own, flat = source.partitions[old.start : old.stop], _flat(shape, final.partitions, new)
             before += own if any(own) or not flat else unmerge(flat, x.shape[old.start : old.stop])

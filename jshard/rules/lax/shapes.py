@@ -49,6 +49,8 @@ def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
     split = [p for d, p in given.sharded.items() if d in axes]
     if len(split) != 1 or split[0].is_dynamic or given.partial or x.layout.partial:
         return None
+    if not isinstance(split[0], Partition):
+        return None
     row = Partition(split[0].axes, [min(size, 1) for size in split[0].sizes])
     wanted = row.length == 1 and any(map(row.same_boundaries, final.sharded.values()))
     if not wanted or x.layout.declared() != at.operands[0].declared():

@@ -15,7 +15,7 @@ from jax import lax
 
 from jshard.exchange import fourier, tall
 from jshard.exchange.local import fill_block
-from jshard.layout import Merged
+from jshard.layout import Compound
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
@@ -52,7 +52,7 @@ def stays_split(
 
     def room(d: int) -> int:
         own = next(filter(None, (layout.partitions[d] for layout in offer.layouts)), None)
-        if is_symbolic(x.shape[d]) or isinstance(own, Merged):
+        if is_symbolic(x.shape[d]) or isinstance(own, Compound):
             return 0
         return max(own.sizes) if own else x.shape[d]
 

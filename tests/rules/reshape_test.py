@@ -1,0 +1,70 @@
+"""Reshapes that merge sharded dims, alone and as a Swin transformer uses them."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import jshard
+from jshard.testing import poison
+from tests import swin
+from tests.support import assert_close, check, moved, normal, on
+
+WINDOW = (2, 4)
+
+
+class MergeTest(parameterized.TestCase):
+    @parameterized.parameters(((2, 4), False), ((1, 8), True))
+    def test_merging_a_batch_axis_with_a_domain_axis(self, mesh, auto):
+        shapes = [(2, 4, 2), (2, 19, 5, 3), (19, 8, 5, 3)]
+        arrays = [np.arange(math.prod(shape), dtype=np.float32).reshape(shape) for shape in shapes]
+
+        def reshapes(a, b, c):
+            return (
+                a.reshape(-1).reshape(2, -1),
+                b.reshape(-1, 3).reshape(2, -1, 3),
+                c.reshape(-1, 3).reshape(19, -1, 3),
+                c.reshape(-1, 3).reshape(4, -1, 3),
+            )
+
+        check(reshapes, *(poison(jshard.shard(x, on(mesh, "x", "y", auto=auto))) for x in arrays))
+
+
+def block_loss(weights, x, window=WINDOW):
+    return (swin.block(weights, x, window, shifted=True) ** 2).mean()
+
+
+def unet_loss(weights, x):
+    return ((swin.unet(weights, x, WINDOW) - x[..., ::-1]) ** 2).mean()
+
+
+@functools.cache
+def on_one_device(loss):
+    make = swin.block_weights if loss is block_loss else swin.unet_weights
+    args = make(np.random.default_rng(0), 8, WINDOW), normal(2, 19, 12, 8)
+    return args, jax.jit(jax.value_and_grad(loss, (0, 1)))(*args)
+
+
+class SwinTest(parameterized.TestCase):
+    def assert_matches(self, loss, mesh, fsdp, auto):
+        (weights, x), expected = on_one_device(loss)
+        axes = ("x", "y", "z")[: len(mesh)]
+        x = poison(jshard.shard(x, on(mesh, *axes, auto=auto)))
+        weights = jax.device_put(weights, on(mesh, axes if fsdp else None, auto=auto))
+        step = jshard.jit(jax.value_and_grad(loss, (0, 1)), on_gather="raise")
+        compiled = step.lower(weights, x).compile()
+        assert_close(compiled(weights, x), expected, 1e-4)
+        if not fsdp:
+            self.assertNotIn("all-gather", moved(compiled))
+
+    @parameterized.parameters(((2, 4), False, False), ((1, 8), True, True))
+    def test_a_shifted_block(self, mesh, fsdp, auto):
+        self.assert_matches(block_loss, mesh, fsdp, auto)
+
+    @parameterized.product(mesh=[(2, 4), (1, 8), (2, 2, 2)], fsdp=[False, True])
+    @pytest.mark.slow
+    def test_a_unet(self, mesh, fsdp):
+        self.assert_matches(unet_loss, mesh, fsdp, auto=fsdp)
