@@ -68,6 +68,8 @@ class Graph:
         self.pairings: dict[Shape, dict[int, Partition] | None] = {}
         # The loops over tiles that are to be computed.
         self.streams: list[Any] = []
+        # The extremes of pairwise values that are in scope; see `jshard.rules.pairwise.extremes`.
+        self.extremes: dict[Any, dict[Value, Value]] = {}
         # The partitions of routed indices, each with that of the rows which they name.
         self.routed: dict[Partition, Partition] = {}
         self._constants: dict[Hashable, Value] = {}
@@ -172,11 +174,12 @@ class Graph:
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[list[Node]]:
         """Collects the effects of a loop's body or of a branch apart from those around it."""
-        around, self.effects = self.effects, []
+        around = self.effects, self.extremes
+        self.effects, self.extremes = [], {k: dict(v) for k, v in self.extremes.items()}
         try:
             yield self.effects
         finally:
-            self.effects = around
+            self.effects, self.extremes = around
 
 
 @dataclasses.dataclass
