@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange import bits
 from jshard.exchange.local import shard_index
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import from_owner
 
 # XLA's pairs are static, so a traced step is a branch. Up to this many shards, each step has one.
 _DIRECT = 16
@@ -26,7 +27,8 @@ def permute(tree: Any, axes: Sequence[str], pairs: Sequence[tuple[int, int]]) ->
     ordered = tuple(a for a in mesh.axis_names if a in axes)
     devices = np.arange(lax.axis_size(ordered)).reshape([mesh.shape[a] for a in ordered])
     number = devices.transpose([ordered.index(a) for a in axes]).reshape(-1).tolist()
-    return lax.ppermute(tree, ordered, [(number[s], number[d]) for s, d in pairs])
+    numbered = [(number[s], number[d]) for s, d in pairs]
+    return bits.moved(lambda x: lax.ppermute(x, ordered, numbered), tree)
 
 
 def rotate(tree: Any, axes: Sequence[str], step: int = 1) -> Any:
@@ -73,10 +75,7 @@ def scan_shards(
 def reduce_shards(combine: Callable[[Any, Any], Any], tree: Any, axes: Sequence[str]) -> Any:
     """Gives every shard the combination, in order, of all the shards' ``tree``s."""
     last = shard_index(axes) == lax.axis_size(tuple(axes)) - 1
-    return jax.tree.map(
-        lambda x: all_reduce(jnp.where(last, x, jnp.zeros_like(x)), axes),
-        scan_shards(combine, tree, axes),
-    )
+    return jax.tree.map(lambda x: from_owner(x, last, axes), scan_shards(combine, tree, axes))
 
 
 def circulate(visit: Callable[[Any, Any], Any], own: Any, moving: Any, axes: Sequence[str]) -> Any:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import local_mask, local_offset, where_rows
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.local import local_mask, local_offset
+from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import rotate
 from jshard.exchange.window import assemble, moved_by
 from jshard.layout import Partition
@@ -27,7 +27,8 @@ def share(block: jax.Array, dim: int, held: Partition, first: Any, count: int) -
     first = first - local_offset(held)
     rows = first + lax.iota(np.int32, count)
     own = (rows >= 0) & (rows < local_mask(held).sum())
-    return all_reduce(where_rows(own, dim, rows_at(block, dim, first, count), 0), held.axes)
+    taken = rows_at(block, dim, first, count)
+    return from_owner(taken, lax.broadcast_in_dim(own, taken.shape, (dim,)), held.axes)
 
 
 def slide(block: jax.Array, dim: int, held: Partition, new: Partition, shift: Any) -> jax.Array:
@@ -38,10 +39,16 @@ def slide(block: jax.Array, dim: int, held: Partition, new: Partition, shift: An
     """
     if isinstance(shift, int):
         return assemble([(block, held, moved_by(new, shift))], dim, new)
-    rows = ceil_div(max(held.length, new.length), new.shards)
+    if (length := max(held.length, new.length)) > np.iinfo(np.int32).max:
+        raise OverflowError(
+            f"an int32 start cannot reach all of its {length} rows; a roll by a traced shift has "
+            "twice the rows of its operand"
+        )
+    rows = ceil_div(length, new.shards)
     packed = Partition(new.axes, [rows] * new.shards)
     block = assemble([(block, held, moved_by(packed, 0))], dim, packed)
-    turns, rest = jnp.divmod(shift % packed.length, rows)
+    turns, rest = jnp.divmod(shift, rows)
+    turns %= new.shards
     for bit in range((new.shards - 1).bit_length()):
         block = jnp.where(turns >> bit & 1, rotate(block, new.axes, -(1 << bit)), block)
     both = jnp.concatenate([block, rotate(block, new.axes, -1)], dim)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.bits import in_total_order
 from jshard.exchange.local import all_offsets, local_mask, local_rows, where_rows
 from jshard.exchange.reduce import identity
 from jshard.exchange.ring import scan_shards
@@ -136,14 +137,5 @@ def _unsigned(x: jax.Array) -> jax.Array:
         x = jnp.where(x == 0, 0, x).astype(f"float{bits}")
         x = jnp.where(x != x, np.iinfo(f"int{bits}").max, in_total_order(x))
     if jnp.issubdtype(x.dtype, np.signedinteger):
-        return x.astype(f"int{bits}").view(f"uint{bits}") ^ np.array(1 << bits - 1, f"uint{bits}")
+        return x.astype(f"uint{bits}") ^ np.array(1 << bits - 1, f"uint{bits}")
     return x.astype(f"uint{bits}")
-
-
-def in_total_order(x: jax.Array) -> jax.Array:
-    """Integers that are ordered as the floats ``x`` are, with -0 below 0 and NaNs by their sign.
-
-    Applied to those integers seen as floats, it gives back the bits of ``x``.
-    """
-    bits = x.view(f"int{8 * x.dtype.itemsize}")
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)

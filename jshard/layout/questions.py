@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import inspect
 import math
 import types
 from collections.abc import Callable, Mapping
@@ -92,6 +93,7 @@ _COMPARISONS: dict[str, tuple[str, Callable[[Length, Length], Length], bool, boo
     "__le__": ("<=", lambda a, b: b - a, False, False),
     "__gt__": (">", lambda a, b: b - a, False, True),
 }
+_ARRAY_EQUAL = inspect.unwrap(jax.numpy.array_equal).__code__
 
 
 def _is_ours(x: Any) -> bool:
@@ -117,7 +119,8 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
     """What ``a.method(b)`` gives in place of JAX's ``answer``.
 
     JAX's and jshard's own questions choose between ways to one result, and keep their answers.
-    But a maximum or a minimum becomes a length, as in ``x[:1]``, whoever takes it.
+    But a maximum or a minimum becomes a length, as in ``x[:1]``, whoever takes it, and
+    ``jnp.array_equal`` hands its answer to the user.
     """
     ledger = recording.value
     if answer is None:
@@ -127,6 +130,7 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
             else None
         )
     framework = is_framework(caller.f_globals.get("__file__") or "")
+    framework &= caller.f_code is not _ARRAY_EQUAL
     if ledger is None or a is b or (framework and not method.endswith(("max", "min"))):
         return answer
     if method == "__rpow__" and symbols.is_symbolic(b):

@@ -1,5 +1,8 @@
 """Operations that change a length which is run-time data."""
 
+import contextlib
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +77,42 @@ class RunTimeTest(absltest.TestCase):
         for sizes in [(0, 0, 0, 0), (0, 0, 1, 0)]:
             x, whole = points(sizes)
             assert_close(jshard.jit(fn)(x), fn(jnp.asarray(whole)))
+
+    def test_under_x64(self):
+        def fn(x, _):
+            i = jnp.argsort(x[:, 0])
+            moved = x.at[i].set(x), jshard.ops.restore_order(x, i), jnp.roll(x, i[0], 0), x[i[1]]
+            return moved, lax.map(lambda row: (x @ row).sum(), x), (x @ x.T).argmax(1), x[::-1]
+
+        with jax.enable_x64():
+            self.check(fn)
+
+    def test_the_gradient_of_a_scan_that_has_only_a_carry(self):
+        def last(x):
+            return lax.scan(lambda c, row: (0.9 * c + row, None), jnp.zeros(3), x)[0].sum()
+
+        self.check(lambda x, _: jax.grad(last)(x))
+
+    def test_array_equal_is_right_or_raises(self):
+        for fn in (lambda x: jnp.array_equal(x, whole), lambda x: jnp.array_equal(x[1:], x[-20:])):
+            (x, whole), step = points(SAMPLES[0]), jshard.jit(fn)
+            self.assertFalse(step(points(SAMPLES[1])[0]))
+            with self.assertRaisesRegex(ValueError, "array_equal.*run-time length"):
+                step(x)
+
+    def test_callbacks_get_the_true_rows(self):
+        def fn(x):
+            jax.debug.print("{} of {n}", x[:2].astype(int), n=x.shape[0])
+            jax.debug.callback(seen.append, x[-2:].T)
+
+        step = jshard.jit(fn, on_gather="raise")
+        for sizes in [SAMPLES[0], (0, 0, 1, 0)]:
+            seen, (x, whole) = [], points(sizes)
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                step(x)
+                jax.effects_barrier()
+            self.assertEqual(printed.getvalue(), f"{whole[:2].astype(int)} of {len(whole)}\n")
+            np.testing.assert_array_equal(*seen, whole[-2:].T)
 
     def test_a_result_has_a_name_and_a_gradient_outside(self):
         x, whole = points(SAMPLES[0])

@@ -12,7 +12,7 @@ from jax import lax
 
 from jshard.exchange.demand import Demand, holders
 from jshard.exchange.local import local_mask
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import from_owner
 from jshard.layout import Layout, Partition
 from jshard.ops.indexing.points import Points, as_int32
 from jshard.ops.indexing.writing import Updates, Writing, Written
@@ -60,7 +60,7 @@ class Asked(NamedTuple):
 
         values = self.demand.in_passes(table, visit, points.read(block, local))
         if apart := [a for a in points.owner_axes if a not in points.ring]:
-            values = all_reduce(jnp.where(points.along_values(held), values, 0), apart)
+            values = from_owner(values, points.along_values(held), apart)
         return values.astype(block.dtype)
 
     def scatter(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.exchange.local import counted_once
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import all_reduce, from_owner
 from jshard.exchange.ring import circulate, tour
 from jshard.ops.indexing.asked import Asked
 from jshard.ops.indexing.points import Points
@@ -51,7 +51,7 @@ def _gather_from_all(points: Points, block: jax.Array, coordinates: jax.Array) -
         values = circulate(
             lambda v, b: take(v, b[0], b[1], coordinates), values, (block, box), points.ring
         )
-    return all_reduce(values, [a for a in points.owner_axes if a not in points.ring])
+    return from_owner(values, True, [a for a in points.owner_axes if a not in points.ring])
 
 
 def scatter(
@@ -78,7 +78,8 @@ def scatter(
     if not copies or writing.kind not in _ELEMENTWISE:
         return scatter_into(block, (*points.ring, *copies))
     own = scatter_into(lax.full_like(block, writing.identity(block.dtype)), points.ring)
-    return _ELEMENTWISE[writing.kind](block, all_reduce(own, copies, writing.kind))
+    total = all_reduce(own, copies, writing.kind)
+    return _ELEMENTWISE[writing.kind](block, writing.restored(total))
 
 
 def _scatter_to_all(

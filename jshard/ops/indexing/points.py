@@ -111,7 +111,7 @@ class Points:
         place = jnp.zeros(self.shape, np.int32)
         for v in self.access.index_dims:
             if v in self.access.free:
-                place = place * lengths[v] + self._rows(v)
+                place = place * jnp.asarray(lengths[v], np.int32) + self._rows(v)
         return (place + 1).reshape([n if v in self.dims else 1 for v, n in enumerate(self.block)])
 
     def box(self) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jshard.exchange.demand import NO_ROW
 from jshard.exchange.local import local_offset, local_size, where_rows
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import all_reduce, from_owner
 from jshard.exchange.route import Plan
 from jshard.ops.indexing.points import Points
 from jshard.ops.indexing.writing import Updates, Writing, Written
@@ -35,7 +35,7 @@ class Routed(NamedTuple):
         if self.numbers:
             rows = self._own(points, self._shared_rows(points))
             taken = where_rows(rows != NO_ROW, self.dim, block.take(rows, self.dim, mode="clip"), 0)
-            parts.append(all_reduce(taken, points.operand.sharded[self.dim].axes))
+            parts.append(from_owner(taken, True, points.operand.sharded[self.dim].axes))
         extended = lax.concatenate([block, *parts], self.dim)
         return points.read(extended, self._coordinates(points, indices))
 
@@ -61,7 +61,8 @@ class Routed(NamedTuple):
             first += plan.ghosts
         if self.numbers:
             part = lax.slice_in_dim(written.block, first, None, axis=dim)
-            total = Written(all_reduce(part, points.operand.sharded[dim].axes, writing.kind), None)
+            part = all_reduce(part, points.operand.sharded[dim].axes, writing.kind)
+            total = Written(writing.restored(part), None)
             target = writing.merge(target, dim, self._own(points, self._shared_rows(points)), total)
         return lax.slice_in_dim(target.block, 0, block.shape[dim], axis=dim)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.reduce import identity
+from jshard.exchange.reduce import identity, minus_zero
 from jshard.ops.indexing.points import Points
 
 _METHODS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
@@ -53,7 +53,15 @@ class Writing(NamedTuple):
 
     def identity(self, dtype: np.dtype) -> np.ndarray:
         """What a ghost row holds before any update."""
+        if self.kind == "sum":
+            return minus_zero(dtype)
         return np.asarray(0 if self.kind == "set" else identity(self.kind, dtype), dtype)
+
+    def restored(self, total: jax.Array) -> jax.Array:
+        """An all-reduce of ghost rows, with the `identity` again in those that got no update."""
+        if self.kind != "sum" or not jnp.issubdtype(total.dtype, np.inexact):
+            return total
+        return jnp.where(total == 0, minus_zero(total.dtype), total)
 
     def target(self, points: Points, block: jax.Array) -> Written:
         """``block``, before any update."""

@@ -27,7 +27,7 @@ from jshard.exchange.local import (
     on_shards,
     shard_index,
 )
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import from_owner, minus_zero, signed_sum
 from jshard.exchange.regroup import subdivided
 from jshard.exchange.ring import rotate
 from jshard.layout import Layout, Merged, Partition
@@ -178,16 +178,16 @@ def _scan_block(
     place = held.shards - 1 - shard_index(axes) if reverse else shard_index(axes)
     stacks = [jnp.zeros((held.capacity, *y.shape[1:]), y.dtype) for y in op.avals[count:]]
     if not in_turn:
-        carry = [jnp.where(place == 0, x, jnp.zeros_like(x)) for x in carry]
+        carry = [jnp.where(place == 0, x, minus_zero(x.dtype)) for x in carry]
         carry, stacks = lax.fori_loop(np.int32(0), size, step, (carry, stacks))
-        return [*(all_reduce(x, axes) for x in carry), *stacks]
+        return [*(signed_sum(x, axes) for x in carry), *stacks]
 
     def visit(shard: jax.Array, state: tuple[Padded, Padded]) -> tuple[Padded, Padded]:
         carry, stacks = lax.fori_loop(np.int32(0), jnp.where(place == shard, size, 0), step, state)
         return rotate(carry, axes, -1 if reverse else 1), stacks
 
     carry, stacks = lax.fori_loop(0, held.shards, visit, (list(carry), stacks))
-    return [*(_from_owner(x, place == 0, axes) for x in carry), *stacks]
+    return [*(from_owner(x, place == 0, axes) for x in carry), *stacks]
 
 
 def _row(block: jax.Array, i: jax.Array) -> jax.Array:
@@ -196,14 +196,6 @@ def _row(block: jax.Array, i: jax.Array) -> jax.Array:
 
 def _with_row(block: jax.Array, row: jax.Array, i: jax.Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(block, row, i, 0, allow_negative_indices=False)
-
-
-def _from_owner(x: jax.Array, owner: jax.Array, axes: Sequence[str]) -> jax.Array:
-    """Inside `on_shards`: on every shard, the ``x`` of the one for which ``owner`` holds."""
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        words = _from_owner(jax.random.key_data(x), owner, axes)
-        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
-    return all_reduce(jnp.where(owner, x, jnp.zeros_like(x)), axes)
 
 
 def is_sent_by_row(x: Value) -> bool:
@@ -219,6 +211,7 @@ def in_step(
 ) -> list[jax.Array]:
     """The scan of padded ``xs`` in the layouts ``ins``, which stacks its results in ``outs``."""
     count, length = len(carry), true_length(op.params["length"])
+    length = length if isinstance(length, int) else length.astype(np.int32)
     whole = op.graph.whole(0)
 
     def locate(held: Partition, i: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -234,7 +227,7 @@ def in_step(
 
         def local(block: jax.Array, i: jax.Array) -> jax.Array:
             i, owner = locate(held, i)
-            return _from_owner(_row(block, i), owner, held.axes)
+            return from_owner(_row(block, i), owner, held.axes)
 
         return on_shards(local, [layout, whole], of_row(layout))(padded, i)
 

@@ -1,4 +1,5 @@
-"""Pure host callbacks. A large result is cut on the host, so that a device gets only its rows."""
+"""Host callbacks. The host cuts a large result, so that a device gets only its rows, and cuts the
+padding off an operand of run-time length."""
 
 from __future__ import annotations
 
@@ -7,18 +8,39 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.exchange.local import local_rows, per_row
 from jshard.layout import Layout
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, elements
-from jshard.rules.fallback import NO_RULE, on_whole
+from jshard.rules.fallback import NO_RULE, gather_and_bind, on_whole
+from jshard.rules.lax import run_time
 from jshard.rules.table import rule
 
 # Takes NumPy or JAX arrays, and returns a list of them.
 Host = Callable[..., Sequence[Any]]
+
+
+@rule("debug_print debug_callback")
+def _debug(op: Op, *operands: Value) -> list[Value]:
+    if not any(is_symbolic(n) for x in operands for n in x.shape):
+        return gather_and_bind(op, *operands)
+    show, params = op.primitive.impl, op.params
+    ordered = op.eqn.effects == jax.make_jaxpr(lambda: jax.debug.callback(list, ordered=True))().effects
+
+    def on_host(shapes: Sequence[Sequence[jax.Array]], *arrays: jax.Array) -> None:
+        cuts = [tuple(slice(int(n)) for n in shape) for shape in shapes]
+        show(*(np.asarray(x)[cut] for x, cut in zip(arrays, cuts)), **params)
+
+    def call(*arrays: jax.Array) -> None:
+        shapes = [list(map(jnp.asarray, x.shape)) for x in operands]
+        jax.debug.callback(on_host, shapes, *arrays, ordered=ordered)
+
+    return op.expand(call, *(run_time.whole_and_padded(op, x) for x in operands))
 
 
 @rule("pure_callback")

@@ -15,6 +15,7 @@ from jshard.array.alignment import Operand
 from jshard.exchange.convert import gathered_dims
 from jshard.exchange.local import constrain
 from jshard.layout import Layout
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_serial
@@ -212,6 +213,10 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     if results := along.on_own_rows(op, consts, inits, xs):
         return results
     sent = [x for x in xs if along.is_sent_by_row(x)]
+    # The partition of the steps, if the stacked results are to be split along them.
+    steps = sent[0].forward.contiguous().sharded[0] if sent else None
+    if is_symbolic(op.params["length"]) and not steps:
+        steps = op.graph.lengths.partition_of(op.params["length"])
 
     def row(x: Value, var: Any) -> Value:
         dims = range(x.ndim)
@@ -220,12 +225,11 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
 
     def stack(y: Value, aval: Any) -> Value:
         dims = range(y.ndim)
-        if not sent:
+        if not steps:
             return body.leave(relay(op, y, aval, Factors([dims], [[None, *dims]], ordered=dims)))
 
         def place(offer: Offer) -> Placement:
             given = offer.layouts[0].contiguous().with_partial(None)
-            steps = sent[0].forward.contiguous().sharded[0]
             out = Layout(given.mesh, [None, *given.partitions])
             out = out.adding({0: steps.descending_from(steps)})
             out = out.adding({d: p for d, p in offer.wishes[0].items() if d})
@@ -236,7 +240,7 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         return body.leave(stacked)
 
     def is_pairwise_sum(i: int, carry: Value, following: Value) -> bool:
-        added = following.pairing and not sent and replay.is_only_added_to(jaxpr, first + i, i)
+        added = following.pairing and not steps and replay.is_only_added_to(jaxpr, first + i, i)
         return bool(added) and replay.is_less_to_stack(op, carry, following, changing)
 
     def every_turn(y: Value) -> Value | None:
@@ -265,7 +269,7 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
             return [*_constrained(out[:count], carries), *out[count:]]
 
         carry = _constrained(arrays[:count], carries)
-        if not sent:
+        if not steps:
             return along.whole_scan(op, turn, carry, arrays[count:])
         ins = [need_of((row, 0)).layout for row in body.rows]
         return along.in_step(op, turn, carry, arrays[count:], ins, [y.layout for y in stacks])

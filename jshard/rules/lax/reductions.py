@@ -6,6 +6,7 @@ import dataclasses
 
 import jax
 
+from jshard.exchange.bits import is_wide
 from jshard.exchange.ring import reduce_shards
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
@@ -28,8 +29,8 @@ def _reduce(op: Op, x: Value) -> list[Value]:
             combine = getattr(jax.lax, f"bitwise_{kind}")
             unreduced = dataclasses.replace(at, reduction=None)
             return unreduced.local(lambda b: reduce_shards(combine, op.bind(b), at.reduced), padded)
-        # XLA's own all-reduce of a maximum may drop a NaN.
-        by_hand = at.reduced and kind in ("max", "min")
+        # XLA's own all-reduce of a maximum may drop a NaN, and a TPU may refuse a wide one.
+        by_hand = at.reduced and (kind in ("max", "min") or (kind == "sum" and is_wide(x.dtype)))
         return (at.local if by_hand else at.spmd)(op.bind, padded)
 
     passing = pending.jointly(pending.LINEAR if kind == "sum" else [kind])

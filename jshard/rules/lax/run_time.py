@@ -22,7 +22,7 @@ from jshard.layout import Layout, Merged, Partition
 from jshard.layout.symbols import Length, is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
-from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
+from jshard.plan.graph import LARGE, Need, Offer, Placement, Shape, Step, Value
 
 
 def changed_dim(old: Shape, new: Shape) -> int | None:
@@ -101,6 +101,16 @@ def _take(
     x: jax.Array, dim: int, length: Length, row: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
     return jnp.take(x, row(lax.iota(np.int32, length)), dim, mode="clip")
+
+
+def whole_and_padded(op: Op, x: Value) -> Value:
+    """``x`` on every device, with arbitrary rows up to the most that each length may be."""
+    for dim in (d for d, n in enumerate(x.shape) if is_symbolic(n)):
+        x = window(op, x, dim, _partition(op, x.shape[dim]).padded_length, 0)
+    whole = op.graph.whole(x.ndim)
+    # A few rows go to every device with static sizes too, and that is no gather.
+    step = lambda given: Step([Need(given[0], whole)], lambda a: a, may_gather=x.size < LARGE)
+    return op.giving(x.aval).node([x], lambda _: Placement([whole], [whole], step)).results[0]
 
 
 def slice_(op: Op, x: Value, dim: int) -> list[Value]:

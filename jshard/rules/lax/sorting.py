@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from jshard import compat
+from jshard.exchange.bits import from_total_order, in_total_order
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.ring import reduce_shards
-from jshard.exchange.sort import in_total_order, sort
+from jshard.exchange.sort import sort
 from jshard.layout.symbols import is_symbolic, scope
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
@@ -138,4 +139,4 @@ def sortable(x: jax.Array) -> jax.Array:
 def unsorted(keys: jax.Array, dtype: np.dtype) -> jax.Array:
     if not jnp.issubdtype(dtype, np.floating):
         return keys.astype(dtype)
-    return in_total_order(keys.view(dtype)).view(dtype)
+    return from_total_order(keys, dtype)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.reduce import identity
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
@@ -71,7 +72,7 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
         hit = hits(indices)
         table = lax.broadcast_in_dim(table, joint, range(x.ndim))
         ranks = np.argsort(np.argsort([places[v] for v in sorted(places)]))
-        out = _summed(hit, table, searched).transpose(ranks)
+        out = _picked(hit, table, searched).transpose(ranks)
         if not access.drops:
             return out
         inside = jnp.ones(indices.shape[:-1], bool)
@@ -83,17 +84,24 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
 
     def scatter(table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
         hit, over = hits(indices), range(x.ndim, len(joint))
-        placed = _summed(hit, spread(updates, range(updates.ndim)), over)
-        if op.name == "scatter":
-            return jnp.where(hit.any(tuple(over)), placed, table)
-        return _COMBINE[op.name](table, placed)
+        updates = spread(updates, range(updates.ndim))
+        if repeats:
+            placed = lax.reduce_sum(jnp.where(hit, updates, jnp.zeros((), x.dtype)), tuple(over))
+        else:
+            placed = _picked(hit, updates, over)
+        placed = placed if op.name == "scatter" else _COMBINE[op.name](table, placed)
+        return jnp.where(hit.any(tuple(over)), placed, table)
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return op.expand(gather if op.name == "gather" else scatter, *operands)
 
 
-def _summed(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
-    return lax.reduce_sum(jnp.where(hit, x, jnp.zeros((), x.dtype)), tuple(dims))
+def _picked(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
+    """The one element along ``dims`` that is hit. As a sum it would lose the sign of zero."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_picked(hit, x.real, dims), _picked(hit, x.imag, dims))
+    lowest = np.asarray(identity("max", x.dtype), x.dtype)
+    return lax.reduce_max(jnp.where(hit, x, lowest), tuple(dims))
 
 
 def _counted_dims(op: Op, indices: Value, column: int) -> list[int]:

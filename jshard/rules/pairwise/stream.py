@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_mask, local_rows, on_shards, rows_from, where_rows
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import rotate
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import ceil_div
@@ -195,8 +195,12 @@ class _Loop:
         def work(states: list[State], passing: list[jax.Array], theirs: jax.Array) -> list[State]:
             blocks = {**self.blocks, **dict(zip(travelling, passing))}
             rows = [theirs if side == self.moving else numbers[side] for side in Side]
-            turn = functools.partial(self._turn, blocks, rows)
-            return _repeat(math.prod(self.counts), turn, states)
+
+            def along_a_row(i: Any, states: list[State]) -> list[State]:
+                turn = lambda j, states: self._turn(blocks, rows, (i, j), states)
+                return _repeat(self.counts[1], turn, states)
+
+            return _repeat(self.counts[0], along_a_row, states)
 
         def visit(_: jax.Array, carry: Any) -> Any:
             states, held = carry
@@ -225,18 +229,18 @@ class _Loop:
         over = [self.moving] if isinstance(exit, Term) else exit.recipe.reduced
         split = (sides[k] if isinstance(k, Side) else k for k in over)
         axes = list(dict.fromkeys(a for p in split for a in p.axes if a not in kept))
-        return [all_reduce(state[0], axes)] if isinstance(exit, Term) else exit.finish(state, axes)
+        return [from_owner(state[0], True, axes)] if isinstance(exit, Term) else exit.finish(state, axes)
 
     def _turn(
         self,
         blocks: Mapping[Term, jax.Array],
         numbers: Sequence[jax.Array],
-        turn: Any,
+        places: tuple[Any, Any],
         states: list[State],
     ) -> list[State]:
         """Adds one tile to the states. The last along a side overlaps the one before it."""
         starts, rows, true = [], [], []
-        for side, place in zip(Side, divmod(turn, self.counts[1])):
+        for side, place in zip(Side, places):
             length, p = self.lengths[side], self.stream.sides[side]
             first = place * length if self.counts[side] > 1 else 0
             overlaps = p.capacity % length != 0
