@@ -10,7 +10,6 @@ it cannot show the bits of one, and it refuses some collectives of those types.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-_Tree = TypeVar("_Tree")
 _SIGN = np.uint32(1 << 31)
 
 
@@ -60,21 +58,12 @@ def from_words(words: Sequence[jax.Array], dtype: DTypeLike) -> jax.Array:
     return words[0].astype(dtype)
 
 
-def moved(move: Callable[[_Tree], _Tree], tree: _Tree) -> _Tree:
-    """``move(tree)``, for a collective that only moves each array. TPUs get wide ones as words."""
-    leaves, structure = jax.tree.flatten(tree)
-    wide = [is_wide(jax.typeof(x).dtype) for x in leaves]
-    if not any(wide):
-        return move(tree)
-
-    def as_words() -> _Tree:
-        parts = [to_words(x) if split else x for x, split in zip(leaves, wide)]
-        arrived = structure.flatten_up_to(jax.tree.map(move, structure.unflatten(parts)))
-        return structure.unflatten(
-            from_words(y, x.dtype) if split else y for x, y, split in zip(leaves, arrived, wide)
-        )
-
-    return lax.platform_dependent(tpu=as_words, default=lambda: move(tree))
+def moved(move: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """``move(x)``, for a collective that only moves elements. A TPU moves wide ones as words."""
+    if not is_wide(dtype := jax.typeof(x).dtype):
+        return move(x)
+    as_words = lambda x: from_words(list(map(move, to_words(x))), dtype)
+    return lax.platform_dependent(x, tpu=as_words, default=move)
 
 
 def in_total_order(x: jax.Array) -> jax.Array:

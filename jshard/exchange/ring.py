@@ -28,7 +28,8 @@ def permute(tree: Any, axes: Sequence[str], pairs: Sequence[tuple[int, int]]) ->
     devices = np.arange(lax.axis_size(ordered)).reshape([mesh.shape[a] for a in ordered])
     number = devices.transpose([ordered.index(a) for a in axes]).reshape(-1).tolist()
     numbered = [(number[s], number[d]) for s, d in pairs]
-    return bits.moved(lambda x: lax.ppermute(x, ordered, numbered), tree)
+    send = functools.partial(lax.ppermute, axis_name=ordered, perm=numbered)
+    return jax.tree.map(functools.partial(bits.moved, send), tree)
 
 
 def rotate(tree: Any, axes: Sequence[str], step: int = 1) -> Any:

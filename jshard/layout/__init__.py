@@ -2,7 +2,6 @@
 
 from jshard.layout.compound import Compound
 from jshard.layout.layout import Layout
-from jshard.layout.merged import Merged
 from jshard.layout.partition import DimLayout, Dynamic, Partition, balanced_sizes
 
-__all__ = ["Compound", "DimLayout", "Dynamic", "Layout", "Merged", "Partition", "balanced_sizes"]
+__all__ = ["Compound", "DimLayout", "Dynamic", "Layout", "Partition", "balanced_sizes"]

@@ -193,6 +193,14 @@ class CostTest(parameterized.TestCase):
         with self.assertRaisesRegex(OverflowError, r"pairwise_test.py.*2\*\*31 rows.*dims apart"):
             jshard.jit(lambda x: jnp.vdot(x @ x.T, x @ x.T)).lower(large(131_075, 2))
 
+    def test_rows_up_to_what_int32_can_number(self):
+        x = large(2**31 - 3, 2)
+        jshard.jit(lambda x, i: ((x @ x.T).max(1), lax.dynamic_slice_in_dim(x, i, 2**30))).lower(
+            x, 1
+        )
+        with self.assertRaisesRegex(OverflowError, "4294967290 rows.*roll"):
+            jshard.jit(lambda x, shift: jnp.roll(x, shift, 0)).lower(x, 1)
+
     def test_independent_reductions_share_a_loop(self):
         x, y = split(X), split(Y, OTHER)
         self.assertEqual(loops(programs.chamfer, x, y), 1)
@@ -206,7 +214,7 @@ class CostTest(parameterized.TestCase):
         )
         self.assertEqual((small.count("scan["), small.count("cond[")), (3, 0))
         # On CPUs each of the three loops has one more branch, round its tile.
-        self.assertEqual((big.count("scan["), big.count("cond[")), (6, 6))
+        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 6))
 
     def test_explain_names_what_is_stored(self):
         def loss(x, remat):

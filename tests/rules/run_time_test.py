@@ -94,8 +94,9 @@ class RunTimeTest(absltest.TestCase):
         self.check(lambda x, _: jax.grad(last)(x))
 
     def test_array_equal_is_right_or_raises(self):
+        x, whole = points(SAMPLES[0])
         for fn in (lambda x: jnp.array_equal(x, whole), lambda x: jnp.array_equal(x[1:], x[-20:])):
-            (x, whole), step = points(SAMPLES[0]), jshard.jit(fn)
+            step = jshard.jit(fn)
             self.assertFalse(step(points(SAMPLES[1])[0]))
             with self.assertRaisesRegex(ValueError, "array_equal.*run-time length"):
                 step(x)
@@ -105,14 +106,14 @@ class RunTimeTest(absltest.TestCase):
             jax.debug.print("{} of {n}", x[:2].astype(int), n=x.shape[0])
             jax.debug.callback(seen.append, x[-2:].T)
 
-        step = jshard.jit(fn, on_gather="raise")
+        step, seen = jshard.jit(fn, on_gather="raise"), []
         for sizes in [SAMPLES[0], (0, 0, 1, 0)]:
-            seen, (x, whole) = [], points(sizes)
+            x, whole = points(sizes)
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 step(x)
                 jax.effects_barrier()
             self.assertEqual(printed.getvalue(), f"{whole[:2].astype(int)} of {len(whole)}\n")
-            np.testing.assert_array_equal(*seen, whole[-2:].T)
+            np.testing.assert_array_equal(seen.pop(), whole[-2:].T)
 
     def test_a_result_has_a_name_and_a_gradient_outside(self):
         x, whole = points(SAMPLES[0])

@@ -49,7 +49,9 @@ class ZerosTest(parameterized.TestCase):
         assert_same_bits(jshard.jit(fn)(*placed), jax.jit(fn)(*args))
 
     def test_a_float64_as_a_tpu_keeps_it(self):
-        x = np.array([-np.inf, -1 - 2**-40, -1, -1 + 2**-40, -0.0, 0, 3 - 2**-30, 3, np.inf, np.nan])
+        x = np.array(
+            [-np.inf, -1 - 2**-40, -1, -1 + 2**-40, -0.0, 0, 3 - 2**-30, 3, np.inf, np.nan]
+        )
         on_a_tpu = lambda *args, tpu, default: tpu(*args)
         self.enter_context(absltest.mock.patch.object(lax, "platform_dependent", on_a_tpu))
         with jax.enable_x64():

@@ -27,10 +27,10 @@ from jshard.exchange.local import (
     on_shards,
     shard_index,
 )
-from jshard.exchange.reduce import from_owner, minus_zero, signed_sum
+from jshard.exchange.reduce import all_reduce, from_owner, minus_zero, signed_sum
 from jshard.exchange.regroup import subdivided
 from jshard.exchange.ring import rotate
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, DimLayout, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
@@ -51,6 +51,7 @@ def on_own_rows(
     in_turn = not _only_sums(jaxpr, len(consts), count)
     if not _is_worthwhile(op, fixed, xs, in_turn) or not (body := _plain_body(op)):
         return None
+    signed = [_may_hold_minus_zero(op, x) for x in inits]
 
     def steps(offer: Offer) -> Partition | None:
         given = [
@@ -66,7 +67,7 @@ def on_own_rows(
             return None if in_turn else next(filter(None, wished), None)
         more = list(dict.fromkeys(a for x in given for p in x.sharded.values() for a in p.axes))
         if (more := [a for a in more if a not in held.axes]) and not held.is_dynamic:
-            held = held.balanced() if isinstance(held, Merged) else held
+            held = held.balanced() if isinstance(held, Compound) else held
             group = shard_count(op.graph.mesh, more)
             return subdivided(held, held.length, more, group).descending_from(held)
         return held
@@ -82,7 +83,7 @@ def on_own_rows(
             turn = lambda carry, rows: body(*blocks[: len(consts)], *carry, *rows)
             carry, rows = blocks[len(consts) : len(fixed)], blocks[len(fixed) :]
             if held:
-                return _scan_block(op, turn, carry, rows, held, in_turn)
+                return _scan_block(op, turn, carry, rows, held, in_turn, signed)
             return whole_scan(op, turn, carry, rows)
 
         compute = lambda *padded: on_shards(local, ins, outs, all_axes=True)(*padded)
@@ -93,6 +94,14 @@ def on_own_rows(
     for y in results:
         y.known = False
     return results
+
+
+def _may_hold_minus_zero(op: Op, x: Value) -> bool:
+    while x.equation and x.equation.op.name == "broadcast_in_dim":
+        (x,) = x.equation.operands
+    if not jnp.issubdtype(x.dtype, np.inexact):
+        return False
+    return bool(x.ndim or not x.known or op.graph.contents(x).tobytes().strip(b"\0"))
 
 
 def _is_worthwhile(op: Op, fixed: Sequence[Value], xs: Sequence[Value], in_turn: bool) -> bool:
@@ -159,9 +168,15 @@ def whole_scan(op: Op, turn: _Turn, carry: Padded, xs: Padded) -> list[jax.Array
 
 
 def _scan_block(
-    op: Op, turn: _Turn, carry: Padded, blocks: Padded, held: Partition, in_turn: bool
+    op: Op,
+    turn: _Turn,
+    carry: Padded,
+    blocks: Padded,
+    held: DimLayout,
+    in_turn: bool,
+    signed: Sequence[bool],
 ) -> list[jax.Array]:
-    """Inside `on_shards`: the scan of this shard's true rows."""
+    """Inside `on_shards`: the scan of this shard's true rows. A ``signed`` carry may be -0."""
     count, reverse, axes = len(carry), op.params["reverse"], held.axes
     size = jnp.asarray(local_size(held), np.int32) if type(held) is Partition else None
     places = None
@@ -180,7 +195,10 @@ def _scan_block(
     if not in_turn:
         carry = [jnp.where(place == 0, x, minus_zero(x.dtype)) for x in carry]
         carry, stacks = lax.fori_loop(np.int32(0), size, step, (carry, stacks))
-        return [*(signed_sum(x, axes) for x in carry), *stacks]
+        return [
+            *((signed_sum if s else all_reduce)(x, axes) for x, s in zip(carry, signed)),
+            *stacks,
+        ]
 
     def visit(shard: jax.Array, state: tuple[Padded, Padded]) -> tuple[Padded, Padded]:
         carry, stacks = lax.fori_loop(np.int32(0), jnp.where(place == shard, size, 0), step, state)

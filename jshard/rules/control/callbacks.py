@@ -30,7 +30,7 @@ def _debug(op: Op, *operands: Value) -> list[Value]:
     if not any(is_symbolic(n) for x in operands for n in x.shape):
         return gather_and_bind(op, *operands)
     show, params = op.primitive.impl, op.params
-    ordered = op.eqn.effects == jax.make_jaxpr(lambda: jax.debug.callback(list, ordered=True))().effects
+    in_order = jax.make_jaxpr(lambda: jax.debug.print("", ordered=True))().effects
 
     def on_host(shapes: Sequence[Sequence[jax.Array]], *arrays: jax.Array) -> None:
         cuts = [tuple(slice(int(n)) for n in shape) for shape in shapes]
@@ -38,7 +38,7 @@ def _debug(op: Op, *operands: Value) -> list[Value]:
 
     def call(*arrays: jax.Array) -> None:
         shapes = [list(map(jnp.asarray, x.shape)) for x in operands]
-        jax.debug.callback(on_host, shapes, *arrays, ordered=ordered)
+        jax.debug.callback(on_host, shapes, *arrays, ordered=op.eqn.effects == in_order)
 
     return op.expand(call, *(run_time.whole_and_padded(op, x) for x in operands))
 

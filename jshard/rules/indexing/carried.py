@@ -16,7 +16,7 @@ import numpy as np
 from jshard.exchange.demand import Demand
 from jshard.exchange.local import on_shards
 from jshard.exchange.route import DevicePlan, Plan
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.ops.indexing import asked
 from jshard.plan import pending
@@ -39,7 +39,7 @@ def _route(op: Op, indices: Value, into: Value) -> list[Value]:
     y.label, y.route = indices.label, trail_of(indices)
     if not target or target.shards == 1 or 0 in (*indices.shape, into.shape[op.params["dim"]]):
         return [y]
-    if isinstance(target, Merged) or not set(target.axes) <= set(layout.axes):
+    if isinstance(target, Compound) or not set(target.axes) <= set(layout.axes):
         return [y]
     if y.route and not y.route.on_device and y.route.into.same_boundaries(target):
         return [y]

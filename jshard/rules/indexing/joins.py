@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import on_shards
-from jshard.layout import Layout, Merged, Partition
-from jshard.layout.merged import Joined
+from jshard.layout import Compound, DimLayout, Layout, Partition
+from jshard.layout.compound import Joined
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
@@ -48,7 +48,9 @@ def _join(op: Op, *operands: Value) -> list[Value] | None:
         return None
     rest = model.with_partitions({dim: None}).with_partial(None)
     others = {x.forward.with_partitions({dim: None}) for x in pieces}
-    if others - {rest, op.graph.whole(len(op.shape))} or any(isinstance(p, Merged) for p in parts):
+    if others - {rest, op.graph.whole(len(op.shape))} or any(
+        isinstance(p, Compound) for p in parts
+    ):
         return None
     join = lambda *blocks: lax.concatenate(blocks, dim)
     return _on_blocks(op, pieces, dim, parts, Joined(parts), rest, join)
@@ -73,7 +75,7 @@ def _on_blocks(
     operands: Sequence[Value],
     dim: int,
     given: Sequence[Partition],
-    made: Partition,
+    made: DimLayout,
     rest: Layout,
     fn: Callable[..., jax.Array],
 ) -> list[Value]:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jshard.exchange.route import Plan
 from jshard.exchange.route_tables import tabulate
-from jshard.layout import Merged
+from jshard.layout import Compound
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
@@ -151,7 +151,7 @@ class Known:
         if dim not in access.columns or not self._has(dim) or len(found) != 1:
             return None
         ((along, users),) = found
-        if isinstance(users, Merged) or set(users.axes) != set(into.axes):
+        if isinstance(users, Compound) or set(users.axes) != set(into.axes):
             return None
         pieces = np.split(self._starts(dim), users.offsets[1:], along)
         mesh = self._op.graph.mesh

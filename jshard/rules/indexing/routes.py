@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from jshard.layout import Layout, Partition
-from jshard.layout.merged import Joined, Merged, merge
+from jshard.layout.compound import Compound, Joined, merge
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
@@ -179,7 +179,7 @@ def _concatenated(op: Op, y: Value, *operands: Value) -> Trail | None:
 
 def _part(whole: Partition, first: int, end: int) -> Partition | None:
     """How ``whole`` splits a stretch of its rows."""
-    if isinstance(whole, Merged):
+    if isinstance(whole, Compound):
         return whole.part(first, end) if isinstance(whole, Joined) else None
     return whole.derive(np.diff(np.clip(whole.bounds, first, end)))
 

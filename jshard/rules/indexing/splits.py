@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jshard.array.alignment import Factor
-from jshard.layout import Layout, Merged, Partition, balanced_sizes
+from jshard.layout import Compound, Layout, Partition, balanced_sizes
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
@@ -141,7 +141,7 @@ def _spreadable(access: Access, split: Split) -> list[tuple[int, Partition, int,
 def _spread_over(held: Sequence[Partition], length: int) -> Partition:
     """A derived partition of ``length`` rows over the mesh axes of ``held``."""
     first, *others = held
-    if not (others or first.is_dynamic or isinstance(first, Merged)) and first.length == length:
+    if not (others or first.is_dynamic or isinstance(first, Compound)) and first.length == length:
         return first.descending_from(first)
     sizes = balanced_sizes(length, math.prod(p.shards for p in held))
     return Partition([a for p in held for a in p.axes], sizes).descending_from(*held)

@@ -18,7 +18,7 @@ from jshard.errors import RunTimeSizeError
 from jshard.exchange.local import local_offset, on_shards
 from jshard.exchange.slide import rows_at
 from jshard.exchange.stretches import move
-from jshard.layout import Layout, Merged, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.symbols import Length, is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
@@ -71,7 +71,7 @@ def window(op: Op, x: Value, dim: int, length: Length, start: Value | Length) ->
 
     def place(offer: Offer) -> Placement:
         held, others = offer.layouts[0].partitions[dim], _beside(offer, dim, new)
-        if held and (isinstance(held, Merged) or held.axes != new.axes):
+        if held and (isinstance(held, Compound) or held.axes != new.axes):
             held = _partition(op, x.shape[dim]) if held.is_dynamic else new.balanced(held.length)
         if held and held.axes != new.axes:
             raise RunTimeSizeError(

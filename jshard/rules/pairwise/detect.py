@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.array.alignment import Factor
-from jshard.layout import Merged, Partition
+from jshard.layout import Compound, Partition
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan.describe import Graph, Op
 from jshard.plan.factors import Factors, Split
@@ -143,7 +143,7 @@ def _stream(
     if anchor is None and (stored := [x for x in leaves if not x.is_thin]):
         held = {x.labels[d] for x in stored for d in x.value.forward.sharded}
         anchor = min(Side, key=lambda side: (not sides[side].is_dynamic, side not in held))
-    if anchor is not None and isinstance(other := sides[1 - anchor], Merged):
+    if anchor is not None and isinstance(other := sides[1 - anchor], Compound):
         # A tile of a stored term is a stretch of its whole dim.
         sides = tuple(sides[side] if side == anchor else other.balanced() for side in Side)
     return Stream(graph, sides, anchor, recipes, leaves, [exit])

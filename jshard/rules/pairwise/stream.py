@@ -229,7 +229,11 @@ class _Loop:
         over = [self.moving] if isinstance(exit, Term) else exit.recipe.reduced
         split = (sides[k] if isinstance(k, Side) else k for k in over)
         axes = list(dict.fromkeys(a for p in split for a in p.axes if a not in kept))
-        return [from_owner(state[0], True, axes)] if isinstance(exit, Term) else exit.finish(state, axes)
+        return (
+            [from_owner(state[0], True, axes)]
+            if isinstance(exit, Term)
+            else exit.finish(state, axes)
+        )
 
     def _turn(
         self,
