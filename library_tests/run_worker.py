@@ -21,8 +21,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.array import writing
 from jshard.checkpoint import Restore, Save, arrays
+from jshard.io import planning
 from tests.graph import samples_test
 from tests.support import assert_close, on
 
@@ -115,7 +115,7 @@ def measure(folder):
     """The most bytes that NumPy and Python hold at once, and the chunks read, for each store."""
     rows, found = everywhere(), {}
     # Chunks that are written are as small as those that are read.
-    writing._CHUNK_BYTES = arrays._CHUNK_BYTES = 1 << 19
+    planning._CHUNK_BYTES = arrays._CHUNK_BYTES = 1 << 19
     for name in "fields", "small", "large":
         field = opened(folder / f"{name}.zarr").x
         Counting.reads.clear()

@@ -10,8 +10,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
-from jshard.array import chunks
-from jshard.array.sources import Readable, unmasked
 from jshard.layout import Layout
 
 # On a CPU, JAX takes over a NumPy array that is aligned to this many bytes, and copies any other.
@@ -78,77 +76,29 @@ def build_padded(
     placed = []
     for device, place in local_places(concrete_mesh(layout)).items():
         rows = np.asarray(piece(device, place))
-        block = _zeros(layout.block_shape(shape), dtype)
+        block = zeros(layout.block_shape(shape), dtype)
         block[tuple(map(slice, rows.shape))] = rows
-        placed.append(_put(block.reshape(block.shape + (1,) * len(layout.partial)), device, kind))
-    return _joined(placed, shape, dtype, layout, kind)
+        placed.append(put(block.reshape(block.shape + (1,) * len(layout.partial)), device, kind))
+    return joined(placed, shape, dtype, layout, kind)
 
 
-def read_padded(source: Readable, dtype: Any, layout: Layout, kind: str | None = None) -> jax.Array:
-    """The padded array of ``source``, of which this process reads its own rows, each chunk once.
-
-    The host keeps a block only from the first tile that has rows of it to the last.
-    """
-    shape = source.shape
-    shards: dict[str, tuple[chunks.Box, list[jax.Device]]] = {}
-    for device, place in local_places(concrete_mesh(layout)).items():
-        box = chunks.bounded(global_rows(layout, place), shape)
-        shards.setdefault(str(box), (box, []))[1].append(device)
-    boxes = [box for box, _ in shards.values()]
-    if source.cuts is None:
-        tiles = [box for box in boxes if chunks.overlap(box, box) is not None]
-    else:
-        tiles = list(chunks.tiles(boxes, source.cuts, shape, np.dtype(source.dtype).itemsize))
-    missing = {key: math.prod(s.stop - s.start for s in box) for key, (box, _) in shards.items()}
-    filling: dict[str, np.ndarray] = {}
-    placed: list[jax.Array] = []
-
-    def block_of(key: str) -> np.ndarray:
-        return filling.pop(key) if key in filling else _zeros(layout.block_shape(shape), dtype)
-
-    def send_whole_blocks() -> None:
-        for key in [key for key, count in missing.items() if not count]:
-            block = block_of(key)
-            placed.extend(_put(block, device, kind) for device in shards[key][1])
-            del missing[key]
-
-    for tile in tiles:
-        values = _read(source, tile)
-        for key in missing:
-            box = shards[key][0]
-            if (part := chunks.overlap(tile, box)) is not None:
-                filling[key] = block_of(key)
-                filling[key][chunks.within(part, box)] = values[chunks.within(part, tile)]
-                missing[key] -= math.prod(s.stop - s.start for s in part)
-        del values
-        send_whole_blocks()
-    send_whole_blocks()
-    return _joined(placed, shape, dtype, layout, kind)
-
-
-def _read(source: Readable, tile: chunks.Box) -> np.ndarray:
-    try:
-        return unmasked(source.read(tile))
-    except Exception as error:
-        where = ", ".join(f"{rows.start}:{rows.stop}" for rows in tile)
-        error.add_note(f"jshard was reading [{where}] of an array of shape {source.shape}.")
-        raise
-
-
-def _zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+def zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """A block to fill, which `put` hands to a CPU device without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     spare = np.zeros(size + _ALIGNMENT, np.uint8)
     return np.ndarray(tuple(shape), dtype, spare, -spare.ctypes.data % _ALIGNMENT)
 
 
-def _put(block: np.ndarray, device: jax.Device, kind: str | None) -> jax.Array:
+def put(block: np.ndarray, device: jax.Device, kind: str | None) -> jax.Array:
+    """``block`` on ``device``, in the memory of that kind."""
     with jax.core.eval_context():  # Under jax.jit the block would become a tracer.
         return jax.device_put(block, make_single_device_sharding(device, memory_kind=kind))
 
 
-def _joined(
+def joined(
     placed: list[jax.Array], shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None
 ) -> jax.Array:
+    """The padded array of logical ``shape`` that has these blocks on this process's devices."""
     return jax.make_array_from_single_device_arrays(
         layout.padded_shape(shape), stored_sharding(layout, kind), placed, dtype=dtype
     )

@@ -1,16 +1,19 @@
-"""Makes a ``ShardArray`` from a whole array or from its pieces."""
+"""Makes a ``ShardArray`` from a whole array in memory, or from its pieces.
+
+`jshard.shard` and `jshard.from_shards` add files and pytrees to these, in `jshard.io`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jshard.array import blocks, dispatch, sources
 from jshard.array.processes import from_every_process, together
@@ -19,77 +22,68 @@ from jshard.array.shard_array import ShardArray
 from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
 from jshard.layout.layout import shard_count
-from jshard.layout.request import (
-    DimSizes,
-    ShardingLike,
-    Sizes,
-    mesh_and_axes,
-    request,
-    sizes_by_dim,
-)
+from jshard.layout.request import ShardingLike, Sizes, mesh_and_axes, request, sizes_by_dim
 
-_MOST_DIMS = 64
+MOST_DIMS = 64
 
 
-def shard(
-    x: Any,
-    sharding: ShardingLike,
-    sizes: Sizes | Mapping[Any, DimSizes] = None,
-    *,
-    dims: str | Sequence[Hashable] | None = None,
-) -> Any:
-    """Splits ``x`` over a mesh, at any boundaries.
-
-    Args:
-      x: anything with ``shape``, ``dtype`` and slicing, such as a memmap, a Zarr array, a
-        TensorStore, an HDF5 or netCDF variable or an xarray ``DataArray``. Each process reads only
-        its own rows, and each chunk once. An xarray ``Dataset`` gives a dict of its data variables.
-        A ``jax.ShapeDtypeStruct`` gives an abstract array for ``.lower``.
-      sharding: a ``NamedSharding``, a ``PartitionSpec`` under ``jax.set_mesh``, or a `Layout`.
-      sizes: each shard's row count, or a `Dynamic`; ``{dim: sizes}`` for several sharded dims. By
-        default sizes differ by at most one, the larger first.
-      dims: if ``x`` has named dims, the name of the dim that each entry of the spec splits. They
-        are then the keys of ``sizes`` too. The result has its dims in the order of ``x``.
-
-    Inside `jshard.jit` it states the layout of ``x``.
-
-    >>> jshard.shard(np.ones((17, 3)), rows).sizes(0)
-    (5, 4, 4, 4)
-    """
-    if dims is not None or sources.is_a(x, "xarray", "Dataset"):
-        return _shard_by_name(x, sharding, sizes, (dims,) if isinstance(dims, str) else dims)
+def shard(x: Any, sharding: ShardingLike, sizes: Sizes = None) -> Any:
+    """Splits one array in memory over a mesh, as `jshard.shard` does."""
     return shard_in(x, sharding, sizes, blocks.memory_kind(sharding))
 
 
-def shard_in(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
+def shard_in(
+    x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None, label: str = "The array"
+) -> Any:
     """`shard` into the memory of that kind, of which a `Layout` says nothing."""
-    if isinstance(x, np.ma.MaskedArray) or not hasattr(x, "shape"):
+    if isinstance(x, ShardArray | jax.core.Tracer):
+        return _resharded(x, sharding, sizes, kind)
+    if dispatch.inside_program.value:
+        x = x if isinstance(x, jax.Array) else sources.narrowed(x, label)
+        return _resharded(x, sharding, sizes, kind)
+    if isinstance(x, np.ma.MaskedArray) or not (hasattr(x, "shape") and hasattr(x, "dtype")):
         with _in_step(sharding):
             x = sources.unmasked(x)
-    if isinstance(x, ShardArray | jax.core.Tracer) or dispatch.inside_program.value:
-        return _resharded(x, sharding, sizes, kind)
-    source = sources.open_source(x)
-    shape, dtype = source.shape, _device_dtype(source.dtype)
+    shape, dtype = tuple(x.shape), sources.device_dtype(x.dtype)
     if isinstance(x, jax.ShapeDtypeStruct):
         return abstract(shape, dtype, request(shape, sharding, sizes).layout, kind)
-    _check_processes_agree(shape, dtype, sharding, sizes)
-    wanted = request(shape, sharding, sizes)
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return _resharded(x, sharding, sizes, kind)
     if isinstance(x, jax.Array):
         split = not x.is_fully_replicated and isinstance(x.sharding, NamedSharding)
-        if split or wanted.layout.partial:
+        pending = isinstance(sharding, Layout) and sharding.partial
+        if split or pending or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+            _check_processes_agree(shape, dtype, sharding, sizes)
             return _resharded(x, sharding, sizes, kind)
-        source = sources.open_source(np.asarray(x))
+        x = np.asarray(x)
+
+    def padded(layout: Layout, kind: str | None) -> jax.Array:
+        def piece(_: jax.Device, place: dict[str, int]) -> np.ndarray:
+            return sources.narrowed(x[blocks.global_rows(layout, place)], label)
+
+        return blocks.build_padded(shape, dtype, layout, piece, kind)
+
+    return from_padded(padded, shape, dtype, sharding, sizes, kind)
+
+
+def from_padded(
+    padded: Callable[[Layout, str | None], jax.Array],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    sharding: ShardingLike,
+    sizes: Sizes,
+    kind: str | None,
+) -> ShardArray:
+    """The array around ``padded(layout, kind)``. If that raises in one process, it does in all."""
+    _check_processes_agree(shape, dtype, sharding, sizes)
+    wanted = request(shape, sharding, sizes)
     with _in_step(sharding):
-        padded = blocks.read_padded(source, dtype, wanted.static_layout.with_partial(None), kind)
-    x = sealed(padded, wanted.with_partial(None))
+        data = padded(wanted.static_layout.with_partial(None), kind)
+    x = sealed(data, wanted.with_partial(None))
     return _resharded(x, sharding, sizes, kind) if wanted.layout.partial else x
 
 
 def _shared_mesh(sharding: ShardingLike) -> Mesh | None:
     """The mesh of ``sharding``, if several processes have devices in it."""
-    mesh = None if dispatch.inside_program.value else mesh_and_axes(sharding, _MOST_DIMS)[0]
+    mesh = None if dispatch.inside_program.value else mesh_and_axes(sharding, MOST_DIMS)[0]
     return mesh if isinstance(mesh, Mesh) and mesh.is_multi_process else None
 
 
@@ -98,72 +92,10 @@ def _in_step(sharding: ShardingLike) -> contextlib.AbstractContextManager[None]:
     return together(mesh) if mesh else contextlib.nullcontext()
 
 
-def _device_dtype(dtype: Any) -> Any:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-        return dtype
-    dtype = np.dtype(dtype)
-    if dtype.kind in "mM" or not (jnp.issubdtype(dtype, np.number) or dtype.kind == "b"):
-        raise TypeError(f"An array of {dtype} does not hold numbers. Convert it, or leave it out.")
-    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
-
-
 def _resharded(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
     if blocks.memory_kind(x) and isinstance(x, jax.Array):
         x = jax.device_put(x, x.sharding.with_memory_kind("device"))
     return in_memory(reshard(in_memory(x, None), sharding, sizes), kind)
-
-
-def _shard_by_name(
-    x: Any, sharding: ShardingLike, sizes: Any, dims: Sequence[Hashable] | None
-) -> Any:
-    """`shard`, where the entries of the spec are for the dims called ``dims``."""
-    many = sources.is_a(x, "xarray", "Dataset")
-    present = tuple(x.sizes) if many else sources.open_source(x).names
-    if not any(present):
-        raise ValueError(
-            f"Got dims={dims!r}, but this {type(x).__name__} has no names for its dims. Leave "
-            "`dims` out, and give the spec an entry for each dim in order."
-        )
-    if dims is None:
-        raise ValueError(f"Say which of the Dataset's dims {present} to split, with `dims`.")
-    for name in dims:
-        if present.count(name) != 1 or list(dims).count(name) > 1:
-            raise ValueError(
-                f"Cannot split the dim {name!r} of dims={tuple(dims)}: the {type(x).__name__} has "
-                f"the dims {present}. Name some of those, each once."
-            )
-    mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
-    given = sharding if isinstance(sharding, PartitionSpec) else sharding.spec
-    if any(axes[len(dims) :]) or len(given) < len(dims):
-        raise ValueError(f"dims={tuple(dims)} does not fit {given}. Give one name for each entry.")
-    if isinstance(sizes, Mapping):
-        if unknown := [name for name in sizes if name not in dims]:
-            raise ValueError(f"sizes has the key {unknown[0]!r}. Use the names {tuple(dims)}.")
-        sizes = {list(dims).index(name): value for name, value in sizes.items()}
-    by_entry = sizes_by_dim(sizes, axes)
-
-    def one(x: Any) -> ShardArray:
-        names = sources.open_source(x).names
-        entries = [list(dims).index(name) if name in dims else None for name in names]
-        if isinstance(sharding, Layout):
-            partitions = [None if i is None else sharding.partitions[i] for i in entries]
-            placed: ShardingLike = Layout(mesh, partitions, sharding.partial)
-        else:
-            spec = PartitionSpec(*(None if i is None else axes[i] or None for i in entries))
-            placed = NamedSharding(mesh, spec, memory_kind=blocks.memory_kind(sharding))
-        return shard(x, placed, {d: by_entry[i] for d, i in enumerate(entries) if i in by_entry})
-
-    if not many:
-        return one(x)
-    arrays = {}
-    # Zarr lists a group's arrays as their files arrive, so in another order in each process.
-    for name in sorted(x.data_vars, key=str):
-        try:
-            arrays[name] = one(x[name])
-        except Exception as error:
-            error.add_note(f"That is the variable {name!r}. To leave it out, use `drop_vars`.")
-            raise
-    return arrays
 
 
 def _check_processes_agree(shape: Any, dtype: Any, sharding: ShardingLike, sizes: Sizes) -> None:
@@ -191,25 +123,10 @@ def from_shards(
     *,
     sizes: Sizes = None,
 ) -> ShardArray:
-    """Builds an array from one piece for each local device, in mesh order.
-
-    Sizes are read from the pieces; every process of the mesh must make the call. Devices that
-    differ only along a mesh axis which splits nothing hold the same piece, unless ``partial``
-    (``{mesh axis: "sum" | "mean" | "max" | "min"}``) makes their pieces contributions to a pending
-    reduction. ``sizes`` takes a `Dynamic`, or ``{dim: Dynamic}``, to make sizes run-time data.
-
-    >>> jshard.from_shards([np.ones((n, 2)) for n in (3, 3, 3, 1)], rows).shape
-    (10, 2)
-    """
-    pieces = list(pieces)
-    if any(isinstance(p, jax.core.Tracer) for p in pieces):
-        raise TypeError(
-            "from_shards takes concrete pieces, but got a tracer. Call it outside jit and grad, "
-            "or join the pieces with jnp.concatenate and call jshard.shard."
-        )
+    """Builds an array from one piece in memory a local device, as `jshard.from_shards` does."""
     with _in_step(sharding):
-        arrays = [_whole(p) for p in pieces]
-    mesh, axes = mesh_and_axes(sharding, _MOST_DIMS)
+        arrays = [_on_host(piece, f"Piece {i}") for i, piece in enumerate(pieces)]
+    mesh, axes = mesh_and_axes(sharding, MOST_DIMS)
     if isinstance(sharding, Layout) and partial is None:
         partial = sharding.partial
     mesh = blocks.concrete_mesh(Layout(mesh, (), partial))
@@ -245,12 +162,13 @@ def from_shards(
     return sealed(padded, wanted)
 
 
-def _whole(piece: Any) -> np.ndarray:
-    if hasattr(piece, "shape") and not isinstance(piece, jax.Array | ShardArray):
-        source = sources.open_source(piece)
-        piece = source.read((slice(None),) * len(source.shape))
-    values = sources.unmasked(piece)
-    return values.astype(_device_dtype(values.dtype), copy=False)
+def _on_host(piece: Any, label: str) -> np.ndarray:
+    if isinstance(piece, jax.core.Tracer):
+        raise TypeError(
+            "from_shards takes concrete pieces, but got a tracer. Call it outside jit and grad, "
+            "or join the pieces with jnp.concatenate and call jshard.shard."
+        )
+    return sources.narrowed(piece, label)
 
 
 class _Piece(NamedTuple):
@@ -263,8 +181,7 @@ def _describe_all(mesh: Any, arrays: Sequence[np.ndarray], copied: bool) -> list
     """Every device's piece, in mesh order. Checks of these fail on all processes or on none."""
 
     def describe(x: np.ndarray) -> Any:
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-        return x.shape, dtype.name, zlib.crc32(x.astype(dtype).tobytes()) if copied else 0
+        return x.shape, x.dtype.name, zlib.crc32(x.tobytes()) if copied else 0
 
     described = {jax.process_index(): [describe(x) for x in arrays]}
     if mesh.is_multi_process:

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jshard.array import ShardArray, blocks
 from jshard.array.construct import in_memory
 from jshard.array.relayout import reshard
-from jshard.array.writing import chunk_shape
+from jshard.io.pieces import chunk_shape
 from jshard.layout import Partition
 from jshard.layout.request import request
 

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.array import chunks
+from jshard.io import chunks
 from tests.support import LOPSIDED, assert_close, mesh, normal, on
 
 

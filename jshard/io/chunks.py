@@ -2,6 +2,11 @@
 
 A *box* is a part of an array, as one slice a dim. The *cuts* of a dim are the rows at which its
 chunks start, from 0 up.
+
+>>> from jshard.io.chunks import chunks_of, cuts_of
+>>> cuts = cuts_of((10,), (4,))
+>>> list(cuts[0]), chunks_of((slice(3, 6),), cuts)
+([0, 4, 8], (slice(0, 2, None),))
 """
 
 from __future__ import annotations
@@ -18,6 +23,31 @@ Cuts = Sequence[Sequence[int]]
 # Decoding holds two copies of it.
 _TILE_CHUNKS = 3
 _TILE_BYTES = 1 << 20
+
+
+def cuts_of(
+    shape: Sequence[int],
+    chunks: Sequence[int | tuple[int, ...] | None] | None = None,
+    origin: Sequence[int | None] | None = None,
+) -> Cuts:
+    """The cuts of chunks that start at ``origin``. Each of ``chunks`` is a length, or all of them.
+
+    A dim without chunks can be cut anywhere.
+    """
+    cuts: list[Sequence[int]] = []
+    unknown = [None] * len(shape)
+    for n, chunk, first in zip(shape, chunks or unknown, origin or unknown):
+        if isinstance(chunk, tuple):
+            cuts.append(sorted({0, *itertools.accumulate(chunk[:-1])}))
+        else:
+            starts = range((first or 0) % (chunk or 1), n, chunk or 1)
+            cuts.append([0, *starts] if starts.start else starts)
+    return cuts
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    """The shape of an array that holds a box."""
+    return tuple(rows.stop - rows.start for rows in box)
 
 
 def bounded(box: Box, shape: Sequence[int]) -> Box:

@@ -1,0 +1,160 @@
+"""Reads one array of a file onto a mesh: each process its own rows, and a few chunks at a time.
+
+>>> from jshard.io.loading import read_sharded
+>>> import tensorstore
+>>> read_sharded(tensorstore.array(np.arange(17)), rows, None, None).sizes(0)
+(5, 4, 4, 4)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jshard.array import ShardArray, blocks, construct, dispatch, sources
+from jshard.io import chunks, formats
+from jshard.io.chunks import Box
+from jshard.io.encoding import MARKS, SCALING, Encoding
+from jshard.io.formats import FileArray
+from jshard.layout import Layout
+from jshard.layout.request import ShardingLike, Sizes
+
+
+def is_in_file(x: object) -> bool:
+    """Whether ``x`` is an array whose values are best fetched in parts."""
+    if isinstance(x, ShardArray | jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct | np.generic):
+        return False
+    if isinstance(x, np.ndarray):
+        return isinstance(x, np.memmap)
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+class Source:
+    """An array in a file, whose parts arrive decoded and in the dtype that JAX keeps them in."""
+
+    def __init__(self, x: FileArray, label: str | None = None) -> None:
+        name = getattr(x, "name", None)
+        self.label = label or (f"The variable {name!r}" if name else "The array")
+        x = formats.from_zero(x.variable if formats.is_a(x, "xarray", "DataArray") else x)
+        self._array, self.shape, self.cuts = x, tuple(x.shape), formats.chunk_cuts(x)
+        stored = self._decoded_dtype = formats.dtype_of(x)
+        # xarray and netCDF4 decode by themselves.
+        self._encoding = Encoding(stored)
+        if formats.is_a(x, "xarray", "Variable"):
+            packed = bool(x.encoding.keys() & SCALING)
+            stored = np.dtype(x.encoding.get("dtype", stored))
+        elif formats.is_a(x, "netCDF4", "Variable"):
+            packed = x.scale and bool(set(x.ncattrs()) & set(SCALING))
+            self._decoded_dtype = _netcdf_dtype(x)
+        else:
+            self._encoding = Encoding.of(x)
+            packed = self._encoding.is_packed
+            self._decoded_dtype = self._encoding.decode(np.empty(0, stored)).dtype
+        # Integers with a fill value arrive as floats, so that a missing one can be NaN.
+        self._has_integers = stored.kind in "iu" and self._decoded_dtype.kind == "f" and not packed
+        self.dtype = sources.device_dtype(self._decoded_dtype)
+
+    def read(self, box: Box) -> np.ndarray:
+        """The values in ``box``."""
+        try:
+            part = self._array[box]
+            if formats.is_a(self._array, "netCDF4", "Variable") and self.dtype.kind == "f":
+                part = np.ma.filled(np.ma.asarray(part, self._decoded_dtype), np.nan)
+            values = self._encoding.decode(sources.unmasked(part))
+        except Exception as error:
+            where = ", ".join(f"{rows.start}:{rows.stop}" for rows in box)
+            error.add_note(f"jshard was reading [{where}] of an array of shape {self.shape}.")
+            raise
+        result = sources.narrowed(values, self.label)
+        if self._has_integers:
+            self._check_integers(values, result)
+        return result
+
+    def whole(self) -> np.ndarray:
+        """All the values."""
+        return self.read(tuple(slice(0, n) for n in self.shape))
+
+    def tiles(self, boxes: list[Box]) -> Iterable[Box]:
+        """The parts in which to read ``boxes``."""
+        itemsize = self._decoded_dtype.itemsize
+        if self.cuts is not None:
+            return chunks.tiles(boxes, self.cuts, self.shape, itemsize)
+        anywhere = chunks.cuts_of(self.shape)
+        return (t for box in boxes for t in chunks.tiles([box], anywhere, self.shape, itemsize))
+
+    def _check_integers(self, values: np.ndarray, result: np.ndarray) -> None:
+        # From 2**53 on, decoding to float64 may already have rounded.
+        lost = (values == np.rint(values)) & ((result != values) | (np.abs(values) >= 2.0**53))
+        if lost.any():
+            x64 = f"{sources.X64}, or read" if abs(values[lost][0]) < 2.0**53 else "Read"
+            raise ValueError(
+                f"{self.label} holds the integer {values[lost][0]:.0f}. It has a fill value, so it "
+                f"is read as {self.dtype}, which would round that. {x64} the integers with "
+                "xarray's `mask_and_scale=False`."
+            )
+
+
+def _netcdf_dtype(x: FileArray) -> np.dtype:
+    """The dtype of what netCDF4 gives, with room for NaN where it masks. Its own is the stored."""
+    dtype = np.asarray(x[(slice(0, 0),) * x.ndim]).dtype if x.ndim else formats.dtype_of(x)
+    if x.scale:
+        dtype = np.result_type(dtype, *(x.getncattr(n) for n in SCALING if n in x.ncattrs()))
+    if x.mask and dtype.kind in "iu" and set(MARKS) & set(x.ncattrs()):
+        return np.promote_types(dtype, np.float32)
+    return dtype
+
+
+def read_sharded(
+    x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None, label: str | None = None
+) -> Any:
+    """One array, from a file or from memory, split over a mesh in the memory of that kind."""
+    if not is_in_file(x):
+        return construct.shard_in(x, sharding, sizes, kind, label or "The array")
+    source = Source(x, label)
+    if dispatch.inside_program.value:
+        return construct.shard_in(source.whole(), sharding, sizes, kind)
+    padded = lambda layout, kind: _read_padded(source, layout, kind)
+    return construct.from_padded(padded, source.shape, source.dtype, sharding, sizes, kind)
+
+
+def _read_padded(source: Source, layout: Layout, kind: str | None) -> jax.Array:
+    """The padded array of ``source``, of which this process reads its own rows.
+
+    The host keeps a block only from the first tile that has rows of it to the last.
+    """
+    shape, dtype = source.shape, source.dtype
+    shards: dict[str, tuple[Box, list[jax.Device]]] = {}
+    for device, place in blocks.local_places(blocks.concrete_mesh(layout)).items():
+        box = chunks.bounded(blocks.global_rows(layout, place), shape)
+        shards.setdefault(str(box), (box, []))[1].append(device)
+    missing = {key: math.prod(chunks.shape_of(box)) for key, (box, _) in shards.items()}
+    filling: dict[str, np.ndarray] = {}
+    placed: list[jax.Array] = []
+
+    def block_of(key: str) -> np.ndarray:
+        if key in filling:
+            return filling.pop(key)
+        return blocks.zeros(layout.block_shape(shape), dtype)
+
+    def send_whole_blocks() -> None:
+        for key in [key for key, count in missing.items() if not count]:
+            block = block_of(key)
+            placed.extend(blocks.put(block, device, kind) for device in shards[key][1])
+            del missing[key]
+
+    for tile in source.tiles([box for box, _ in shards.values()]):
+        values = source.read(tile)
+        for key in missing:
+            box = shards[key][0]
+            if (part := chunks.overlap(tile, box)) is not None:
+                filling[key] = block_of(key)
+                filling[key][chunks.within(part, box)] = values[chunks.within(part, tile)]
+                missing[key] -= math.prod(chunks.shape_of(part))
+        del values
+        send_whole_blocks()
+    send_whole_blocks()
+    return blocks.joined(placed, shape, dtype, layout, kind)
