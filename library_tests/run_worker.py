@@ -1,12 +1,12 @@
 """One process of `run_test.py`: ``run_worker.py TASK FOLDER DEVICES PORT COUNT RANK``."""
 
-import asyncio
 import collections
 import json
 import os
 import pathlib
 import signal
 import sys
+import time
 import tracemalloc
 from typing import ClassVar
 
@@ -96,15 +96,15 @@ def train(folder, dies=False):
 
 
 def die_after_a_write():
-    write = arrays._write
+    write = arrays.write
 
-    async def fatal(x, folder):
-        await write(x, folder)
-        if x.parts and jax.process_index() == 1:
+    def fatal(folder, rows):
+        write(folder, dict(list(rows.items())[:1]))
+        if jax.process_index() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        await asyncio.sleep(60 * bool(x.parts))
+        time.sleep(60)
 
-    arrays._write = fatal
+    arrays.write = fatal
 
 
 def killed(folder):

@@ -1,43 +1,30 @@
-"""Writes arrays of logical shape into an Orbax checkpoint, each process its own rows."""
+"""Writes and reads a checkpoint's arrays as Zarr, at logical shapes, each process its own rows."""
 
 from __future__ import annotations
 
-import asyncio
+import collections
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+import tensorstore as ts
 
-from jshard.array import ShardArray, blocks
-from jshard.array.construct import in_memory
-from jshard.array.relayout import reshard
-from jshard.io.pieces import chunk_shape
+from jshard.array import ShardArray
+from jshard.array.relayout import in_memory, reshard
+from jshard.checkpoint.folders import Folder
+from jshard.io import chunks, pieces
 from jshard.layout import Partition
-from jshard.layout.request import request
-
-try:
-    import orbax.checkpoint as ocp
-    import tensorstore as ts
-    from etils.epath import Path
-except ModuleNotFoundError as error:
-    error.add_note("jshard.checkpoint needs Orbax. Install jshard with its `checkpoint` extra.")
-    raise
 
 _CHUNK_BYTES = 1 << 25
+# TensorStore holds a copy of a chunk until it is written. A tile waits for all but this many.
+_CHUNKS_UNDER_WAY = 3
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1, "checksum": True}}]
-
-
-def files_in(folder: Path) -> dict[str, Any]:
-    """A folder as TensorStore's key-value store, whose every write is atomic and flushed."""
-    if "://" in str(folder):
-        return ts.KvStore.Spec(f"{folder}/").to_json()
-    return {"driver": "file", "path": f"{folder}/"}
 
 
 def _stored_dtype(dtype: np.dtype) -> np.dtype:
@@ -45,20 +32,21 @@ def _stored_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint8) if dtype.itemsize == 1 and dtype.kind not in "biu" else dtype
 
 
-class Pieces:
-    """The parts of an array that this process writes, each with its place in the whole."""
+class OwnRows:
+    """The pieces of an array that this process writes, on the host."""
 
     def __init__(self, x: ShardArray | jax.Array | np.ndarray) -> None:
         self.shape, self.dtype = x.shape, x.dtype
-        sharding = getattr(x, "sharding", None)
-        if isinstance(x, jax.Array) and isinstance(sharding, NamedSharding):
-            x = x if x.is_fully_replicated else ShardArray(x, request(x.shape, sharding).layout)
-        self.chunk = chunk_shape(x, _CHUNK_BYTES)
-        self.parts: list[tuple[Any, np.ndarray]] = []
+        if isinstance(x, jax.Array) and not isinstance(x, ShardArray) and not x.is_fully_replicated:
+            x = pieces.as_shard_array(x)
+        self.chunk = pieces.chunk_shape(x, _CHUNK_BYTES)
+        self.pieces: list[pieces.Piece] = []
         if isinstance(x, ShardArray) and not x.padded.is_fully_addressable:
-            self.parts = _first_copies(_on_whole_chunks(x, self.chunk))
+            self.pieces = pieces.own_pieces(_on_whole_chunks(x, self.chunk))
+        elif jax.process_index() == 0 and isinstance(x, ShardArray):
+            self.pieces = pieces.own_pieces(x)
         elif jax.process_index() == 0:
-            self.parts = _first_copies(x) if isinstance(x, ShardArray) else [(..., np.asarray(x))]
+            self.pieces = [pieces.whole_piece(np.asarray(x))]
 
 
 def _on_whole_chunks(x: ShardArray, chunk: Sequence[int]) -> ShardArray:
@@ -72,82 +60,83 @@ def _on_whole_chunks(x: ShardArray, chunk: Sequence[int]) -> ShardArray:
     return reshard(in_memory(x, None), layout.with_partitions(moved)) if moved else x
 
 
-def _first_copies(x: ShardArray) -> list[tuple[Any, np.ndarray]]:
-    layout = x._static_layout
-    places = blocks.local_places(blocks.concrete_mesh(layout))
-    return [
-        (rows, piece)
-        for device, (rows, piece) in blocks.local_pieces(x.padded, layout).items()
-        if piece.size and not any(i for a, i in places[device].items() if a not in layout.axes)
-    ]
+def write(folder: Folder, arrays: Mapping[str, OwnRows]) -> None:
+    """Writes this process's rows of each array, and waits for no other process."""
+    opening = {name: _create(folder / name, x) for name, x in arrays.items() if x.pieces}
+    writes: collections.deque[tuple[ts.WriteFutures, int]] = collections.deque()
+    held = 0
+    try:
+        for name, future in opening.items():
+            x, store = arrays[name], future.result()
+            for box, values in pieces.in_tiles(x.pieces, chunks.cuts_of(x.shape, x.chunk), x.shape):
+                writes.append(
+                    (store[box].write(values.view(_stored_dtype(x.dtype))), values.nbytes)
+                )
+                held += values.nbytes
+                while held > _CHUNKS_UNDER_WAY * _CHUNK_BYTES:
+                    oldest, size = writes.popleft()
+                    oldest.result()
+                    held -= size
+        for pending, _ in writes:
+            pending.result()
+    finally:
+        # After a failure, no file may appear once the folder has been cleared.
+        for unfinished in *opening.values(), *(pending.commit for pending, _ in writes):
+            unfinished.exception()
+    if arrays and jax.process_index() == 0:
+        _describe_for_orbax(folder, list(arrays))
 
 
-class _Handler(ocp.type_handlers.NumpyHandler):
-    """Orbax's own handlers write even shards only. What this one writes, they read as NumPy."""
-
-    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-        await asyncio.gather(*(_write(x, i.parent_dir / i.name) for x, i in zip(values, infos)))
-        return []
-
-
-async def _write(x: Pieces, folder: Path) -> None:
-    if not x.parts:
-        return
-    dtype = _stored_dtype(x.dtype)
+def _create(folder: Folder, x: OwnRows) -> ts.Future:
     grid = {"name": "regular", "configuration": {"chunk_shape": x.chunk}}
     spec = {
         "driver": "zarr3",
-        "kvstore": files_in(folder),
         "metadata": {"chunk_grid": grid, "codecs": _CODECS},
         "store_data_equal_to_fill_value": True,
     }
-    store = await ts.open(spec, create=True, open=True, shape=x.shape, dtype=dtype)
-    await asyncio.gather(*(store[rows].write(piece.view(dtype)) for rows, piece in x.parts))
+    dtype = _stored_dtype(x.dtype)
+    return ts.open(spec, kvstore=folder.files, create=True, open=True, shape=x.shape, dtype=dtype)
 
 
-async def write_bare(folder: Path, arrays: dict[str, Pieces]) -> None:
-    """Writes this process's rows of each array, and waits for no other process."""
-    await asyncio.gather(*(_write(x, folder / name) for name, x in arrays.items()))
+def _describe_for_orbax(folder: Folder, names: Sequence[str]) -> None:
+    """Adds the files with which Orbax alone reads the folder, as a dict of NumPy arrays."""
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    tree = {
+        str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
+        for name in names
+    }
+    options = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    folder.files["_METADATA"] = json.dumps({"tree_metadata": tree, **options})
+    folder.files["commit_success.txt"] = "The manifest in the folder above says if this is whole."
 
 
-def holds_arrays(folder: Path) -> bool:
+def chunk_files(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[str]:
+    """The file of each chunk of an array."""
+    for index in np.ndindex(*(-(-n // length) for n, length in zip(shape, chunk))):
+        yield "/".join(["c", *map(str, index)])
+
+
+def holds_arrays(folder: Folder) -> bool:
     """Whether a folder has an array that is named and compressed as those written here are."""
-    for file in folder.glob("[0-9]*/zarr.json"):
-        with contextlib.suppress(ValueError, LookupError, TypeError, OSError):
-            if json.loads(file.read_bytes())["codecs"][-1] == _CODECS[-1]:
-                return not (folder / "zarr.json").exists()
+    names = folder.lengths()
+    for name in filter(re.compile(r"\d+/zarr\.json").fullmatch, names):
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if json.loads(folder.read(name) or b"")["codecs"][-1] == _CODECS[-1]:
+                return "zarr.json" not in names
     return False
-
-
-def write(folder: Path, arrays: dict[str, Pieces]) -> None:
-    """Makes an Orbax checkpoint of arrays that are not empty. Every process calls it."""
-    # Orbax warns at each save unless it has a handler for jax.Array, and OCDBT files to merge.
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (Pieces, _Handler()), (jax.Array, ocp.type_handlers.ArrayHandler())
-    )
-    handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, use_zarr3=True, type_handler_registry=registry
-    )
-    handler.finalize = lambda directory: None
-    with ocp.Checkpointer(handler) as checkpointer:
-        checkpointer.save(folder, arrays)
 
 
 class Stored:
     """An array in a checkpoint. Slicing it reads only the chunks that the slice touches."""
 
-    def __init__(self, folder: Path, shape: Sequence[int], dtype: str) -> None:
+    def __init__(self, folder: Folder, shape: Sequence[int], dtype: str) -> None:
         self._folder, self.shape, self.dtype = folder, tuple(shape), jnp.dtype(dtype)
         self.chunks: tuple[int | None, ...] | None = None
         if math.prod(shape):
-            spec = {
-                "driver": "zarr3",
-                "kvstore": files_in(folder),
-                "fill_missing_data_reads": False,
-            }
+            spec = {"driver": "zarr3", "fill_missing_data_reads": False}
+            options: dict[str, Any] = {"shape": shape, "dtype": _stored_dtype(self.dtype)}
             with self._reading():
-                opening = ts.open(spec, read=True, shape=shape, dtype=_stored_dtype(self.dtype))
-                self._store = opening.result()
+                self._store = ts.open(spec, kvstore=folder.files, read=True, **options).result()
             self.chunks = self._store.chunk_layout.read_chunk.shape
 
     def __getitem__(self, rows: Any) -> np.ndarray:

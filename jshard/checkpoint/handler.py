@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import dataclasses
 import json
-from collections.abc import Coroutine
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+from etils.epath import Path
 
-from jshard.array.dispatch import is_sharded
-from jshard.checkpoint import arrays, functions, manifest
-from jshard.checkpoint.arrays import Path, ocp
+from jshard.array import ShardArray
+from jshard.checkpoint import functions, manifest
+from jshard.checkpoint.folders import Folder
+from jshard.checkpoint.snapshots import Snapshot
 
 _FOLDER = "arrays-1"
 _CONTENTS = "jshard-contents.json"
@@ -28,19 +30,19 @@ class Handler(ocp.AsyncCheckpointHandler):
 
     async def async_save(self, directory: Path, args: Save) -> list[ocp.future.Future]:
         """Copies this process's rows to the host, and writes them in the background."""
-        return [ocp.future.CommitFutureAwaitingContractedSignals(_writing(directory, args.tree))]
+        writing = asyncio.to_thread(_writer(directory, args.tree))
+        return [ocp.future.CommitFutureAwaitingContractedSignals(writing)]
 
     def save(self, directory: Path, args: Save) -> None:
         """Writes this process's rows."""
-        # The caller's thread may have an event loop running, as in a notebook.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _writing(directory, args.tree)).result()
+        _writer(directory, args.tree)()
 
     def finalize(self, directory: Path) -> None:
         """Writes the manifest. Orbax calls it in one process, once all have written their rows."""
-        files = manifest.files(directory)
-        files[manifest.NAME] = manifest.encode(directory, _FOLDER, json.loads(files[_CONTENTS]))
-        del files[_CONTENTS]
+        root = Folder(directory)
+        contents = json.loads(root.files[_CONTENTS])
+        root.files[manifest.NAME] = manifest.encode(root, _FOLDER, contents)
+        del root.files[_CONTENTS]
 
     def restore(self, directory: Path, args: Restore | None = None) -> Any:
         """The tree that was saved, placed like ``args.like``."""
@@ -55,21 +57,22 @@ class Handler(ocp.AsyncCheckpointHandler):
                     "jshard.checkpoint.Save. Restore it with Orbax's args, and then shard it."
                 ) from error
             # Orbax found a finished step, so this must not look like a run that never saved.
-            raise manifest.damaged(directory, f"it has no {manifest.NAME}") from error
+            raise manifest.damaged(Folder(directory), f"it has no {manifest.NAME}") from error
 
 
-def _writing(directory: Path, tree: Any) -> Coroutine[None, None, None]:
-    """Takes the values of ``tree`` now, and writes them when it is awaited."""
+def _writer(directory: Path, tree: Any) -> Callable[[], None]:
+    """Takes the values of ``tree`` now, and gives the function that writes them."""
     # Training goes on meanwhile, and may change a NumPy array in place.
     copied = lambda x: x.copy() if isinstance(x, np.ndarray) else x
-    contents, stored = functions.take_apart(jax.tree.map(copied, tree, is_leaf=is_sharded))
+    snapshot = Snapshot(jax.tree.map(copied, tree, is_leaf=lambda x: isinstance(x, ShardArray)))
 
-    async def write() -> None:
-        await arrays.write_bare(directory / _FOLDER, stored)
+    def write() -> None:
+        root = Folder(directory)
+        snapshot.write(root / _FOLDER)
         if jax.process_index() == 0:
-            await manifest.files(directory).write(_CONTENTS, json.dumps(contents))
+            root.files[_CONTENTS] = json.dumps(snapshot.contents)
 
-    return write()
+    return write
 
 
 @ocp.args.register_with_handler(Handler, for_save=True)

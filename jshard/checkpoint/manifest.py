@@ -6,11 +6,11 @@ import contextlib
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jshard.checkpoint import arrays
-from jshard.checkpoint.arrays import Path, ts
+from jshard.checkpoint.folders import Folder
 
 VERSION = 1
 NAME = "jshard.json"
@@ -28,20 +28,16 @@ class UnknownVersionError(ValueError):
     """A later jshard may have written the checkpoint."""
 
 
-def files(root: Path) -> ts.KvStore:
-    """The files in ``root``, each of which is read and replaced in one step."""
-    return ts.KvStore.open(arrays.files_in(root)).result()
-
-
-def read(root: Path, name: str = NAME) -> bytes | None:
-    """The bytes of the manifest, or ``None`` if there is none."""
-    found = files(root).read(name).result()
-    return found.value if found.state == "value" else None
-
-
-def encode(root: Path, folder: str, contents: Manifest) -> bytes:
+def encode(root: Folder, folder: str, contents: Manifest) -> bytes:
     """The manifest of ``contents``, whose arrays have been written to ``folder``."""
-    sizes = _file_sizes(root / folder)
+    sizes = (root / folder).lengths()
+    for number, record in enumerate(contents["leaves"]):
+        names = arrays.chunk_files(record["stored_shape"], c) if (c := record.get("chunk")) else ()
+        if missing := next((name for name in names if f"{number}/{name}" not in sizes), None):
+            raise RuntimeError(
+                f"{root}/{folder}/{number}/{missing} is missing, so this save was given up. Give "
+                "all processes one path that they share, and each program its own."
+            )
     return with_checksum({"version": VERSION, **contents, "folder": folder, "files": sizes})
 
 
@@ -58,7 +54,7 @@ def _is_intact(text: bytes) -> bool:
     return _summed(text.rpartition(_CHECKSUM)[0] + b"}") == text
 
 
-def decode(root: Path, text: bytes) -> Manifest:
+def decode(root: Folder, text: bytes) -> Manifest:
     """The manifest in ``text``. The first release wrote none with a checksum."""
     try:
         found = json.loads(text)
@@ -94,35 +90,39 @@ def journal(text: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def orphans(root: Path) -> list[str]:
+def orphans(root: Folder) -> list[str]:
     """The folders of finished saves, where there is no manifest to go with them."""
-    folders = [entry for entry in root.iterdir() if FOLDER.fullmatch(entry.name)]
+    folders = filter(FOLDER.fullmatch, root.entries("arrays-"))
     # A save enters its folder in the journal first, so the journal is read last.
-    begun = journal(read(root, JOURNAL))
+    begun = journal(root.read(JOURNAL))
     unfinished = {} if any(begun.values()) else begun
-    return sorted(f.name for f in folders if f.name not in unfinished and arrays.holds_arrays(f))
+    return sorted(f for f in folders if f not in unfinished and arrays.holds_arrays(root / f))
 
 
-def checked(root: Path, text: bytes | None) -> Manifest:
-    """The manifest in ``text``, once every file that it lists is known to be whole."""
+def checked(root: Folder, text: bytes | None) -> Manifest:
+    """The manifest in ``text``. One that is lost is damage, unlike one never saved."""
     if text is None:
-        if root.is_dir() and (folders := orphans(root)):
+        if folders := orphans(root):
             raise damaged(root, f"{NAME} is missing, though {folders[-1]} holds saved arrays")
         raise FileNotFoundError(f"No checkpoint has been saved in {root}: it has no {NAME}.")
-    found = decode(root, text)
+    return decode(root, text)
+
+
+def check_files(root: Folder, found: Manifest, left_out: Iterable[int]) -> None:
+    """Raises unless every file is there and whole, but for those of the leaves ``left_out``."""
+    folder, unread = found["folder"], set(map(str, left_out))
+    lengths = (root / folder).lengths()
     for name, size in found["files"].items():
-        file = root / found["folder"] / name
-        try:
-            length = file.stat().length
-        except (FileNotFoundError, NotADirectoryError):
-            raise damaged(root, f"{found['folder']}/{name} is missing") from None
-        if length != size:
-            raise damaged(root, f"{found['folder']}/{name} has {length} bytes of {size}")
-    return found
+        if name.partition("/")[0] in unread:
+            continue
+        if name not in lengths:
+            raise damaged(root, f"{folder}/{name} is missing")
+        if size != lengths[name] and None not in (size, lengths[name]):
+            raise damaged(root, f"{folder}/{name} has {lengths[name]} bytes of {size}")
 
 
 @contextlib.contextmanager
-def blamed(root: Path, found: Manifest) -> Iterator[None]:
+def blamed(root: Folder, found: Manifest) -> Iterator[None]:
     """Reports a field that is not where it must be, in a manifest with no checksum, as damage."""
     try:
         yield
@@ -132,11 +132,5 @@ def blamed(root: Path, found: Manifest) -> Iterator[None]:
         raise damaged(root, f"{NAME} is not a manifest ({error!r})") from error
 
 
-def damaged(root: Path, how: str) -> ValueError:
+def damaged(root: Folder, how: str) -> ValueError:
     return ValueError(f"The checkpoint in {root} is damaged: {how}. Restore another.")
-
-
-def _file_sizes(folder: Path) -> dict[str, int]:
-    walk = folder.walk() if folder.exists() else ()
-    found = (parent / name for parent, _, names in walk for name in names)
-    return {str(file.relative_to(folder)): file.stat().length for file in sorted(found)}

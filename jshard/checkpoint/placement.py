@@ -13,8 +13,10 @@ from jshard.layout import Layout, Partition
 
 def describe_mesh(mesh: Any) -> dict[str, Any]:
     # Device ids change with the number of processes; places in `jax.devices()` do not.
-    places = {device: i for i, device in enumerate(jax.devices(mesh.devices.flat[0].platform))}
+    platform = mesh.devices.flat[0].platform
+    places = {device: i for i, device in enumerate(jax.devices(platform))}
     return {
+        "platform": platform,
         "axes": list(mesh.axis_names),
         "types": [kind.name for kind in mesh.axis_types],
         "devices": np.vectorize(places.get)(mesh.devices).tolist(),
@@ -23,14 +25,24 @@ def describe_mesh(mesh: Any) -> dict[str, Any]:
 
 def mesh_from(saved: dict[str, Any]) -> Mesh:
     places = np.array(saved["devices"])
-    if places.max() >= jax.device_count():
+    # Release 0.2 did not save the platform. Its mesh was on the default one or on the CPU.
+    platforms = (saved["platform"], None) if "platform" in saved else (None, "cpu")
+    devices = next((d for d in map(_devices_of, platforms) if len(d) > places.max()), None)
+    if devices is None:
         raise ValueError(
             f"The checkpoint was saved on a mesh {dict(zip(saved['axes'], places.shape))} among "
             f"{places.max() + 1} or more devices, but there are {jax.device_count()} now. Pass "
             "`like`, with an array, a Layout or a NamedSharding on today's mesh for each leaf."
         )
     types = tuple(AxisType[name] for name in saved["types"])
-    return Mesh(np.array(jax.devices())[places], tuple(saved["axes"]), types)
+    return Mesh(np.array(devices)[places], tuple(saved["axes"]), types)
+
+
+def _devices_of(platform: str | None) -> list[jax.Device]:
+    try:
+        return jax.devices(platform)
+    except RuntimeError:
+        return []
 
 
 def describe_partition(p: Partition) -> dict[str, Any]:

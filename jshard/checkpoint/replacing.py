@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import os
 import warnings
 from typing import Any
 
 from jshard.checkpoint import manifest
-from jshard.checkpoint.arrays import Path
+from jshard.checkpoint.folders import Folder
 
+# A save of release 0.2 that was killed left its arrays under this ending.
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
@@ -22,9 +21,8 @@ class Replacement:
     overlap one raises, and neither deletes the other's checkpoint.
     """
 
-    def __init__(self, root: Path) -> None:
-        root.mkdir(parents=True, exist_ok=True)
-        self._root, self._files = root, manifest.files(root)
+    def __init__(self, root: Folder) -> None:
+        self._root, self._files = root, root.files
         self._old = self._files.read(manifest.NAME).result()
         journal = self._files.read(manifest.JOURNAL).result()
         self._obsolete = manifest.journal(journal.value)
@@ -33,7 +31,7 @@ class Replacement:
             # The folder of a damaged checkpoint may be among these, and may still be repaired.
             self._obsolete = {}
         self._obsolete |= current
-        taken = {entry.name.partition(_UNFINISHED)[0] for entry in root.iterdir()}
+        taken = {entry.partition(_UNFINISHED)[0] for entry in root.entries("arrays-")}
         last = max((int(name.partition("-")[2]) for name in self._obsolete), default=0)
         names = (f"arrays-{n}" for n in itertools.count(last + 1))
         self.folder = next(name for name in names if name not in taken)
@@ -76,22 +74,10 @@ class Replacement:
             )
         return written
 
-    def _delete(self, folder: str, names: dict[str, int] | None) -> None:
-        if names is None:
-            for entry in list(self._root.iterdir()):
-                if entry.name.partition(_UNFINISHED)[0] == folder:
-                    entry.rmtree(missing_ok=True)
+    def _delete(self, folder: str, names: dict[str, int | None] | None) -> None:
+        if names is not None:
+            (self._root / folder).delete(names)
             return
-        paths = [self._root / folder / name for name in names]
-        # What lies behind a link may be another checkpoint's.
-        paths = [path for path in paths if not self._is_behind_link(path)]
-        for path in paths:
-            path.unlink(missing_ok=True)
-        inside = {p for path in paths for p in path.parents if self._root in p.parents}
-        for path in sorted(inside, reverse=True):
-            # A folder in which someone has put a file of their own stays.
-            with contextlib.suppress(OSError, ValueError):
-                path.rmdir()
-
-    def _is_behind_link(self, path: Path) -> bool:
-        return any(os.path.islink(p) for p in path.parents if self._root in p.parents)
+        for entry in self._root.entries(folder):
+            if entry.partition(_UNFINISHED)[0] == folder:
+                (self._root / entry).delete_all()

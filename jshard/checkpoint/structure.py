@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jshard.array.dispatch import is_sharded
+from jshard.array import ShardArray
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list}
 _PARSERS: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
@@ -59,11 +60,26 @@ def key_names(path: Sequence[Any]) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
+def label(keys: Sequence[str]) -> str:
+    """What an error calls the leaf at a path."""
+    return f"`{'/'.join(keys)}`" if keys else "the root"
+
+
+@contextlib.contextmanager
+def naming(verb: str, keys: Sequence[str]) -> Iterator[None]:
+    """Says which leaf an error is about."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Cannot {verb} {label(keys)}. {error}") from error
+
+
 def describe(tree: Any) -> Any:
     """The containers of ``tree``, with "leaf" for each leaf."""
     if tree is None:
         return None
-    if is_sharded(tree) or jax.tree_util.all_leaves([tree]):
+    if isinstance(tree, ShardArray) or jax.tree_util.all_leaves([tree]):
         return "leaf"
     treedef: Any
     children, treedef = jax.tree.flatten_with_path(tree, lambda x: x is not tree)

@@ -19,7 +19,7 @@ from flax import nnx
 from hypothesis import strategies as st
 
 import jshard
-from jshard.checkpoint import arrays, restore, save
+from jshard.checkpoint import arrays, placement, restore, save
 from jshard.testing import poison
 from tests.support import LOPSIDED, normal, on, split
 
@@ -208,6 +208,46 @@ class RoundTripTest(CheckpointTestCase):
             ocp.PyTreeCheckpointer().restore(self.path / "arrays-1")["0"], X
         )
 
+    def test_a_part_alone(self):
+        def state(seed):
+            model = nnx.Linear(3, 3, rngs=nnx.Rngs(seed))
+            model.embedding = nnx.Param(jshard.shard(X + seed, on(4, "x"), LOPSIDED))
+            return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), seed
+
+        save(self.path, saved := state(1))
+        # The last array is the optimizer's. Its files are not needed, and not looked for.
+        shutil.rmtree(self.path / f"arrays-1/{len(jax.tree.leaves(saved, is_sharded)) - 2}")
+        self.assert_same(restore(self.path, (state(2)[0], None, None)), (saved[0], None, None))
+        self.assertEqual(restore(self.path, (None, None, 0)), (None, None, 1))
+        with self.assertRaisesRegex(ValueError, "damaged"):
+            restore(self.path, state(2))
+        with self.assertRaisesRegex(ValueError, "only in the checkpoint.*None for a part"):
+            restore(self.path, (saved[0], None))
+        rows = restore(HERE / "version_1", dict.fromkeys(version_1_tree()) | {"rows": on(8, "x")})
+        self.assertEqual((rows["others"], rows["rows"].sizes(0)[:6]), (None, (1, 1, 1, 1, 1, 0)))
+
+    def test_a_layer_without_its_saved_bias_warns(self):
+        save(self.path, nnx.Linear(3, 3, rngs=nnx.Rngs(0)))
+        with self.assertWarnsRegex(UserWarning, "`bias` is in the checkpoint"):
+            restore(self.path, nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)))
+
+    def test_a_mesh_returns_to_its_own_platform(self):
+        tree = [split(X), jax.device_put(X[:16], on(4, "x"))]
+        save(self.path, tree)
+        devices = jax.devices
+        # These stand for the accelerators of the default backend.
+        for others in devices()[::-1], devices()[-1:]:
+            by_platform = {None: others, "cpu": devices()}
+            with mock.patch.object(jax, "devices", lambda name=None, d=by_platform: d[name]):
+                self.assert_same(restore(self.path), tree)
+        with mock.patch.object(jax, "devices", lambda name=None: by_platform[name]):
+            old = restore(HERE / "version_1")
+        self.assert_same(old, version_1_tree())
+
+    def test_a_mesh_of_a_platform_that_is_absent_goes_to_the_default_one(self):
+        saved = placement.describe_mesh(on(4).mesh) | {"platform": "no such platform"}
+        self.assertEqual(placement.mesh_from(saved), on(4).mesh)
+
     def test_version_1_stays_readable(self):
         for fixture in "version_1", "version_1_with_checksum":
             self.assert_same(restore(HERE / fixture), version_1_tree())
@@ -216,11 +256,11 @@ class RoundTripTest(CheckpointTestCase):
 KILLED_SAVE = """
 import os, signal, sys, numpy as np, jshard
 from jshard.checkpoint import arrays
-write = arrays._write
-async def write_then_die(*args):
-    await write(*args)
+write = arrays.write
+def write_then_die(folder, rows):
+    write(folder, {"0": rows["0"]})
     os.kill(os.getpid(), signal.SIGKILL)
-arrays._write = write_then_die
+arrays.write = write_then_die
 jshard.checkpoint.save(sys.argv[1], [np.zeros((17, 3)), np.zeros(10**6)])
 """
 
@@ -297,7 +337,8 @@ class BadInputTest(CheckpointTestCase):
 
     def test_too_few_devices_for_the_saved_mesh(self):
         save(self.path, split(X))
-        with mock.patch.object(jax, "device_count", lambda: 2):
+        two = jax.devices()[:2]
+        with mock.patch.multiple(jax, device_count=lambda: 2, devices=lambda platform=None: two):
             with self.assertRaisesRegex(ValueError, "there are 2 now. Pass `like`"):
                 restore(self.path)
             self.assert_same(restore(self.path, split(X, (8, 9))), split(X, (8, 9)))

@@ -14,6 +14,7 @@ from absl.testing import parameterized
 
 import jshard
 from jshard.checkpoint import Restore, Save, arrays, manifest, replacing, restore, save
+from jshard.checkpoint.folders import Folder
 from tests.checkpoint import functions_test as base
 from tests.checkpoint.functions_test import HERE, X, version_1_tree
 from tests.support import LOPSIDED, mesh, on, split
@@ -185,11 +186,29 @@ class OverwritingTest(base.CheckpointTestCase):
 
     def test_of_two_saves_that_overlap_one_raises(self):
         save(self.path, X)
-        slower = replacing.Replacement(arrays.Path(self.path))
+        slower = replacing.Replacement(Folder(self.path))
         save(self.path, X + 1)
         with self.assertRaisesRegex(RuntimeError, "Another program"):
             slower.commit(b"")
         self.assert_same(restore(self.path), X + 1)
+
+    def test_a_save_that_fails_or_misses_rows_gives_its_room_back(self):
+        save(self.path, split(X))
+        before, write = files(self.path), arrays.write
+
+        def out_of_space(*args):
+            write(*args)
+            raise OSError("No space")
+
+        def on_another_disk(folder, rows):
+            write(folder, rows)
+            del folder.files["0/c/3/0"]
+
+        for failing, message in (out_of_space, "No space"), (on_another_disk, "0/c/3/0 is missing"):
+            with mock.patch.object(arrays, "write", failing):
+                self.assertRaisesRegex(Exception, message, save, self.path, split(X + 1))
+            self.assertEqual(files(self.path).keys() - before.keys(), {manifest.JOURNAL})
+            self.assert_same(restore(self.path), split(X))
 
 
 class ManagerTest(base.CheckpointTestCase):
@@ -221,14 +240,14 @@ class ManagerTest(base.CheckpointTestCase):
             manager.restore(2, args=items)
 
     def test_a_save_in_the_background_has_the_values_of_its_start(self):
-        go, write = threading.Event(), arrays.write_bare
+        go, write = threading.Event(), arrays.write
 
-        async def held_back(*args):
+        def held_back(*args):
             self.assertTrue(go.wait(60))
-            await write(*args)
+            write(*args)
 
         x, counts = jshard.shard(X, on(4, "x"), LOPSIDED), np.zeros(3)
-        with mock.patch.object(arrays, "write_bare", held_back), self.manager() as manager:
+        with mock.patch.object(arrays, "write", held_back), self.manager() as manager:
             manager.save(0, args=Save([x, counts]))
             jshard.jit(lambda x: x * 0, donate_argnums=0)(x).block_until_ready()
             counts += 1
@@ -236,11 +255,19 @@ class ManagerTest(base.CheckpointTestCase):
             go.set()
         self.assert_same(restore(self.path / "0/default"), [split(X), np.zeros(3)])
 
+    def test_a_step_has_the_files_that_save_writes(self):
+        with self.manager() as manager:
+            manager.save(0, args=Save(version_1_tree()))
+        save(self.path.parent / "saved", version_1_tree())
+        step = files(self.path / "0/default")
+        step.pop("commit_success.txt", None)
+        self.assertEqual(step, files(self.path.parent / "saved"))
+
     def test_a_write_that_fails_leaves_the_last_step(self):
         with contextlib.closing(self.manager()) as manager:
             manager.save(0, args=Save(version_1_tree()))
             manager.wait_until_finished()
-            with mock.patch.object(arrays, "_write", side_effect=OSError("No space")):
+            with mock.patch.object(arrays, "write", side_effect=OSError("No space")):
                 manager.save(1, args=Save(X))
                 with self.assertRaisesRegex(OSError, "No space"):
                     manager.wait_until_finished()
