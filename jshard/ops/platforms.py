@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, Mesh
 
 from jshard.ops.primitive import BatchDims, Kernel, Lowering, Platform
 
@@ -38,6 +40,26 @@ def for_platform(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
     shapes = tuple((x.shape, np.dtype(x.dtype)) for x in jax.tree.leaves(like))
     out = _KERNEL(*(x for x, t in zip(leaves, traced) if t), call=call, shapes=shapes)
     return jax.tree.unflatten(jax.tree.structure(like), out)
+
+
+def mesh_platform(mesh: Mesh | AbstractMesh) -> Platform:
+    """That of a mesh's devices, for code with collectives, which cannot wait for `for_platform`."""
+    device = mesh.abstract_mesh.abstract_device
+    name = device.platform if device else jax.default_backend()
+    return "cpu" if name == "cpu" else "tpu" if name == "tpu" else "gpu"
+
+
+def kept_in_memory(x: jax.Array) -> jax.Array:
+    """The same array, behind something across which XLA does not fuse."""
+
+    def through_a_loop(x: jax.Array) -> jax.Array:
+        # The CPU compiler drops barriers before it fuses, but cannot drop a loop of unknown length.
+        turns = lax.optimization_barrier(np.int32(0))
+        return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] * c[1]), (turns, x))[1]
+
+    if not jnp.issubdtype(x.dtype, np.number) and x.dtype != bool:
+        return x
+    return lax.platform_dependent(x, cpu=through_a_loop, default=lax.optimization_barrier)
 
 
 class _Call(NamedTuple):

@@ -97,31 +97,11 @@ class ValuesTest(parameterized.TestCase):
         check(together(*fns), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_the_loops_for_accelerators(self):
-        with mock.patch.object(stream, "_is_cpu", lambda _: False):
+        with mock.patch.object(stream, "mesh_platform", lambda _: "gpu"):
             check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_reductions(self):
         check(reductions, split(X, auto=True), split(Y, OTHER, auto=True), grad=False)
-
-    def test_an_extreme_equals_its_element_in_later_loops(self):
-        def squares(x, y):
-            dx, dy = (x[:, None, i] - y[:, i] for i in (0, 1))
-            return dx * dx + dy * dy
-
-        def found(x, y):
-            d = squares(x, y)
-            nearest = (d <= -lax.top_k(-d, 3)[0][:, -1:]).sum(1)
-            return nearest, jax.grad(lambda x: squares(x, y).min(1).sum())(x)
-
-        # Only LLVM's passes fuse a multiplication into an addition.
-        options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
-        x, y = normal(203, 2), normal(151, 2)
-        with mock.patch.object(stream, "_LEAST_AREA", 4096):
-            nearest, gradient = jshard.jit(found, compiler_options=options)(
-                *(jshard.shard(a, on(4, "x")) for a in (x, y))
-            )
-        np.testing.assert_array_equal(nearest, 3)
-        np.testing.assert_allclose(gradient, 2 * (x - y[squares(x, y).argmin(1)]), atol=1e-6)
 
     def test_a_skipped_tile_with_no_true_row_adds_nothing(self):
         def masked(x, y):
@@ -212,9 +192,10 @@ class CostTest(parameterized.TestCase):
         small, big = (
             str(jshard.jit(causal).trace(large(n, 2, 8, dim=1)).jaxpr) for n in (80, 80_000)
         )
-        self.assertEqual((small.count("scan["), small.count("cond[")), (3, 0))
+        self.assertEqual((small.count("scan["), small.count("cond[")), (3, 1))
+        # One branch only chooses by platform how the searched tile is kept in memory.
         # On CPUs each of the three loops has one more branch, round its tile.
-        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 6))
+        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 8))
 
     def test_explain_names_what_is_stored(self):
         def loss(x, remat):

@@ -14,11 +14,22 @@ from jshard.layout import Compound, Partition
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan.describe import Graph, Op
 from jshard.plan.factors import Factors, Split
-from jshard.plan.graph import Need, Node, Offer, Pairing, Placement, Step, Value, next_serial
-from jshard.rules.pairwise import picks
-from jshard.rules.pairwise.folds import Fold, fold_of
+from jshard.plan.graph import (
+    Equation,
+    Need,
+    Node,
+    Offer,
+    Pairing,
+    Placement,
+    Step,
+    Value,
+    next_serial,
+)
+from jshard.rules.pairwise import extremes, picks
+from jshard.rules.pairwise.folds import Fold, Search, Top
 from jshard.rules.pairwise.forms import SCATTERS, Form, form_of
-from jshard.rules.pairwise.region import Side, Term, behind, recipe, term_of, wanted
+from jshard.rules.pairwise.pins import Record, Wanted
+from jshard.rules.pairwise.region import Recipe, Side, Term, behind, recipe, term_of, wanted
 from jshard.rules.pairwise.stream import Stream
 
 _FROM_A_SHAPE = ("broadcast_in_dim", "iota", "random_bits")
@@ -34,6 +45,8 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         return None
     if not (form := form_of(op, operands)) or any(0 in x.shape for x in (*operands, *op.avals)):
         return None
+    if paired and op.graph.extremes:
+        operands = extremes.agreeing(op, operands)
     if (split := _split(op, form, operands)) is None:
         indexing = op.name == "gather" or op.name in SCATTERS
         return picks.as_mask(op, operands) if indexing and operands[0].pairing else None
@@ -49,15 +62,49 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         return _postpone(op, form, operands, split, sides) if inside else None
     if form.fold is None or (op.name == "top_k" and is_symbolic(op.params["k"])):
         return None
+    extreme = form.fold in ("max", "min") and extremes.is_float(operands[0])
+    if extreme and len(axes := op.params["axes"]) > 1:
+        # The extremes of the rows are exact, so what agrees with them agrees with their own.
+        dim = next(f for f in reversed(sides) if f in axes)
+        rest = tuple(d - (d > dim) for d in axes if d != dim)
+        return op.expand(lambda x: op.bind(op.bind(x, axes=(dim,)), axes=rest), *operands)
     if form.fold == "scatter":
         (zeros,) = op.expand(lambda: jnp.zeros(op.shape, op.avals[0].dtype))
         made = recipe(op, form, [zeros, *operands[1:]], labels)
     # An array that meets the columns only later may well be split otherwise.
     rows, columns = (split[f] for f in sides)
-    stream = _stream(op.graph, (rows, columns.descending_from(columns)), fold_of(made))
-    results = [Value(aval, op.graph.whole(0), op.site) for aval in op.avals]
-    _add(op, stream, results)
+    partitions = rows, columns.descending_from(columns)
+    if extreme or op.name in ("argmax", "argmin", "top_k"):
+        return _search(op, made, partitions)
+    results = _fold(op, Fold(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
+
+
+def _fold(op: Op, fold: Fold, sides: tuple[Partition, ...]) -> list[Value]:
+    results = [Value(aval, op.graph.whole(0), op.site) for aval in fold.avals]
+    _add(op, _stream(op.graph, sides, fold), results)
+    return results
+
+
+def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
+    """The results of an extreme, of its index or of ``top_k``, which are parts of a `Record`."""
+    graph, x, top = op.graph, made.operands[0].value, op.name == "top_k"
+    fold = (Top if top else Search)(made, Wanted(not op.name.endswith("min")))
+    dim, count = fold.dim, fold.lengths[0]
+    if twin := extremes.replacing_twin(graph, x, dim, fold.wanted.largest, count):
+        record, wanted = twin.record, twin.wanted
+    else:
+        record, wanted = Record(*_fold(op, fold, sides)), fold.wanted
+    if extremes.is_float(x) and extremes.is_rounded(x):
+        graph.extremes[extremes.Extreme(x, dim, record, wanted, graph.extremes)] = {}
+    if top:
+        wanted.places = count
+        cut = lambda *both: [lax.slice_in_dim(y, 0, count - 1, axis=dim) for y in both]
+        return op.expand(cut, record.values, record.places)
+    if op.name.startswith("arg"):
+        wanted.places = max(wanted.places, 1)
+    first = lambda y: lax.index_in_dim(y, 0, dim, keepdims=False).astype(op.avals[0].dtype)
+    return op.expand(first, record.places if op.name.startswith("arg") else record.values)
 
 
 def _split(op: Op, form: Form, operands: Sequence[Value]) -> Split | None:
@@ -122,7 +169,8 @@ def _postpone(
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
     op.graph.pairings.setdefault(op.shape, partitions)
     results = [Value(aval, layout, op.site) for aval in op.avals]
-    for y in results:
+    for place, y in enumerate(results):
+        y.equation = Equation(op, operands, place)
         y.pairing = Pairing(partitions, serial, functools.partial(_store, op, y))
     return results
 
@@ -153,7 +201,6 @@ def _add(op: Op, stream: Stream, results: list[Value]) -> None:
     layouts = [stream.layout(x.labels) for x in stream.leaves]
 
     def step(operands: Sequence[Value]) -> Step:
-        op.graph.streams.append(stream)
         return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
 
     at = Placement(layouts, stream.results, step)

@@ -6,18 +6,18 @@ A state is a tuple of arrays with the dims of the reduction's results.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.local import where_rows
 from jshard.exchange.reduce import all_reduce, identity
 from jshard.exchange.ring import reduce_shards
 from jshard.rules.lax.sorting import sortable, unsorted
-from jshard.rules.pairwise.region import Recipe
+from jshard.rules.pairwise.pins import MOST_TIES, Wanted
+from jshard.rules.pairwise.region import Label, Recipe, Term
 from jshard.rules.pairwise.tile import Tile, reduced
 
 State = tuple[jax.Array, ...]
@@ -35,14 +35,24 @@ _COMBINE = {
 
 @dataclasses.dataclass
 class Fold:
-    """A sum, a product, an extreme or a bitwise reduction."""
+    """A sum, a product, a bitwise reduction, or an extreme of exact numbers."""
 
     recipe: Recipe
 
     @property
+    def labels(self) -> tuple[Label, ...]:
+        """Those of every result."""
+        return self.recipe.kept
+
+    @property
+    def avals(self) -> Sequence[jax.core.ShapedArray]:
+        """The logical types of the results."""
+        return self.recipe.op.avals
+
+    @property
     def kind(self) -> str:
         fold = str(self.recipe.form.fold)
-        return "sum" if fold == "scatter" else fold.removeprefix("arg")
+        return "sum" if fold == "scatter" else fold
 
     def start(self, shape: Sequence[int]) -> State:
         dtype = self.recipe.op.avals[0].dtype
@@ -57,77 +67,189 @@ class Fold:
 
     def finish(self, state: State, axes: Sequence[str]) -> list[jax.Array]:
         """The results, from the states of the devices along ``axes``."""
-        if len(state) == 1 and self.kind in ("sum", "max", "min"):
+        if self.kind in ("sum", "max", "min"):
             state = (all_reduce(state[0], axes, self.kind),)
         elif axes:
             state = reduce_shards(self.combine, state, axes)
-        return [x.astype(y.dtype) for x, y in zip(self.results(state), self.recipe.op.avals)]
-
-    def results(self, state: State) -> State:
-        return state
+        return [state[0].astype(self.avals[0].dtype)]
 
 
 def _full(shape: Sequence[int], fill: object, dtype: jax.typing.DTypeLike) -> jax.Array:
     return jnp.full(shape, np.asarray(fill).astype(dtype), dtype)
 
 
+@dataclasses.dataclass
 class Search(Fold):
-    """``argmax`` or ``argmin``: the extreme so far and its row. A NaN wins, and then the first."""
+    """A maximum or a minimum along one side, or its index. The results are those of a `Record`.
 
-    def start(self, shape: Sequence[int]) -> State:
-        dtype = self.recipe.operands[0].value.dtype
-        return _full(shape, identity(self.kind, dtype), dtype), _full(shape, _NO_ROW, np.int32)
+    A NaN wins, and then the first. The state has only what is ``wanted``.
+    """
 
-    def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
-        (label,), labels = self.recipe.reduced, self.recipe.operands[0].labels
-        x = tile.filled(operands[0], labels, [label], identity(self.kind, operands[0].dtype))
-        dim = labels.index(label)
-        extreme = getattr(x, self.kind)(dim, keepdims=True)
-        rows = tile.filled(tile.indices(label), [label], [label], _NO_ROW)
-        rows = lax.broadcast_in_dim(rows, x.shape, (dim,))
-        return extreme.squeeze(dim), jnp.where((x == extreme) | (x != x), rows, _NO_ROW).min(dim)
+    wanted: Wanted
 
-    def combine(self, a: State, b: State) -> State:
-        extreme = _COMBINE[self.kind](a[0], b[0])
-        rows = (jnp.where((x == extreme) | (x != x), row, _NO_ROW) for x, row in (a, b))
-        return extreme, jnp.minimum(*rows)
-
-    def results(self, state: State) -> State:
-        return state[1:]
-
-
-class Top(Fold):
-    """``top_k``: the best so far as integers that ascend, and their rows."""
+    @property
+    def searched(self) -> Term:
+        return self.recipe.operands[0]
 
     @property
     def dim(self) -> int:
-        return self.recipe.operands[0].labels.index(self.recipe.reduced[0])
+        return self.searched.labels.index(self.recipe.reduced[0])
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return tuple(None if d == self.dim else k for d, k in enumerate(self.searched.labels))
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Those of the record's arrays along the dim."""
+        return 1, MOST_TIES, 1
+
+    @property
+    def avals(self) -> list[jax.core.ShapedArray]:
+        x = self.searched.value
+        dtypes = x.dtype, np.dtype(np.int32), x.dtype
+        return [
+            jax.core.ShapedArray(self._resized(x.shape, n), dtype)
+            for n, dtype in zip(self.lengths, dtypes)
+        ]
+
+    def _resized(self, shape: Sequence[int], length: int) -> tuple[int, ...]:
+        return (*shape[: self.dim], length, *shape[self.dim + 1 :])
+
+    def _worst(self, shape: Sequence[int] = ()) -> jax.Array:
+        dtype = self.searched.value.dtype
+        return _full(shape, identity("max" if self.wanted.largest else "min", dtype), dtype)
+
+    def _best(self, x: jax.Array) -> jax.Array:
+        return (x.max if self.wanted.largest else x.min)(self.dim, keepdims=True)
+
+    def _rows(self, tile: Tile) -> jax.Array:
+        (label,) = self.recipe.reduced
+        rows = tile.filled(tile.indices(label), [label], [label], _NO_ROW)
+        return jnp.expand_dims(rows, [d for d in range(len(self.labels)) if d != self.dim])
 
     def start(self, shape: Sequence[int]) -> State:
-        dtype = sortable(jnp.zeros((), self.recipe.op.avals[0].dtype)).dtype
-        return _full(shape, jnp.iinfo(dtype).max, dtype), _full(shape, _NO_ROW, np.int32)
+        places = _full(self._resized(shape, self.wanted.places), _NO_ROW, np.int32)
+        state = self._worst(shape), places, self._worst(shape)
+        return state[: 3 if self.wanted.bound else 2 if self.wanted.places else 1]
 
     def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
-        (label,), k = self.recipe.reduced, self.recipe.op.params["k"]
-        x = jnp.moveaxis(tile.full(operands[0], self.recipe.operands[0].labels), self.dim, -1)
-        rows, true = tile.filled(tile.indices(label), [label], [label], _NO_ROW), tile.mask(label)
-        keys = sortable(x)
-        if true is not None:
-            keys = where_rows(true, x.ndim - 1, keys, jnp.iinfo(keys.dtype).min)
-        if jnp.issubdtype(x.dtype, np.floating) and k < len(rows):
-            # Far quicker than a sort. The padding is the NaN that lies below all other floats.
-            best, places = lax.top_k(unsorted(keys, x.dtype), k)
-            keys, rows = sortable(best), rows[places]
-        found = ~keys, jnp.broadcast_to(rows, keys.shape)
-        return tuple(jnp.moveaxis(y, -1, self.dim) for y in found)
+        x = tile.filled(operands[0], self.searched.labels, self.recipe.reduced, self._worst())
+        return self._found(x, lambda tied: jnp.where(tied, self._rows(tile), _NO_ROW), [])
 
     def combine(self, a: State, b: State) -> State:
-        both = lax.sort([jnp.concatenate(pair, self.dim) for pair in zip(a, b)], self.dim, False, 2)
-        return tuple(lax.slice_in_dim(y, 0, a[0].shape[self.dim], axis=self.dim) for y in both)
+        def rows(tied: jax.Array) -> jax.Array:
+            pairs = zip(jnp.split(tied, 2, self.dim), (a[1], b[1]))
+            return jnp.concatenate([jnp.where(*pair, _NO_ROW) for pair in pairs], self.dim)
 
-    def results(self, state: State) -> State:
-        return unsorted(~state[0], self.recipe.op.avals[0].dtype), state[1]
+        return self._found(jnp.concatenate([a[0], b[0]], self.dim), rows, [*a[2:], *b[2:]])
+
+    def _found(
+        self, x: jax.Array, rows: Callable[[jax.Array], jax.Array], bounds: Sequence[jax.Array]
+    ) -> State:
+        """The state for the elements ``x``, where ``rows(tied)`` numbers those that are tied."""
+        best = self._best(x)
+        if not self.wanted.places:
+            return (best,)
+        tied = lambda: (x == best) | (x != x)
+        places = _least(lambda: rows(tied()), self.dim, self.wanted.places)
+        if not self.wanted.bound:
+            return best, places
+        bound = self._best(jnp.where(tied(), self._worst(), x))
+        return best, places, self._best(jnp.concatenate([bound, *bounds], self.dim))
+
+    def finish(self, state: State, axes: Sequence[str]) -> list[jax.Array]:
+        if len(state) == 1:
+            state = (all_reduce(state[0], axes, "max" if self.wanted.largest else "min"),)
+        elif axes:
+            state = reduce_shards(self.combine, state, axes)
+        places = _full(self._resized(state[0].shape, MOST_TIES), _NO_ROW, np.int32)
+        if len(state) > 1:
+            places = lax.dynamic_update_slice_in_dim(places, state[1], 0, self.dim)
+        return [state[0], places, state[2] if len(state) > 2 else state[0]]
 
 
-def fold_of(recipe: Recipe) -> Fold:
-    return {"argmax": Search, "argmin": Search, "top_k": Top}.get(recipe.op.name, Fold)(recipe)
+def _least(rows: Callable[[], jax.Array], dim: int, count: int) -> jax.Array:
+    """The ``count`` least of the distinct ``rows()`` along ``dim``, in order."""
+
+    def after(last: jax.Array | int) -> jax.Array:
+        return jnp.where(rows() > last, rows(), _NO_ROW).min(dim, keepdims=True)
+
+    found = [after(-1)]
+    found += [after(found[0])] if count > 1 else []
+    if count <= 2:
+        return jnp.concatenate(found, dim)
+
+    # Ties are rare, so the search ends when no row has another.
+    def goes_on(state: State) -> jax.Array:
+        return (state[0] < count) & (state[1] < _NO_ROW).any()
+
+    def add(state: State) -> State:
+        i, last = state[0], after(state[1])
+        return i + 1, last, lax.dynamic_update_slice_in_dim(state[2], last, i, dim)
+
+    first = jnp.concatenate([found[0], *[found[1]] * (count - 1)], dim)
+    first = jnp.where(lax.broadcasted_iota(np.int32, first.shape, dim) < 2, first, _NO_ROW)
+    start: State = jnp.int32(2), found[1], first
+    return lax.while_loop(goes_on, add, start)[2]
+
+
+class Top(Search):
+    """``top_k``, with one element to spare, so that the bound is clear of the last that counts.
+
+    The state has the values as integers that ascend from the best.
+    """
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        count = self.recipe.op.params["k"] + 1
+        return count, count, 1
+
+    def start(self, shape: Sequence[int]) -> State:
+        dtype = sortable(self._worst()).dtype
+        keys = _full(shape, jnp.iinfo(dtype).max, dtype)
+        state = keys, _full(shape, _NO_ROW, np.int32), lax.index_in_dim(keys, 0, self.dim)
+        return state[: 2 + self.wanted.bound]
+
+    def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
+        x, count, dim = tile.full(operands[0], self.searched.labels), self.lengths[0], self.dim
+        keys, rows = sortable(x), self._rows(tile)
+        keys = tile.filled(keys, self.searched.labels, self.recipe.reduced, _lowest(keys))
+        if count >= x.shape[dim]:
+            found = ~keys, jnp.broadcast_to(rows, keys.shape)
+            return (*found, *self.start(self._resized(x.shape, 1))[2:])
+
+        def by_keys(keys: jax.Array) -> Sequence[jax.Array]:
+            return lax.top_k(keys, count, axis=dim)
+
+        def by_floats(keys: jax.Array) -> Sequence[jax.Array]:
+            # A CPU sorts integers in full, and puts floats in their total order, NaNs included.
+            last = jnp.moveaxis(unsorted(keys, x.dtype), dim, -1)
+            best, places = (jnp.moveaxis(y, -1, dim) for y in lax.top_k(last, count))
+            return [sortable(best), places]
+
+        on_cpu = by_floats if jnp.issubdtype(x.dtype, np.floating) else by_keys
+        best, places = lax.platform_dependent(keys, cpu=on_cpu, default=by_keys)
+        return self._with_bound(~best, rows.ravel()[places], ~keys)
+
+    def combine(self, a: State, b: State) -> State:
+        both = [jnp.concatenate(pair, self.dim) for pair in zip(a, b)]
+        ordered = lax.sort(both[:2], self.dim, False, 2)
+        keys, rows = (lax.slice_in_dim(y, 0, self.lengths[0], axis=self.dim) for y in ordered)
+        return self._with_bound(keys, rows, jnp.concatenate(both[::2], self.dim))
+
+    def _with_bound(self, keys: jax.Array, rows: jax.Array, others: jax.Array) -> State:
+        if not self.wanted.bound:
+            return keys, rows
+        worse = others > lax.index_in_dim(keys, -1, self.dim)
+        return keys, rows, jnp.where(worse, others, ~_lowest(keys)).min(self.dim, keepdims=True)
+
+    def finish(self, state: State, axes: Sequence[str]) -> list[jax.Array]:
+        state = reduce_shards(self.combine, state, axes) if axes else state
+        dtype, bound = self.searched.value.dtype, lax.index_in_dim(state[-1], 0, self.dim)
+        bound = unsorted(~bound, dtype) if self.wanted.bound else self._worst(bound.shape)
+        return [unsorted(~state[0], dtype), state[1], jnp.fmax(bound, self._worst())]
+
+
+def _lowest(keys: jax.Array) -> np.ndarray:
+    return np.asarray(jnp.iinfo(keys.dtype).min, keys.dtype)

@@ -15,10 +15,12 @@ from jshard.plan.graph import Value
 from jshard.rules.lax.pointwise import broadcast_factors, is_pointwise
 from jshard.rules.lax.products import product_factors
 from jshard.rules.lax.random import is_drawn_by_index
+from jshard.rules.pairwise.pins import pin_p
 
 SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatter-min")
 # Their results hold the elements of their operand and no others.
 REARRANGING = ("broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose")
+UNCHANGING = ("copy", "name", "stop_gradient")
 _REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or", "xor")]
 
 
@@ -56,6 +58,8 @@ def form_of(op: Op, operands: Sequence[Value]) -> Form | None:
     if name in (*_REDUCTIONS, "argmax", "argmin"):
         kept = [d for d in dims if d not in params["axes"]]
         return Form([dims], kept, name.removeprefix("reduce_"))
+    if op.primitive is pin_p:
+        return Form([dims, *[[None if d == params["dim"] else d for d in dims]] * 3], dims)
     if name == "top_k":
         return Form([dims], [None if d == params["axis"] % x.ndim else d for d in dims], name)
     if name == "broadcast_in_dim":

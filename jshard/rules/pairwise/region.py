@@ -17,6 +17,8 @@ from jshard.plan.factors import Names
 from jshard.plan.graph import Value
 from jshard.rules.pairwise.forms import Form, form_of
 
+_SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
+
 
 class Side(enum.IntEnum):
     """The two dims that want one mesh axis."""
@@ -110,6 +112,9 @@ def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
     op, operands, _ = x.equation
     # A product that is no larger than its operands, as in a dense layer, is dear to make again.
     if op.name == "dot_general" and not x.pairing and x.size <= sum(y.size for y in operands):
+        return None
+    # Made again, it might not agree with the extremes that were found where it is stored.
+    if not x.pairing and any(node.site.op in _SEARCHES for node in x.users):
         return None
     labels = {f: label for f, label in zip(form.result, term.labels) if label is not None}
     if None in labels:

@@ -18,18 +18,17 @@ from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import rotate
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import ceil_div
+from jshard.ops.platforms import mesh_platform
 from jshard.plan.describe import Graph
-from jshard.plan.graph import Step, Value, elements
+from jshard.plan.graph import Step, elements
 from jshard.rules.pairwise import tile as tiles
-from jshard.rules.pairwise.folds import Fold, State
-from jshard.rules.pairwise.forms import REARRANGING
+from jshard.rules.pairwise.folds import Fold, Search, State
 from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 from jshard.rules.pairwise.tile import Tile
 
 # The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
 _ELEMENTS = {"cpu": 2**20, "other": 2**24}
 _LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Stream:
 
     @property
     def results(self) -> list[Layout]:
-        return [self.layout(_labels(e)) for e in self.exits for _ in _shapes(e)]
+        return [self.layout(e.labels) for e in self.exits for _ in _shapes(e)]
 
     def sharing(self, ours: Step, theirs: Step) -> Step | None:
         """One loop in place of two, if their tiles have work in common."""
@@ -105,43 +104,13 @@ def _numbers(partition: Partition) -> jax.Array:
     return jnp.where(local_mask(partition), local_rows(partition), -1)
 
 
-def _is_cpu(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> bool:
-    if isinstance(mesh, jax.sharding.Mesh):
-        return mesh.devices.flat[0].platform == "cpu"
-    return jax.default_backend() == "cpu"
-
-
-def _labels(exit: Fold | Term) -> tuple[Label, ...]:
-    return exit.labels if isinstance(exit, Term) else exit.recipe.kept
-
-
 def _shapes(exit: Fold | Term) -> list[tuple[Any, ...]]:
-    avals = [exit.value.aval] if isinstance(exit, Term) else exit.recipe.op.avals
+    avals = [exit.value.aval] if isinstance(exit, Term) else exit.avals
     return [aval.shape for aval in avals]
 
 
 def _roots(exit: Fold | Term) -> Sequence[Term]:
     return [exit] if isinstance(exit, Term) else exit.recipe.operands
-
-
-def _exact(streams: Sequence[Stream]) -> set[Value]:
-    """The floats that must have the same bits in every loop that makes them.
-
-    One loop finds ``d.min(1)``, and a later one compares ``d`` with it, as its gradient does. XLA
-    fuses a multiplication into an addition in one loop and not in the other, and nothing is equal.
-    """
-    searched, compared = set(), set()
-    for stream in streams:
-        folds = (e.recipe for e in stream.exits if isinstance(e, Fold))
-        searched |= {r.operands[0].value for r in folds if r.form.fold in ("max", "min", "top_k")}
-        for made in (r for r in stream.recipes.values() if r.op.name in _COMPARISONS):
-            for ours, theirs in (made.operands, made.operands[::-1]):
-                while theirs in stream.recipes and stream.recipes[theirs].op.name in REARRANGING:
-                    theirs = stream.recipes[theirs].operands[0]
-                if ours in stream.recipes and theirs.is_thin and not theirs.value.known:
-                    compared.add(ours.value)
-    found = [{x for x in xs if jnp.issubdtype(x.dtype, np.floating)} for xs in (searched, compared)]
-    return set.union(*found) if all(found) else set()
 
 
 class _Loop:
@@ -152,8 +121,8 @@ class _Loop:
         self.roots = [term for exit in self.exits for term in _roots(exit)]
         self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
         self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
-        self.on_cpu = _is_cpu(stream.graph.mesh)
-        self.exact = _exact(stream.graph.streams)
+        self.on_cpu = mesh_platform(stream.graph.mesh) == "cpu"
+        self.kept = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
         self.lengths = self._tile_lengths()
         self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
         worth_it = math.prod(self.lengths) >= _LEAST_AREA
@@ -166,16 +135,13 @@ class _Loop:
     def _load(self, side: Side) -> int:
         """The elements that would go round the ring with ``side``."""
         arrays = [(x.value.shape, x.labels) for x in self.blocks]
-        arrays += [(shape, _labels(e)) for e in self.exits for shape in _shapes(e)]
+        arrays += [(shape, e.labels) for e in self.exits for shape in _shapes(e)]
         return sum(elements(s, self.stream.layout(k)) for s, k in arrays if self._travels(k, side))
 
     def _tile_lengths(self) -> list[int]:
         stream, on_cpu = self.stream, self.on_cpu
-        # A product may round otherwise at another shape.
-        alike = [s for s in stream.graph.streams if any(x.value in self.exact for x in s.recipes)]
-        alike = alike if any(x.value in self.exact for x in stream.recipes) else []
-        terms = (x for s in (stream, *alike) for x in (*s.recipes, *s.leaves))
-        area = _ELEMENTS["cpu" if on_cpu else "other"] // tiles.width(terms)
+        area = _ELEMENTS["cpu" if on_cpu else "other"]
+        area //= tiles.width([*stream.recipes, *stream.leaves])
         area = max(min(area, _MOST_AREA_ON_CPU) if on_cpu else area, _LEAST_AREA)
         capacities = [p.capacity for p in stream.sides]
         shorter = min(*capacities, math.isqrt(area))
@@ -189,7 +155,7 @@ class _Loop:
 
     def run(self, numbers: list[jax.Array]) -> list[jax.Array]:
         def passed_on(states: list[State]) -> list[State]:
-            sent = [self._travels(_labels(exit)) for exit in self.exits]
+            sent = [self._travels(exit.labels) for exit in self.exits]
             return [rotate(s, self.ring) if go else s for s, go in zip(states, sent)]
 
         def work(states: list[State], passing: list[jax.Array], theirs: jax.Array) -> list[State]:
@@ -218,14 +184,14 @@ class _Loop:
         return [y for exit, state in zip(self.exits, states) for y in self._finish(exit, state)]
 
     def _start(self, exit: Fold | Term) -> State:
-        shape = self.stream.layout(_labels(exit)).block_shape(_shapes(exit)[0])
+        shape = self.stream.layout(exit.labels).block_shape(_shapes(exit)[0])
         return (
             (jnp.zeros(shape, exit.value.dtype),) if isinstance(exit, Term) else exit.start(shape)
         )
 
     def _finish(self, exit: Fold | Term, state: State) -> list[jax.Array]:
         """Combines the states of the devices that saw other rows of a reduced dim."""
-        sides, kept = self.stream.sides, self.stream.layout(_labels(exit)).axes
+        sides, kept = self.stream.sides, self.stream.layout(exit.labels).axes
         over = [self.moving] if isinstance(exit, Term) else exit.recipe.reduced
         split = (sides[k] if isinstance(k, Side) else k for k in over)
         axes = list(dict.fromkeys(a for p in split for a in p.axes if a not in kept))
@@ -266,11 +232,11 @@ class _Loop:
 
         def part(exit: Fold | Term, operands: list[jax.Array]) -> State:
             arrays = operands if isinstance(exit, Term) else exit.part(operands, tile)
-            return tuple(tile.full(x, _labels(exit)) for x in arrays)
+            return tuple(tile.full(x, exit.labels) for x in arrays)
 
         def parts(assumed: tiles.Assumption | None) -> list[State]:
             ways = tiles.pruned(recipes, self.roots, assumed)
-            made = tiles.evaluate(ways, given, tile, self.exact)
+            made = tiles.evaluate(ways, given, tile, self.kept)
             return [part(exit, [made[x] for x in _roots(exit)]) for exit in self.exits]
 
         if not self.assumed:
@@ -301,7 +267,7 @@ class _Loop:
     def _updated(
         self, exit: Fold | Term, state: State, part: State, starts: Sequence[Any], tile: Tile
     ) -> list[jax.Array]:
-        labels = _labels(exit)
+        labels = exit.labels
         corner, late = self._window(state[0], labels, starts, tile)
         old = tuple(_cut(x, corner, tile.shape(x.shape, labels)) for x in state)
         new, true = part if isinstance(exit, Term) else exit.combine(old, part), list(tile.true)

@@ -20,10 +20,10 @@ from jax import lax
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import Partition
-from jshard.plan.graph import Value
+from jshard.ops.platforms import kept_in_memory
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
-from jshard.rules.pairwise import forms, order
+from jshard.rules.pairwise import forms, order, pins
 from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 
 Recipes = Mapping[Term, Recipe]
@@ -129,11 +129,11 @@ def evaluate(
     ways: Mapping[Term, Recipe | Term | bool],
     given: Mapping[Term, jax.Array],
     tile: Tile,
-    exact: Collection[Value] = (),
+    kept: Collection[Term] = (),
 ) -> dict[Term, jax.Array]:
     """The tiles of the terms of ``ways``, from the ``given`` ones of the leaves.
 
-    Those of ``exact`` values are made apart from the rest, so that every loop rounds them alike.
+    Those that are ``kept`` are computed once, where XLA might compute them again for each use.
     """
     tiles = dict(given)
     for term, way in ways.items():
@@ -147,32 +147,11 @@ def evaluate(
             tiles[term] = jnp.full(shape, way)
         elif isinstance(way, Term):
             tiles[term] = tiles[way]
-        elif term.value in exact:
-            ready = {x: tiles[x] for x in tiles if x in given or x.value in exact}
-            tiles[term] = _apart(term, _needed(ways, [term]), ready, tile)
         else:
             tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
+        if term in kept and isinstance(way, Recipe):
+            tiles[term] = order.restored(kept_in_memory(order.prepared(tiles[term], term)), term)
     return tiles
-
-
-def _apart(
-    term: Term,
-    ways: Mapping[Term, Recipe | Term | bool],
-    given: Mapping[Term, jax.Array],
-    tile: Tile,
-) -> jax.Array:
-    """The tile of ``term``, from code that XLA does not fuse with the code around it."""
-
-    def make(given: Mapping[Term, jax.Array], tile: Tile) -> jax.Array:
-        return evaluate(ways, given, tile)[term]
-
-    def between_barriers() -> jax.Array:
-        arrays = lax.optimization_barrier(list(given.values()))
-        return lax.optimization_barrier(make(dict(zip(given, arrays)), tile))
-
-    return lax.platform_dependent(
-        cpu=lambda: in_a_branch(make, given, tile), default=between_barriers
-    )
 
 
 def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: Tile) -> Any:
@@ -203,6 +182,10 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
         total = all_reduce(reduced(recipe, operands, tile), axes, str(recipe.form.fold))
         return total.astype(term.value.dtype)
     indices = {d: tile.indices(k) for d, k in enumerate(labels) if k is not None}
+    if op.primitive is pins.pin_p:
+        (x, *record), dim = operands, op.params["dim"]
+        rest = [None if d == dim else k for d, k in enumerate(labels)]
+        return pins.pinned(tile.full(x, rest), indices[dim], pins.Record(*record), **op.params)
     if op.name == "random_bits":
         keys = tile.full(operands[0], recipe.operands[0].labels)
         return drawn_at(op, keys, indices, tile.shape(op.shape, labels))

@@ -1,0 +1,246 @@
+"""Keeps a pairwise value in agreement with its own maximum, minimum or ``top_k``.
+
+In ``d - d.min(1, keepdims=True)``, one loop finds the minima and a later one makes ``d`` again.
+Wherever something that depends on the minima meets something made from ``d``, that is made from the
+pinned ``d`` instead (see `pins`). The difference is then never negative, and is zero at the same
+places in every loop. The gradient of a minimum is one such program.
+
+``graph.extremes`` has each `Extreme` that is in scope, with the values that were made again for it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.plan.describe import Graph, Op
+from jshard.plan.graph import Value
+from jshard.rules.pairwise.forms import REARRANGING, UNCHANGING, form_of
+from jshard.rules.pairwise.pins import MOST_TIES, Record, Wanted, pin_p
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# Each element of their results is an element of an operand, but for its sign or its dtype.
+_CHOOSING = (
+    *REARRANGING,
+    *UNCHANGING,
+    *("select_n", "max", "min", "clamp", "reduce_max", "reduce_min", "neg", "convert_element_type"),
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Extreme:
+    """The ``record`` of the best elements of ``searched`` along ``dim``.
+
+    ``scope`` is the ``graph.extremes`` of the program or the body that it was found in.
+    """
+
+    searched: Value
+    dim: int
+    record: Record[Value]
+    wanted: Wanted
+    scope: object
+
+    @functools.cached_property
+    def sources(self) -> dict[Value, tuple[Value, int] | None]:
+        """The rounded values whose elements are searched, as ``d``'s are in ``where(mask, -d, 0)``.
+
+        Each comes with the value that it is an operand of, and its place there.
+        """
+        found: dict[Value, tuple[Value, int] | None] = {self.searched: None}
+        for y in (queue := [self.searched]):
+            for place, x in _chosen_from(y):
+                if x not in found and is_rounded(x):
+                    found[x] = y, place
+                    queue.append(x)
+        return found
+
+    def reaches(self, values: Sequence[Value]) -> bool:
+        """Whether any of ``values`` depends on the record."""
+        queue, seen, oldest = list(values), set(values), self.record.values.serial
+        for x in queue:
+            if x.serial < oldest or x.constant:
+                continue
+            # What a loop's carry depends on is not known until its body has been described.
+            made = x.equation or x.node
+            if x in self.record or not made:
+                return True
+            queue += (new := [y for y in made.operands if y not in seen])
+            seen.update(new)
+        return False
+
+
+def is_float(x: Value) -> bool:
+    return jnp.issubdtype(x.dtype, np.floating)
+
+
+def _chosen_from(y: Value) -> Iterator[tuple[int, Value]]:
+    """The pairwise operands, with their places, from which ``y`` takes each element once."""
+    if not (y.equation and y.equation.op.name in _CHOOSING):
+        return
+    op, operands, _ = y.equation
+    form = form_of(op, operands)
+    assert form
+    for place, (x, names) in enumerate(zip(operands, form.operands)):
+        if x.pairing and is_float(x) and x.dtype.itemsize <= y.dtype.itemsize:
+            ours, theirs = (
+                {f for f, n in zip(own, z.shape) if n != 1}
+                for own, z in [(names, x), (form.result, y)]
+            )
+            if None not in ours and theirs <= ours:
+                yield place, x
+
+
+def is_rounded(x: Value) -> bool:
+    """Whether a pairwise value is computed, and not only a thin array that is repeated."""
+    while x.pairing and x.equation and x.equation.op.name in REARRANGING:
+        x = x.equation.operands[0]
+    return bool(x.pairing)
+
+
+def same(graph: Graph, a: Value, b: Value) -> bool:
+    """Whether two values are made in the same way, as when code is repeated or rematerialised."""
+    stack, seen = [(a, b)], set()
+    while stack:
+        a, b = pair = tuple(map(_original, stack.pop()))
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        if a.equation and b.equation:
+            ours, theirs = (
+                (e.op.primitive, e.place, len(e.operands), e.op.params)
+                for e in (a.equation, b.equation)
+            )
+            if ours != theirs or a.equation.op.eqn.effects:
+                return False
+            stack += zip(a.equation.operands, b.equation.operands)
+        elif not _are_one_number(graph, a, b):
+            return False
+    return True
+
+
+def _original(x: Value) -> Value:
+    while (made := x.origin.equation) and made.op.name in UNCHANGING:
+        x = made.operands[0]
+    return x.origin
+
+
+def _are_one_number(graph: Graph, a: Value, b: Value) -> bool:
+    if not (a.known and b.known) or a.ndim or jnp.issubdtype(a.dtype, jax.dtypes.extended):
+        return False
+    return graph.contents(a).tobytes() == graph.contents(b).tobytes()
+
+
+def replacing_twin(graph: Graph, x: Value, dim: int, largest: bool, count: int) -> Extreme | None:
+    """Takes an earlier search for the same ``count`` values out of scope, to be replaced.
+
+    It is returned if its record can serve again, which one from around a body does not: a body that
+    is rematerialised is meant to keep nothing.
+    """
+    for old in graph.extremes:
+        alike = old.dim, old.wanted.largest, old.record.values.shape[old.dim]
+        if alike == (dim, largest, count) and same(graph, old.searched, x):
+            del graph.extremes[old]
+            return old if old.scope is graph.extremes else None
+    return None
+
+
+def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+    """The operands, made from pinned values wherever one of them depends on an extreme."""
+    graph, known, compares = op.graph, op.graph.extremes, op.name in _COMPARISONS
+    # The operations that pin a value depend on its extreme themselves.
+    graph.extremes = {}
+    try:
+        for extreme, made in reversed(known.items()):
+            stale, wanted = _stale(graph, extreme, made, operands), extreme.wanted
+            differs = stale or any(made.get(x, x) is not x for x in operands)
+            if not ((differs or (compares and wanted.bound)) and extreme.reaches(operands)):
+                continue
+            for x, source in stale.items():
+                made[x] = y = _made_again(extreme, made, x, source)
+                y.origin = x.origin
+                for other in known.values():
+                    if other is made or other.get(x) is x:
+                        other[y] = y
+            # A smooth function hardly cares which of several near ties count as ties.
+            ties = min(MOST_TIES if compares else 2, extreme.record.places.shape[extreme.dim])
+            wanted.places = max(wanted.places, ties)
+            wanted.bound = True
+            operands = [made.get(x, x) for x in operands]
+    finally:
+        graph.extremes = known
+    return operands
+
+
+def _stale(
+    graph: Graph, extreme: Extreme, made: dict[Value, Value], operands: Sequence[Value]
+) -> dict[Value, Value | None]:
+    """The values behind ``operands`` that are yet to be made again, in the program's order.
+
+    Each has the one of the extreme's `sources` that it is, or ``None`` if it is made from one. The
+    others go into ``made`` as they are. A mask is left alone: in the gradient of ``maximum(a, b)``
+    it compares the result with ``a``, which pinning the result would make unequal.
+    """
+    stack, found = list(operands), dict[Value, Value | None]()
+    while stack:
+        if (x := stack.pop()).pairing and is_float(x) and x not in made and x not in found:
+            assert x.equation
+            found[x] = next((y for y in extreme.sources if same(graph, x, y)), None)
+            stack += [] if found[x] else x.equation.operands
+    stale = {}
+    for x in sorted(found, key=lambda x: x.serial):
+        assert x.equation
+        if found[x] or any(y in stale or made.get(y, y) is not y for y in x.equation.operands):
+            stale[x] = found[x]
+        else:
+            made[x] = x
+    return stale
+
+
+def _made_again(
+    extreme: Extreme, made: dict[Value, Value], x: Value, source: Value | None
+) -> Value:
+    assert x.equation
+    op, operands, place = x.equation
+    if made.get(x, x) is not x:
+        return made[x]
+    if not source:
+        return op.expand(op.bind, *(made.get(y, y) for y in operands))[place]
+    if not (user := extreme.sources[source]):
+        pin = functools.partial(pin_p.bind, dim=extreme.dim, wanted=extreme.wanted)
+        return op.expand(pin, x, *extreme.record)[0]
+    result = user[0]
+    made[result] = _made_again(extreme, made, result, result)
+    return op.expand(functools.partial(_following, *user), x, source, result, made[result])[0]
+
+
+def _following(
+    result: Value, place: int, x: jax.Array, source: jax.Array, old: jax.Array, new: jax.Array
+) -> jax.Array:
+    """``x``, which is operand ``place`` of ``result``, with the changes that pinning made there."""
+    assert result.equation
+    op, operands, _ = result.equation
+    form = form_of(op, operands)
+    assert form
+    names = list(form.operands[place])
+    kept = [d for d, n in enumerate(result.shape) if n != 1]
+    kept.sort(key=lambda d: names.index(form.result[d]))
+
+    def as_operand(y: jax.Array) -> jax.Array:
+        rest = [d for d in range(y.ndim) if d not in kept]
+        y = lax.squeeze(lax.transpose(y, [*kept, *rest]), range(len(kept), y.ndim))
+        y = lax.broadcast_in_dim(y, x.shape, [names.index(form.result[d]) for d in kept])
+        return (-y if op.name == "neg" else y).astype(x.dtype)
+
+    old, new = as_operand(old), as_operand(new)
+    changed = source == old
+    if op.name.endswith(("max", "min")):
+        changed |= source > new if op.name.endswith("max") else source < new
+    return jnp.where(changed & (new != old) & (new == new), new, x)

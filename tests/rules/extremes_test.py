@@ -1,0 +1,155 @@
+"""A pairwise value agrees with its own extremes, though each loop rounds it in its own way."""
+
+from unittest import mock
+
+import jax
+import jax.ad_checkpoint
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jshard
+from jshard.rules.pairwise import extremes, stream, tile
+from jshard.testing import poison
+from tests.pairwise_programs import distances
+from tests.support import LOPSIDED, assert_close, normal, on, split, whole
+
+X, OTHER = normal(17, 4), (1, 7, 0, 5)
+# Each row of `X` is as near to rows 0, 4 and 9, and to rows 2 and 12.
+Y = normal(13, 4)[[0, 1, 2, 3, 0, 5, 6, 7, 8, 0, 10, 11, 2]]
+# tests/conftest.py turns off LLVM's passes, which fuse a multiplication into an addition.
+OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+
+
+def scores(x, y):
+    return x @ y.T * 0.3
+
+
+def differences(x, y):
+    d = scores(x, y)
+    low, high = d.min(1, keepdims=True), d.max(0)
+    roots = jnp.sqrt(d - low).mean(), jnp.sqrt(high - d).min(0), jnp.sqrt(d.max() - d).min()
+    counts = (d == low).sum(1), (d - high >= 0).sum(0), ((d - low) * (high - d) < 0).sum()
+    return roots, counts, (d.T <= low.T).sum(0), (2 * d == 2 * low).sum(1)
+
+
+def written_twice(x, y):
+    low = scores(x, y).min(1, keepdims=True)
+    in_a_loop = lax.scan(lambda c, _: (c, (scores(x, y) == c).sum(1)), low, length=2)[1]
+    return (scores(x, y) == low).sum(1), in_a_loop
+
+
+def through_masks_and_signs(x, y):
+    d, allowed = scores(x, y), jnp.arange(len(x))[:, None] % 5 != jnp.arange(len(y))
+    low = d.min(1, keepdims=True, where=allowed, initial=jnp.inf)
+    third = -lax.top_k(-d, 3)[0][:, -1:]
+    wide = d[..., None] * jnp.array([1.5, -0.7, 0.9])
+    deep = (wide == wide.max(2).max(1)[:, None, None]).sum((1, 2))
+    return ((d <= low) & allowed).sum(1), (d <= third).sum(1), (d < third).sum(1), deep
+
+
+def by_index(x, y):
+    d = scores(x, y)
+    own = jnp.take_along_axis(d, jnp.arange(len(x))[:, None] % len(y), 1)
+    return jnp.take_along_axis(d, d.argmax(1)[:, None], 1)[:, 0] == d.max(1), (d == own).any(1)
+
+
+def masked_rows(x, y):
+    bias = jnp.where(jnp.arange(len(x)) % 3, 0, -1e9)[:, None]
+    attend = lambda x, y: jax.nn.softmax((x @ y.T + bias) / 0.07) @ y
+    return attend(x / 9, y), jax.grad(lambda y: attend(x / 9, y).sum())(y)
+
+
+def gradients(x, y):
+    def chamfer(x, y):
+        d = jnp.maximum((x**2).sum(1)[:, None] + (y**2).sum(1) - 2 * x @ y.T, 0)
+        return d.min(0).sum() + d.min(1).sum() + distances(x, y).max()
+
+    def saved(x, y):
+        return jax.ad_checkpoint.checkpoint_name(scores(x, y).max(1), "high").sum()
+
+    policy = jax.checkpoint_policies.save_only_these_names("high")
+    fns = jax.checkpoint(chamfer), jax.checkpoint(saved, policy=policy)
+    return [jax.grad(fn, (0, 1))(x, y) for fn in fns]
+
+
+def on_one_device(fn, *args):
+    """A compiled softmax of masked rows may give NaN even there, so that is run op by op."""
+    return (fn if fn is masked_rows else jax.jit(fn))(*map(jnp.asarray, whole(args)))
+
+
+class RoundingTest(parameterized.TestCase):
+    """Products and quotients are off by up to two last places, in another way in each loop."""
+
+    def setUp(self):
+        made, run, loops = tile._made, stream._Loop.run, []
+
+        def run_with_a_seed(loop, numbers):
+            loops.append(any(isinstance(exit, stream.Search) for exit in loop.exits))
+            return run(loop, numbers)
+
+        def rounded(term, recipe, operands, at):
+            x = made(term, recipe, operands, at)
+            if recipe.op.name not in ("dot_general", "div"):
+                return x
+            # A search finds the ties that one device has. Other loops break them too.
+            noise = x.view(np.uint32) + len(loops)
+            if not loops[-1]:
+                noise += 7 * jnp.arange(x.size, dtype=np.uint32).reshape(x.shape)
+                noise += at.rows[1][0].astype(np.uint32)
+            off = x.view(np.uint32) + (noise * np.uint32(0x9E3779B1) >> 16) % 5 - 2
+            return jnp.where(jnp.isfinite(x) & (x != 0), off.view(np.float32), x)
+
+        self.enter_context(mock.patch.object(tile, "_made", rounded))
+        self.enter_context(mock.patch.object(stream._Loop, "run", run_with_a_seed))
+        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
+        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
+
+    def check(self, fn, *args):
+        assert_close(jshard.jit(fn, on_gather="raise")(*args), on_one_device(fn, *args), 1e-4)
+
+    @parameterized.parameters(
+        differences, written_twice, through_masks_and_signs, by_index, masked_rows, gradients
+    )
+    def test_agreement(self, fn):
+        self.check(fn, split(X), split(Y, OTHER))
+
+    def test_without_pins_this_rounding_shows(self):
+        with mock.patch.object(extremes, "agreeing", lambda _, operands: operands):
+            self.assertRaises(AssertionError, self.check, by_index, split(X), split(Y, OTHER))
+
+    def test_run_time_sizes_on_two_axes(self):
+        x, y = (
+            poison(jshard.shard(a, on((4, 2), "x", "y"), {0: jshard.Dynamic(name, 9, sizes)}))
+            for a, name, sizes in [(X, "n", LOPSIDED), (Y, "m", OTHER)]
+        )
+        self.check(jax.grad(lambda x, y: scores(x, y).min(1).sum(), (0, 1)), x, y)
+
+    def test_the_weights_of_near_ties_add_up_to_one(self):
+        y = np.tile(Y[:1], (13, 1))
+        y[1::2] = np.nextafter(y[1::2], 9)
+        fn = jax.grad(lambda x, y: scores(x, y).max(1).sum())
+        actual = jshard.jit(fn)(split(X), split(y[:8], (1, 4, 0, 3)))
+        assert_close(actual, np.tile(0.3 * y[0], (17, 1)))
+
+
+class OptimizedTest(absltest.TestCase):
+    def test_under_the_optimizations_that_users_have(self):
+        def fn(x, y):
+            d, bias = scores(x, y), jnp.where(jnp.arange(len(x)) < 5, -1e9, 0)[:, None]
+            reached = (d - d.max(1, keepdims=True) >= 0).any(1).sum()
+            attended = jax.nn.softmax((x @ y.T + bias) / 0.07) @ y
+            nearest = jax.grad(lambda x: distances(x[:, :2], y[:, :2]).min(1).sum())(x)
+            return jnp.sqrt(d - d.min(1, keepdims=True)).mean(), reached, attended, nearest
+
+        args = [jshard.shard(normal(n, 24), on(4, "x")) for n in (101, 107)]
+        assert_close(
+            jshard.jit(fn, compiler_options=OPTIMIZED)(*args),
+            fn(*map(jnp.asarray, whole(args))),
+            1e-3,
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()
