@@ -12,6 +12,9 @@ from tests.primitives import primitive
 
 
 class AssumptionsTest(absltest.TestCase):
+    def setUp(self):
+        compat.lengths.install()
+
     def error_of(self, fn):
         with self.assertRaises(Exception) as caught:
             jax.eval_shape(fn, jax.ShapeDtypeStruct((symbols.symbol("points"),), jnp.float32))
@@ -26,14 +29,6 @@ class AssumptionsTest(absltest.TestCase):
         for fn in (*uses, at_compile_time):
             self.assertTrue(compat.needs_a_number(self.error_of(fn)), fn)
         self.assertFalse(compat.needs_a_number(self.error_of(lambda x: x + jnp.ones(3))))
-
-    def test_a_custom_array_is_refused_unasked(self):
-        class Custom:
-            def __jax_array__(self):
-                raise LookupError
-
-        error = self.error_of(lambda x: jax.jit(jnp.add)(x, Custom()))
-        self.assertTrue(compat.refuses_a_custom_array(error))
 
     def test_a_backward_pass_is_told_from_a_scope_of_its_name(self):
         scoped = jax.named_scope("transpose")(lambda x: jax.lax.sin(x))

@@ -1,6 +1,6 @@
-"""Sends a call that has ``ShardArray`` arguments through ``jshard.jit``.
+"""How a ``ShardArray``'s methods and JAX's own functions reach the transform.
 
-Arrays and kernels lie below the transform, which therefore installs itself here.
+Arrays and kernels lie below the transform, which therefore hands its entry points to `install`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
-import numpy as np
+
+from jshard.compat import hooks
 
 _P = ParamSpec("_P")
 
@@ -23,42 +24,51 @@ class Sharded:
     """The base of ``ShardArray``, by which the layers below its methods know it."""
 
 
-# Whether its argument is a ``ShardArray``; the ``is_leaf`` that keeps one whole. A call may ask
-# this of every leaf, so it is `isinstance` with no Python frame around it.
+# Whether its argument is a ``ShardArray``. A call may ask this of every leaf, so it is
+# `isinstance` with no Python frame around it.
 is_sharded: Callable[[object], bool] = type.__instancecheck__.__get__(Sharded)
 
 
-def operation(static: Any, *arrays: Any) -> Any:
-    fn, treedef, constants = static
-    remaining = iter(arrays)
-    leaves = [next(remaining) if c is None else c[1] for c in constants]
-    args, kwargs = jax.tree.unflatten(treedef, leaves)
-    return fn(*args, **kwargs)
+def holds_sharded(x: object) -> bool:
+    """Whether ``x`` is a ``ShardArray``, or stands for one under ``grad`` or ``vmap``."""
+    return is_sharded(hooks.beneath(x))
 
 
-_jitted: list[Callable[..., Any]] = []
+_transform: list[Any] = []
 
 
-def install(jit: Callable[..., Callable[..., Any]]) -> None:
-    """Receives ``jshard.jit``."""
-    _jitted[:] = [jit(operation, static_argnums=0)]
+def install(handlers: hooks.Handlers) -> None:
+    """Receives `jshard.transform.interception`."""
+    _transform[:] = [handlers]
+
+
+@functools.cache
+def hook_into_jax() -> None:
+    """Has JAX hand each program that has a ``ShardArray`` to the transform, from now on."""
+    hooks.install(_transform[0])
+
+
+def require_hooks() -> None:
+    """Raises if JAX cannot do so."""
+    hook_into_jax()
+    if problem := hooks.problem():
+        raise NotImplementedError(
+            f"{problem}, so sharded arrays work only under jshard.jit. Move this code into a "
+            f"function under jshard.jit. {hooks.REMEDY}"
+        )
 
 
 def run(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """``jshard.jit(fn)(*args, **kwargs)``, with all but arrays static, and cached."""
-    leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_sharded)
-    traced = [isinstance(x, Sharded | jax.Array | np.ndarray) for x in leaves]
-    # The type is in the key because 1, 1.0 and True are equal.
-    constants = tuple(None if t else (type(x), x) for x, t in zip(leaves, traced))
-    return _jitted[0]((fn, treedef, constants), *(x for x, t in zip(leaves, traced) if t))
+    """``fn(*args, **kwargs)`` as one cached program, in which all but arrays are static."""
+    return _transform[0].run_function(fn, args, kwargs)
 
 
 def accepts_shard_arrays(fn: Callable[_P, Any]) -> Callable[_P, Any]:
-    """Lets a function that is written for arrays of logical shape take ``ShardArray``s."""
+    """Has ``fn`` run as one program, and not operation by operation, on ``ShardArray``s."""
 
     @functools.wraps(fn)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Any:
-        if any(map(is_sharded, jax.tree.leaves((args, kwargs), is_leaf=is_sharded))):
+        if any(map(holds_sharded, jax.tree.leaves((args, kwargs)))):
             return run(fn, *args, **kwargs)
         return fn(*args, **kwargs)
 

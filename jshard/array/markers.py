@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jshard.array import blocks
+from jshard.array import blocks, dispatch
 from jshard.layout import Dynamic
 from jshard.layout.partition import checked_sizes
 from jshard.layout.request import ShardingLike, Sizes
@@ -32,6 +32,10 @@ def state(x: Any, sharding: ShardingLike | None, sizes: Sizes) -> jax.Array:
             "jshard.jit, whose results are in the devices' own. Pass the result to jshard.reshard."
         )
 
+    dispatch.hook_into_jax()
+    if not dispatch.inside_program.value:
+        dispatch.require_hooks()
+
     def frozen(dim_sizes: Any) -> Any:
         return dim_sizes if isinstance(dim_sizes, Dynamic | None) else checked_sizes(dim_sizes)
 
@@ -49,6 +53,11 @@ def whole(x: Any) -> jax.Array:
 def like(x: Any, other: Any) -> jax.Array:
     """``x``, to be split like ``other``."""
     return state_p.bind(x, other, wish="like", ranks=(jax.numpy.ndim(x), jax.numpy.ndim(other)))
+
+
+def gradient_of(gradient: jax.Array, x: jax.Array) -> jax.Array:
+    """``gradient``, to be split like ``x``."""
+    return follow_p.bind(gradient, x, x, rank=x.ndim)
 
 
 def _state_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
@@ -78,7 +87,15 @@ def _register(primitive: core.Primitive) -> None:
         moved = (x if d is None else jax.numpy.moveaxis(x, d, 0) for x, d in zip(args, dims))
         return primitive.bind(*moved, **params), None if dims[0] is None else 0
 
-    primitive.def_impl(lambda x, *others, **params: x)
+    def impl(*args: Any, **params: Any) -> jax.Array:
+        # A plain array becomes a sharded one only in a program that has been planned.
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *args)
+
+    compiled = jax.jit(
+        lambda params, *args: primitive.bind(*args, **dict(params)), static_argnums=0
+    )
+    primitive.def_impl(impl if primitive is state_p else lambda x, *others, **params: x)
     primitive.def_abstract_eval(lambda x, *others, **params: x)
     mlir.register_lowering(primitive, lambda ctx, x, *others, **params: [x])
     batching.primitive_batchers[primitive] = batch

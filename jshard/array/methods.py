@@ -1,11 +1,11 @@
-"""``ShardArray``'s operators, indexing and methods. Each is a small, cached ``jshard.jit``."""
+"""``ShardArray``'s operators, indexing and methods. Each is a small, cached program."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ _ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lsh
 _COMPARISONS = "eq ne lt le gt ge"
 _UNARY = "neg pos abs invert"
 _METHODS = (
-    "all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum diagonal dot "
-    "flatten max mean min prod ptp ravel repeat reshape round sort squeeze std sum swapaxes take "
-    "trace transpose var view"
+    "all any argmax argmin argpartition argsort astype byteswap clip conj conjugate copy cumprod "
+    "cumsum diagonal dot flatten max mean min prod ptp ravel reshape round searchsorted sort "
+    "squeeze std sum swapaxes take trace transpose var view __round__"
 )
 _PROPERTIES = "T mT real imag"
 _UPDATES = "get set add subtract multiply divide power min max apply"
@@ -49,14 +49,15 @@ def _freeze(index: Any) -> tuple[Any, ...]:
             return _Slice(*(None if n is None else operator.index(n) for n in ends))
         if getattr(item, "dtype", None) != np.dtype(bool) or isinstance(item, jax.core.Tracer):
             return item
-        if dispatch.is_sharded(item):
-            raise TypeError(
-                f"Indexing by the mask {item} would gather it. Use jnp.where under jshard.jit, or "
-                "index by np.asarray(mask)."
-            )
         return _Mask(item.shape, np.asarray(item).tobytes())
 
-    return tuple(map(freeze, index if isinstance(index, tuple) else (index,)))
+    def unmasked(item: Any) -> Any:
+        # The places of a sharded mask stay on the devices, split.
+        is_mask = dispatch.is_sharded(item) and item.dtype == bool and item.ndim
+        return jnp.nonzero(item) if is_mask else [item]
+
+    items = index if isinstance(index, tuple) else (index,)
+    return tuple(freeze(part) for item in items for part in unmasked(item))
 
 
 def _at(name: str, x: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
         if isinstance(other, list | tuple):
             # Left to Python, `x == [1, 2]` would answer False.
             raise TypeError(f"`{name}` got a ShardArray and {type(other)}. Use np.asarray on it.")
-        if not isinstance(other, (dispatch.Sharded, jax.Array, np.ndarray, *numbers)):
+        if not isinstance(other, (jax.Array, np.ndarray, *numbers)):
             return NotImplemented
         # An integer exponent stays static: JAX then multiplies, which is right for negative bases.
         other = other if name == "pow" and isinstance(other, int) else _traced(other)
@@ -122,22 +123,41 @@ class _Indexed:
         )
 
 
-class ArrayMethods(dispatch.Sharded):
-    """What a ``ShardArray`` has in common with a ``jax.Array``."""
+class ArrayMethods(dispatch.Sharded, jax.Array):
+    """The methods of a ``jax.Array`` that compute on its values."""
 
     @property
-    def at(self) -> _Indexed:
+    def at(self) -> _Indexed:  # type: ignore[override]
         """Indexed updates, as in ``x.at[2:5].set(0)``."""
         return _Indexed(self)
 
     def __getitem__(self, index: Any) -> Any:
         return dispatch.run(_at, "item", self, _freeze(index))
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError("JAX arrays are immutable. In place of `x[i] = y`, use `x.at[i].set(y)`.")
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    @property
+    def flat(self) -> NoReturn:
+        raise NotImplementedError("JAX arrays have no `flat`. Use `x.flatten()`.")
+
+    # The shape of these results depends on values, so they are not traced as a whole.
+    def nonzero(self, **options: Any) -> Any:
+        return jnp.nonzero(self, **options)
+
+    def repeat(self, *args: Any, **options: Any) -> jax.Array:
+        return jnp.repeat(self, *args, **options)
+
+    def compress(self, condition: Any, *args: Any, **options: Any) -> jax.Array:
+        return jnp.compress(condition, self, *args, **options)
+
+    def choose(self, *args: Any, **options: Any) -> jax.Array:
+        return jnp.choose(self, *args, **options)
+
     __hash__ = None  # type: ignore[assignment]
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 for _name in _ARITHMETIC.split():

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
-from jshard.array.seal import Seal
+from jshard.array.packed import Packed
 from jshard.layout import Layout, Partition
 
 _REMEDY = "Use jshard.checkpoint, which restores on any mesh, or pickle np.asarray(x)."
 
 
-class _StoredLayout(NamedTuple):
+class _StoredMesh(NamedTuple):
     platform: str
     device_ids: np.ndarray
     axis_names: tuple[str, ...]
     axis_types: tuple[AxisType, ...]
+
+
+class _StoredArray(NamedTuple):
+    padded: np.ndarray
     partitions: tuple[Partition | None, ...]
     partial: dict[str, str]
 
 
 def reduced(
-    make: Callable[..., Any], padded: jax.Array, layout: Layout, seal: Seal | None, route: Any
+    make: Callable[..., Any], x: Packed, sizes: Mapping[str, tuple[int, ...]]
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The ``__reduce__`` of the array ``make(padded, layout, seal, route)``."""
-    mesh = layout.mesh
+    """The ``__reduce__`` of the array ``make(x.padded, x.layout, sizes, x.route)``."""
+    mesh = x.layout.mesh
     if not isinstance(mesh, Mesh) or mesh.is_multi_process:
         raise TypeError(f"Cannot pickle a ShardArray on {mesh}, which is not local. {_REMEDY}")
+
+    def stored(x: Packed) -> _StoredArray:
+        return _StoredArray(jax.device_get(x.padded), x.layout.partitions, dict(x.layout.partial))
+
     where = mesh.devices.flat[0].platform, mesh.device_ids, mesh.axis_names, mesh.axis_types
-    stored = _StoredLayout(*where, layout.partitions, dict(layout.partial))
-    return _restored, (make, stored, *jax.device_get((padded, seal)), route)
+    arrays = jax.tree.map(stored, (x, x.route), is_leaf=lambda x: isinstance(x, Packed))
+    return _restored, (make, _StoredMesh(*where), arrays, dict(sizes))
 
 
 def _restored(
-    make: Callable[..., Any], stored: _StoredLayout, padded: Any, seal: Seal | None, route: Any
+    make: Callable[..., Any], stored: _StoredMesh, arrays: Any, sizes: Mapping[str, Any]
 ) -> Any:
     present = {d.id: d for d in jax.local_devices() if d.platform == stored.platform}
     if stored.platform == "cpu":
@@ -49,6 +57,10 @@ def _restored(
         )
     devices = np.vectorize(present.get, [object])(stored.device_ids)
     mesh = Mesh(devices, stored.axis_names, stored.axis_types)
-    layout = Layout(mesh, stored.partitions, stored.partial)
-    seal = jax.device_put(seal, NamedSharding(mesh, PartitionSpec()))
-    return make(jax.device_put(padded, layout.stored_sharding), layout, seal, route)
+
+    def placed(x: _StoredArray) -> Packed:
+        layout = Layout(mesh, x.partitions, x.partial)
+        return Packed(jax.device_put(x.padded, layout.stored_sharding), layout)
+
+    x, route = jax.tree.map(placed, arrays, is_leaf=lambda x: isinstance(x, _StoredArray))
+    return make(x.padded, x.layout, sizes, route)

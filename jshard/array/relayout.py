@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import blocks, dispatch, markers, seal, sources
-from jshard.array.shard_array import ShardArray, reject
+from jshard.array import blocks, dispatch, markers, sources
+from jshard.array.shard_array import ShardArray
 from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
 from jshard.layout.request import (
@@ -37,28 +36,19 @@ def sealed(padded: jax.Array, wanted: Request) -> ShardArray:
                 f"Two dims called {name!r} have sizes {sizes[name]} and {counts}. Give each its "
                 "own name."
             )
-    leaves = seal.make_seal(layout, sizes)
-    if leaves and isinstance(layout.mesh, Mesh):
-        everywhere = NamedSharding(layout.mesh, PartitionSpec())
-        place = functools.partial(jax.make_array_from_process_local_data, everywhere)
-        with jax.ensure_compile_time_eval():
-            leaves = jax.tree.map(place, leaves)
-    return ShardArray(padded, layout, leaves)
+    return ShardArray(padded, layout, sizes)
 
 
 def abstract(shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None) -> ShardArray:
     """An array with a type and a layout but no values."""
+    sharding = blocks.stored_sharding(layout, kind)
+    padded = jax.ShapeDtypeStruct(layout.padded_shape(shape), dtype, sharding=sharding)
+    return ShardArray(padded, layout)
 
-    def struct(shape: Sequence[int], dtype: Any, sharding: NamedSharding) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-    zeros = {name: [0] * p.shards for name, p in seal.dynamic_partitions(layout).items()}
-    everywhere = NamedSharding(layout.mesh, PartitionSpec())
-    leaves = jax.tree.map(
-        lambda a: struct(a.shape, a.dtype, everywhere), seal.make_seal(layout, zeros)
-    )
-    padded = struct(layout.padded_shape(shape), dtype, blocks.stored_sharding(layout, kind))
-    return ShardArray(padded, layout, leaves)
+def _is_traced(*arrays: Any) -> bool:
+    """Whether layouts are unknown as yet, so that a change of layout can only be stated."""
+    return dispatch.inside_program.value or any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def reshard(x: Any, sharding: ShardingLike | None = None, sizes: Sizes = None) -> Any:
@@ -71,8 +61,8 @@ def reshard(x: Any, sharding: ShardingLike | None = None, sizes: Sizes = None) -
     >>> jshard.reshard(x).sizes(0), jshard.reshard(x, sizes=(0, 0, 17, 0)).sizes(0)
     ((5, 4, 4, 4), (0, 0, 17, 0))
     """
-    if dispatch.inside_program.value:
-        return markers.state(_logical(x), sharding, sizes)
+    if _is_traced(x):
+        return markers.state(x, sharding, sizes)
     kind = blocks.memory_kind(sharding if isinstance(sharding, NamedSharding) else x)
     x = in_memory(_as_shard_array(x), None)
     if isinstance(x, ShardArray):
@@ -88,8 +78,8 @@ def in_memory(x: Any, kind: str | None) -> Any:
     """A ``ShardArray`` in the memory of that kind, which by default is the devices' own."""
     if not isinstance(x, ShardArray) or not x._is_concrete or blocks.memory_kind(x) == kind:
         return x
-    padded = jax.device_put(x.padded, blocks.stored_sharding(x.layout, kind))
-    return ShardArray(padded, x.layout, x._seal, x._route)
+    with jax.core.eval_context():
+        return x._with(jax.device_put(x.padded, blocks.stored_sharding(x.layout, kind)))
 
 
 def align(x: Any, like: Any) -> Any:
@@ -99,13 +89,11 @@ def align(x: Any, like: Any) -> Any:
     >>> jshard.align(jshard.shard(np.ones((17, 1)), rows), like=a).sizes(0)
     (5, 0, 9, 3)
     """
-    if dispatch.inside_program.value:
-        return markers.like(_logical(x), _logical(like))
+    if _is_traced(x, like):
+        return markers.like(x, like)
     if not isinstance(like, ShardArray):
         raise TypeError(f"`like` must be a ShardArray, got {type(like).__name__}. Shard it first.")
     x = _as_shard_array(x)
-    if not like._is_concrete and seal.dynamic_partitions(like.layout):
-        return dispatch.run(markers.like, x, like)
     ours = x._static_layout if isinstance(x, ShardArray) else None
     if ours is None or not same_mesh(ours.mesh, like.layout.mesh):
         ours = Layout(like.layout.mesh, [None] * x.ndim)
@@ -122,52 +110,47 @@ def unshard(tree: Any) -> Any:
     """
 
     def whole(x: Any) -> Any:
-        if dispatch.inside_program.value:
-            return markers.whole(x) if isinstance(_logical(x), jax.core.Tracer) else x
-        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-            x = _as_shard_array(x)
+        if _is_traced(x):
+            return markers.whole(x) if isinstance(x, jax.core.Tracer | ShardArray) else x
+        x = _as_shard_array(x) if isinstance(x, jax.Array) else x
         if not isinstance(x, ShardArray):
             return x
-        if x._is_concrete and seal.dynamic_partitions(x.layout):
-            # On device, each new length would cost a compilation.
-            everywhere = NamedSharding(x.layout.mesh, PartitionSpec())
-            return jax.make_array_from_process_local_data(everywhere, np.asarray(x))
-        return dispatch.run(markers.whole, x)
+        everywhere = NamedSharding(x.layout.mesh, PartitionSpec())
+        with jax.core.eval_context():
+            if x._static_layout is not x.layout:
+                # On device, each new length would cost a compilation.
+                return jax.make_array_from_process_local_data(everywhere, np.asarray(x))
+            return jax.device_put(dispatch.run(markers.whole, x), everywhere)
 
-    return jax.tree.map(whole, tree, is_leaf=dispatch.is_sharded)
-
-
-def _logical(x: Any) -> Any:
-    return reject(x) if isinstance(x, ShardArray) else x
+    return jax.tree.map(whole, tree)
 
 
 def _as_shard_array(x: Any) -> Any:
     """A ``jax.Array`` that is split over a mesh, seen as the ``ShardArray`` that it equals."""
+    if isinstance(x, ShardArray):
+        return x
     if not isinstance(x, jax.Array):
-        return x if isinstance(x, ShardArray) else sources.unmasked(x)
-    sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
+        return sources.narrowed(x)
+    sharding = x.sharding
     if not isinstance(sharding, NamedSharding) or x.is_fully_replicated or not x.size:
         return x
     return ShardArray(x, request(x.shape, sharding).layout)
 
 
-def _stated(x: jax.Array, layout: Layout) -> jax.Array:
-    return markers.state(x, layout, None)
-
-
 def _moved(x: Any, wanted: Request) -> ShardArray:
     """``x`` in the layout asked for. Run-time sizes are moved as the static sizes they now are."""
     layout = wanted.static_layout
-    if isinstance(x, ShardArray):
-        if x._seal and x._seal.sizes:
-            x = sealed(x.padded, Request(x._static_layout, {}))
-        if not same_mesh(x.layout.mesh, layout.mesh):
-            x = _on_other_mesh(x, layout)
-    elif isinstance(layout.mesh, Mesh) and not isinstance(x, jax.core.Tracer):
-        x = jax.device_put(x, NamedSharding(layout.mesh, PartitionSpec()))
-    out = dispatch.run(_stated, x, layout)
-    if not isinstance(out, ShardArray):
-        return ShardArray(out, layout)
+    # Under a transformation that has no tracer in `x`, the result is still a constant.
+    with jax.core.eval_context():
+        if isinstance(x, ShardArray):
+            x = ShardArray(x.padded, x._static_layout) if x._sizes else x
+            if not same_mesh(x.layout.mesh, layout.mesh):
+                x = _on_other_mesh(x, layout)
+        elif isinstance(layout.mesh, Mesh):
+            x = jax.device_put(x, NamedSharding(layout.mesh, PartitionSpec()))
+        out = dispatch.run(markers.state, x, layout, None)
+        if not isinstance(out, ShardArray):
+            return ShardArray(jax.device_put(out, layout.stored_sharding), layout)
     return sealed(out.padded, wanted) if wanted.run_time_sizes else out
 
 

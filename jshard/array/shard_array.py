@@ -3,176 +3,154 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import hijax
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 
-from jshard.array import blocks, dispatch, markers, pickling, seal
+from jshard.array import blocks, dispatch, markers, pickling
 from jshard.array.methods import ArrayMethods
+from jshard.array.packed import Packed, interned
+from jshard.array.processes import without_mesh
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
-from jshard.layout.layout import same_mesh
 from jshard.source import running_statement
 
-
-class _Tail(Layout):
-    """A layout from its first sharded dim on: what a ``ShardArray`` has in its tree structure.
-
-    A tracer may know its mesh only in abstract form, and must still match the array it becomes.
-    """
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Tail)
-            and (self.partitions, self.partial) == (other.partitions, other.partial)
-            and same_mesh(self.mesh, other.mesh)
-        )
-
-    __hash__ = Layout.__hash__
+# The true row count of each shard, for each ``Dynamic`` name.
+RunTimeSizes = Mapping[str, tuple[int, ...]]
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One device's true rows of a `ShardArray`, described as by ``jax.Shard``."""
+
+    device: jax.Device
+    index: tuple[slice, ...]
+    replica_id: int
+    data: jax.Array | None
+
+
 class ShardArray(ArrayMethods):
-    """An array whose shards may differ in size. Make one with `shard` or `from_shards`.
+    """A ``jax.Array`` whose shards may differ in size. Make one with `shard` or `from_shards`.
 
-    It is a pytree around ``padded``, a ``jax.Array`` in which shard ``i`` of a sharded dim holds
-    its rows from ``i * capacity``. ``shape``, ``dtype`` and ``ndim`` are logical. Operators,
-    indexing, ``.at[]`` and the usual methods work; anything else goes inside `jshard.jit`.
+    It goes wherever a ``jax.Array`` goes, and is a pytree leaf of its logical shape. Results that
+    keep a sharded dim are ``ShardArray``s too. Only ``padded`` shows how it is stored: shard ``i``
+    of a sharded dim holds its rows from row ``i * capacity`` on.
 
     >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
-    >>> x.shape, x.padded.shape, float((x * 2).sum())
-    ((17,), (36,), 272.0)
+    >>> x.shape, x.padded.shape, jnp.sin(x).sizes(0), float((x * 2).sum())
+    ((17,), (36,), (5, 0, 9, 3), 272.0)
     """
 
-    # Without this, `np.sin(x)` would gather silently.
-    __array_ufunc__ = None
+    # NumPy then leaves `np.ones(3) * x` to `x`.
+    __array_priority__ = 100
 
     def __init__(
-        self, padded: Any, layout: Layout, _seal: seal.Seal | None = None, _route: Any = None
+        self, padded: Any, layout: Layout, _sizes: RunTimeSizes | None = None, _route: Any = None
     ) -> None:
-        # Leading unsharded dims are left out, so that vmap and scan can add and remove them.
-        first, mesh = min(layout.sharded, default=len(layout.partitions)), layout.mesh
-        if not isinstance(mesh, Mesh) and _has_values(padded) and hasattr(padded, "sharding"):
-            mesh = getattr(padded.sharding, "mesh", mesh)
-        if mesh is not layout.mesh or not isinstance(layout, _Tail):
-            layout = _Tail(mesh, layout.partitions[first:], layout.partial)
-        self._padded, self._tail, self._seal, self._route = padded, layout, _seal, _route
+        dispatch.hook_into_jax()
+        if not isinstance(layout.mesh, Mesh) and isinstance(padded, jax.Array):
+            layout = Layout(padded.sharding.mesh, layout.partitions, layout.partial)  # type: ignore[attr-defined]
+        self._packed, self._sizes = Packed(padded, interned(layout), _route), _sizes or {}
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        return (self._padded, self._seal, self._route), self._tail
+    @staticmethod
+    def _around(packed: Packed, sizes: RunTimeSizes) -> ShardArray:
+        """The array that a program has made. This is the short way, for calls with many results."""
+        x = ShardArray.__new__(ShardArray)
+        x._packed, x._sizes = packed, sizes
+        return x
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        children, layout = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, ("padded", "_seal", "_route"))
-        return list(zip(keys, children)), layout
-
-    @classmethod
-    def tree_unflatten(cls, layout: Layout, children: Any) -> ShardArray:
-        padded, leaves, route = children
-        if (leaves or route) and getattr(padded, "shape", None) == ():
-            # A map has reduced every leaf, most likely on its way to a sum over the tree.
-            if layout.partial and padded.dtype != bool:
-                raise ValueError(seal.REDUCED_PENDING.format(running_statement(), layout.partial))
-            leaves = route = None
-        return cls(padded, layout, leaves, route)
+    def _with(self, padded: Any) -> ShardArray:
+        """An array like this one around another padded array."""
+        return ShardArray(padded, self.layout, self._sizes, self._route)
 
     def __copy__(self) -> ShardArray:
-        return jax.tree.map(copy.copy, self)
+        return self._with(copy.copy(self.padded))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardArray:
-        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
+        return self._with(copy.deepcopy(self.padded, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduced(ShardArray, self._padded, self.layout, self._seal, self._route)
+        return pickling.reduced(ShardArray, self._packed, self._sizes)
 
     @property
     def padded(self) -> jax.Array:
         """The array that holds every shard, each padded to its capacity."""
-        return self._padded
+        return self._packed.padded
 
-    @functools.cached_property
+    @property
     def layout(self) -> Layout:
         """How the array is split."""
-        tail, shape = self._tail, np.shape(self._padded)
-        lead = len(shape) - len(tail.partitions) - len(tail.partial)
-        layout = Layout(tail.mesh, (None,) * lead + tail.partitions, tail.partial)
-        if lead < 0 or layout.padded_shape(shape) != shape or self._split_elsewhere(layout):
-            raise ValueError(
-                f"{running_statement()} got a ShardArray whose padded array has shape {shape}, "
-                f"which does not fit its partitions {tail.partitions}. Outside jshard.jit, "
-                "jax.vmap and lax.scan can map only a leading unsharded dim, and jax.tree.map only "
-                "pointwise functions. Move that step inside jshard.jit. For optax, use "
-                "jshard.nn.wrap_optimizer."
-            )
-        return layout
+        return self._packed.layout
 
-    def _split_elsewhere(self, layout: Layout) -> bool:
-        """Whether a map has moved a sharded dim, in a way that equal lengths hide."""
-        padded, lead = self._padded, min(layout.sharded, default=len(layout.partitions))
-        mapped = getattr(padded, "batch_dim", None)
-        if isinstance(mapped, int) and mapped > lead:
-            return True
-        traced = isinstance(padded, jax.core.Tracer)
-        sharding = getattr(jax.typeof(padded) if traced else padded, "sharding", None)
-        spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
-        return any(ours is None and a in layout.axes for a, ours in zip(spec, layout.stored_spec))
+    @property
+    def _route(self) -> Any:
+        return self._packed.route
 
     @property
     def _is_concrete(self) -> bool:
-        return _has_values(self._padded)
-
-    @functools.cached_property
-    def _seal_is_concrete(self) -> bool:
-        return all(map(_has_values, jax.tree.leaves(self._seal)))
-
-    @functools.cached_property
-    def _run_time_sizes(self) -> dict[str, tuple[int, ...]]:
-        """The true sizes of each ``Dynamic`` name, once the seal has been found whole."""
-        found = {}
-        for name, partition in seal.dynamic_partitions(self.layout).items():
-            code = self._seal and self._seal.sizes[name]
-            if not _has_values(code):
-                raise RunTimeSizeError(
-                    f"{running_statement()} needs the length of the partition {name!r}, which is "
-                    "run-time data and unknown while tracing. Use it inside jshard.jit, where "
-                    "`x.shape[dim]` works in array arithmetic, or read it before the traced "
-                    "function is called."
-                )
-            sizes, readable = seal.read_sizes(code, partition)
-            if not readable:
-                raise ValueError(seal.LOST_SIZES.format(running_statement(), name))
-            found[name] = tuple(sizes.tolist())
-        probe = self._seal and self._seal.probe
-        if _has_values(probe) and not seal.probe_intact(probe, self.layout):
-            raise ValueError(seal.LOST_PENDING.format(running_statement(), self.layout.partial))
-        return found
+        return not isinstance(self.padded, jax.ShapeDtypeStruct)
 
     @property
+    def _has_sizes(self) -> bool:
+        """Whether all sizes are known, which an abstract array's run-time sizes are not."""
+        return self._sizes.keys() >= self._packed.named.keys()
+
+    @functools.cached_property
     def _static_layout(self) -> Layout:
         """The layout with today's sizes in place of run-time ones."""
-        sizes = self._run_time_sizes
-        fixed = {
-            dim: Partition(p.axes, sizes[p.name], p.capacity)
-            for dim, p in self.layout.sharded.items()
-            if p.name
-        }
+        named = {d: p for d, p in self.layout.sharded.items() if p.name}
+        fixed = {d: Partition(p.axes, self.sizes(d), p.capacity) for d, p in named.items()}
         return self.layout.with_partitions(fixed) if fixed else self.layout
 
-    @property
-    def shape(self) -> tuple[int, ...]:
+    def sizes(self, dim: int) -> tuple[int, ...]:
+        """The true row count of each shard along ``dim``; one count if it is not sharded."""
+        if not -self.ndim <= dim < self.ndim:
+            raise ValueError(f"dim {dim} is out of range for an array with {self.ndim} dims.")
+        partition = self.layout.partitions[dim]
+        if partition is None:
+            return (self.padded.shape[dim % self.ndim],)
+        if partition.name and partition.name not in self._sizes:
+            raise RunTimeSizeError(
+                f"{running_statement()} needs the length of the partition {partition.name!r}, "
+                f"which is run-time data, and {self} is abstract. Use an array with values."
+            )
+        return self._sizes[partition.name] if partition.name else partition.sizes
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         """The logical shape."""
-        dims = zip(np.shape(self._padded), self._static_layout.partitions)
-        return tuple(p.length if p else n for n, p in dims)
+        return tuple(sum(self.sizes(dim)) for dim in range(self.ndim))
+
+    @property
+    def aval(self) -> jax.core.ShapedArray:  # type: ignore[override]
+        """The type that JAX sees: the logical shape, whole, on no mesh but one that is set."""
+        aval, ambient = self._meshless_aval, jax.sharding.get_abstract_mesh()
+        if ambient.empty or ambient != self.layout.mesh.abstract_mesh:
+            return aval
+        return aval.update(sharding=NamedSharding(ambient, aval.sharding.spec))
+
+    @functools.cached_property
+    def _meshless_aval(self) -> jax.core.ShapedArray:
+        dispatch.require_hooks()
+        return jax.core.ShapedArray(self.shape, self.dtype, self.weak_type)
 
     @property
     def dtype(self) -> np.dtype:
-        return self._padded.dtype
+        return self.padded.dtype
+
+    @property
+    def weak_type(self) -> bool:
+        return jax.typeof(self.padded).weak_type
 
     @property
     def ndim(self) -> int:
@@ -193,117 +171,146 @@ class ShardArray(ArrayMethods):
 
     @property
     def sharding(self) -> NamedSharding:
-        """The mesh, the mesh axes of each dim, and the kind of memory."""
+        """The mesh, the mesh axes of each dim, and the kind of memory. See also `sizes`."""
         return blocks.stored_sharding(self.layout.with_partial(None), blocks.memory_kind(self))
 
-    def sizes(self, dim: int) -> tuple[int, ...]:
-        """The true row count of each shard along ``dim``; one count if it is not sharded."""
-        if not -self.ndim <= dim < self.ndim:
-            raise ValueError(f"dim {dim} is out of range for an array with {self.ndim} dims.")
-        partition = self.layout.partitions[dim]
-        if partition is None:
-            return (np.shape(self._padded)[dim % self.ndim],)
-        return self._run_time_sizes[partition.name] if partition.name else partition.sizes
+    @property
+    def device(self) -> NamedSharding:
+        return self.sharding
+
+    @property
+    def is_fully_replicated(self) -> bool:
+        return self.padded.is_fully_replicated
+
+    @property
+    def global_shards(self) -> list[Shard]:  # type: ignore[override]
+        """Each device's part of the logical array, with data for the devices of this process."""
+        x = self
+        if self.layout.partial:
+            x = ShardArray(self.padded, self._static_layout)
+            x = dispatch.run(markers.state, x, x.layout.with_partial(None), None)
+        layout, shards = self._static_layout.with_partial(None), []
+        mesh = blocks.concrete_mesh(layout)
+        held: dict[Any, Any] = {
+            s.device: s.data for s in getattr(x, "padded", x).addressable_shards
+        }
+        for place, device in np.ndenumerate(mesh.devices):
+            at = dict(zip(mesh.axis_names, place))
+            rows = blocks.global_rows(layout, at)
+            replica = blocks.shard_number(mesh, at, [a for a in at if a not in layout.axes])
+            with without_mesh(), jax.core.eval_context():
+                true = tuple(slice(r.stop and r.stop - r.start) for r in rows)
+                data = held[device][true] if device in held else None
+            shards.append(Shard(device, rows, replica, data))
+        return shards
+
+    @property
+    def addressable_shards(self) -> list[Shard]:  # type: ignore[override]
+        """This process's parts of the logical array, in mesh order. They hold no padding."""
+        return [shard for shard in self.global_shards if shard.data is not None]
+
+    def addressable_data(self, index: int) -> Any:
+        return self.addressable_shards[index].data
 
     def local_shards(self) -> list[jax.Array]:
-        """This process's unpadded pieces, in mesh order, as `from_shards` takes them."""
-        pieces = blocks.local_pieces(self._padded, self._static_layout)
+        """This process's unpadded pieces, in mesh order, as `from_shards` takes them.
+
+        Under a pending reduction they are the devices' contributions.
+        """
+        pieces = blocks.local_pieces(self.padded, self._static_layout)
         return [jax.device_put(piece, device) for device, (_, piece) in pieces.items()]
 
     def block_until_ready(self) -> ShardArray:
         """Waits for the data, and returns the array."""
-        jax.block_until_ready(self._padded)
+        jax.block_until_ready(self.padded)
         return self
 
-    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+    def to_device(self, device: Any, *, stream: Any = None) -> jax.Array:
+        return jax.device_put(self, device)
+
+    def __array__(  # type: ignore[override]
+        self, dtype: np.dtype | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         if not self._is_concrete:
-            return np.asarray(self._padded)  # JAX's own error explains what is wrong.
+            raise TypeError(f"{self} is abstract, and has no values.")
+        if copy is False:
+            raise ValueError(f"{self} cannot become a NumPy array without a copy.")
         layout = self._static_layout
-        if layout.partial or not getattr(self._padded, "is_fully_addressable", True):
-            static = ShardArray(self._padded, layout, seal.make_seal(layout, {}))
-            return np.asarray(dispatch.run(markers.whole, static), dtype)
+        if layout.partial or not self.is_fully_addressable:
+            with jax.core.eval_context():
+                whole = dispatch.run(markers.whole, ShardArray(self.padded, layout))
+            return np.asarray(whole, dtype)
         whole = np.empty(self.shape, self.dtype)
-        for rows, piece in blocks.local_pieces(self._padded, layout).values():
+        for rows, piece in blocks.local_pieces(self.padded, layout).values():
             whole[rows] = piece
         return np.asarray(whole, dtype)
 
-    def __jax_array__(self) -> NoReturn:
-        reject(self)
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return jnp
+
+    def _no_buffer(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BufferError(
+            f"{self} lies on several devices, and has no one buffer. Use np.asarray(x) for the "
+            "whole array, or `x.local_shards()` for the pieces."
+        )
+
+    __dlpack__ = __dlpack_device__ = unsafe_buffer_pointer = _no_buffer
 
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of a 0-d array")
         return sum(self.sizes(0))
 
-    def __iter__(self) -> Iterator[Any]:
-        if self.layout.partitions[:1] != (None,):
-            raise TypeError(
-                f"Cannot iterate over {self}: its first dim is sharded or missing. Use "
-                "`.local_shards()` for the pieces, or `np.asarray` for the whole array."
-            )
-        return (self[i] for i in range(len(self)))
-
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        return np.asarray(self).item()
-
-    def tolist(self) -> Any:
-        """The whole array, as nested lists."""
-        return np.asarray(self).tolist()
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
+    def __iter__(self) -> Iterator[jax.Array]:
+        # An index that is an array is traced, so one program serves every row.
+        return (self[np.asarray(i, np.int32)] for i in range(len(self)))
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and not self.ndim else super().__format__(spec)
+        return format(self.item(), spec) if spec and not self.ndim else format(str(self), spec)
 
     def __repr__(self) -> str:
-        return str(self._picture() or self)
+        return str(self._picture())
 
-    def _repr_html_(self) -> str | None:
-        picture = self._picture()
-        return picture and picture._repr_html_()
+    def _repr_html_(self) -> str:
+        return self._picture()._repr_html_()
 
     def _picture(self) -> Any:
         """The drawing of the shards, which a higher layer makes from the layout alone."""
-        if not hasattr(self._padded, "dtype") or isinstance(self._padded, jax.core.Tracer):
-            return None
         return importlib.import_module("jshard.report").Picture.of(self)
 
     def __str__(self) -> str:
-        if not hasattr(self._padded, "dtype"):
-            return f"ShardArray({self._padded!r}, {self._tail.partitions})"
         layout = self.layout
-        lengths = zip(self._padded.shape, layout.partitions)
+        lengths = zip(self.padded.shape, layout.partitions)
         shape = ",".join(str(p.name or p.length) if p else str(n) for n, p in lengths)
         parts = [f"{d}: {p.name or p.sizes} over {p.axes}" for d, p in layout.sharded.items()]
         parts += [f"pending {kind} over {axis!r}" for axis, kind in layout.partial.items()]
         return f"ShardArray({', '.join([f'{self.dtype}[{shape}]', *parts])})"
 
 
-def _has_values(x: object) -> bool:
-    return isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
+def _of_padded(name: str) -> property:
+    return property(lambda self: getattr(self.padded, name))
 
 
-def reject(x: ShardArray) -> NoReturn:
-    """Raises the error for a ``ShardArray`` that has reached code which knows nothing of it."""
-    if dispatch.inside_program.value:
-        raise TypeError(
-            f"A function under jshard.jit closes over {x}: {running_statement()}. Pass it as an "
-            "argument; in an nnx module, keep it in an nnx.Variable."
-        )
+def _of_numpy(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
+
+
+_BUFFERS = (
+    "committed is_fully_addressable devices delete is_deleted is_ready copy_to_host_async "
+    "on_device_size_in_bytes"
+)
+for _name in _BUFFERS.split():
+    setattr(ShardArray, _name, _of_padded(_name))
+for _name in "item tolist tobytes __bool__ __int__ __float__ __complex__ __index__".split():  # noqa: SIM905
+    setattr(ShardArray, _name, _of_numpy(_name))
+
+
+def _no_constant(val: ShardArray, aval: Any) -> NoReturn:
     raise TypeError(
-        f"{x} was passed to a JAX or flax function outside jshard.jit, which would have to "
-        f"gather it: {running_statement()}. Wrap the code in jshard.jit (jshard.nn.jit for nnx "
-        "modules), or call jshard.unshard for the whole array. With a jax.Array, put the "
-        "ShardArray on the left of the operator."
+        f"JAX is lowering a function that closes over {val}, and would hold it whole. Pass it as "
+        "an argument, or lower the function with jshard.jit(fn).lower."
     )
+
+
+hijax.register_hitype(ShardArray, lambda x: x.aval)
+mlir.register_constant_handler(ShardArray, _no_constant)

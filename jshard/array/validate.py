@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jshard.array.alignment import (
     logical_shape,
     with_broadcasting,
 )
-from jshard.array.shard_array import reject
+from jshard.array.shard_array import RunTimeSizes
 from jshard.errors import ShardAlignmentError
 from jshard.source import Site
 
@@ -44,14 +44,14 @@ def validate_aligned_sharding(*operands: Any, dims: Dims = None, op: str | None 
     """
     labels, arrays, factors = [], [], []
     for i, (operand, chosen) in enumerate(zip(operands, _dims_of_each(dims, len(operands)))):
-        for path, leaf in jax.tree.leaves_with_path(operand, is_leaf=dispatch.is_sharded):
+        for path, leaf in jax.tree.leaves_with_path(operand):
             if getattr(leaf, "ndim", 0):
                 labels.append(f"operand {i}{jax.tree_util.keystr(path)}")
                 arrays.append(leaf)
                 factors.append(_factors(labels[-1], leaf.ndim, chosen))
     name = op or "validate_aligned_sharding"
-    if dispatch.inside_program.value:
-        arrays = [reject(x) if isinstance(x, ShardArray) else jnp.asarray(x) for x in arrays]
+    if dispatch.inside_program.value or any(isinstance(x, jax.core.Tracer) for x in arrays):
+        arrays = list(map(jnp.asarray, arrays))
         check_p.bind(*arrays, labels=tuple(labels), factors=tuple(factors), op=name)
         return
     site = Site.here(name)
@@ -60,8 +60,7 @@ def validate_aligned_sharding(*operands: Any, dims: Dims = None, op: str | None 
         for label, x, f in zip(labels, arrays, factors)
     ]
     align_factors(with_broadcasting(described, site), site)
-    sealed = [x for x in arrays if isinstance(x, ShardArray) and x._seal_is_concrete]
-    check_run_time_sizes(sealed, site, lambda: list(zip(labels, arrays)))
+    common_sizes(dict(zip(labels, arrays)), site)
 
 
 def _dims_of_each(dims: Dims, count: int) -> list[tuple[int, ...] | None]:
@@ -96,22 +95,20 @@ def different_sizes(site: Site | str, name: str, *found: tuple[str, Any]) -> Sha
     )
 
 
-def check_run_time_sizes(
-    arrays: Sequence[ShardArray], site: Site, labelled: Callable[[], Sequence[tuple[str, Any]]]
-) -> None:
-    """Raises if arrays with concrete seals disagree on the sizes of a ``Dynamic`` name."""
-    first: dict[str, ShardArray] = {}
-    for x in arrays:
-        for name, sizes in x._run_time_sizes.items():
-            other = first.setdefault(name, x)
-            if other._run_time_sizes[name] != sizes:
-                labels = {id(leaf): label for label, leaf in labelled()}
-                found = ((labels[id(a)], a._run_time_sizes[name]) for a in (other, x))
-                raise different_sizes(site, name, *found)
+def common_sizes(arrays: Mapping[str, object], site: Site) -> RunTimeSizes:
+    """The sizes of each ``Dynamic`` name in the labelled arrays, which must agree on them."""
+    first: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for label, x in arrays.items():
+        for name, sizes in x._sizes.items() if isinstance(x, ShardArray) else ():
+            own = any(p.name == name for p in x.layout.sharded.values())  # type: ignore[attr-defined]
+            found = (label if own else f"the route of {label}", sizes)
+            if first.setdefault(name, found)[1] != sizes:
+                raise different_sizes(site, name, first[name], found)
+    return {name: sizes for name, (_, sizes) in first.items()}
 
 
-# Inside `jshard.jit` the operands are plain tracers, so the check waits in the traced program
-# until their layouts are known.
+# A tracer has no layout, so the check waits in the traced program until that is planned. With no
+# operands and a `policies` param, it says how strictly to plan the program around it.
 check_p = core.Primitive("jshard_check")
 check_p.multiple_results = True
 

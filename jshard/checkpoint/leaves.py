@@ -10,14 +10,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jshard.array import ShardArray, blocks
-from jshard.array.construct import in_memory, shard_in
 from jshard.array.processes import without_mesh
-from jshard.array.relayout import reshard
-from jshard.array.sources import unmasked
+from jshard.array.relayout import in_memory, reshard
+from jshard.array.sources import narrowed, unmasked
 from jshard.checkpoint import placement, structure
 from jshard.checkpoint.arrays import Stored
-from jshard.exchange.route import is_readable
 from jshard.exchange.routing import route
+from jshard.io.loading import read_sharded
 from jshard.layout import Dynamic, Layout
 from jshard.layout.request import request
 
@@ -37,7 +36,7 @@ def take_apart(x: Any) -> tuple[Record, Any]:
     if isinstance(x, ShardArray):
         sizes = [list(x.sizes(dim)) for dim in range(x.ndim)]
         record |= {"kind": "sharded", "layout": placement.describe_layout(x.layout), "sizes": sizes}
-        if is_readable(x):
+        if _has_route(x):
             record["route"] = _describe_route(x)
         if x.layout.partial:
             x = reshard(in_memory(x, None), x._static_layout.with_partial(None))
@@ -62,7 +61,7 @@ def _with_rank(fn: Any, x: Any, change: int) -> Any:
         if not isinstance(x, ShardArray):
             return fn(x)
         partitions = (*x.layout.partitions, None)[: x.ndim + change]
-        return ShardArray(fn(x.padded), Layout(x.layout.mesh, partitions), x._seal)
+        return ShardArray(fn(x.padded), Layout(x.layout.mesh, partitions), x._sizes)
 
 
 def put_together(record: Record, stored: Stored, like: Any) -> Any:
@@ -93,10 +92,10 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     elif record.get("weak"):
         x = jax.device_put(jnp.asarray(stored[...].item()), where)
     elif where is None:
-        x = jnp.asarray(stored[...])
+        x = jnp.asarray(narrowed(stored[...], "It"))
     else:
         dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
-        read = lambda rows: stored[rows].astype(dtype, copy=False)
+        read = lambda rows: narrowed(stored[rows], "It")
         x = jax.make_array_from_callback(stored.shape, where, read, dtype)
     if "key" in record:
         x = _with_rank(lambda words: jax.random.wrap_key_data(words, impl=record["key"]), x, -1)
@@ -151,12 +150,12 @@ def _sharded(
         if p.name
     }
     # A route or a pending reduction is made on the devices. Nothing else passes through them.
-    plain = not (layout.partial or "route" in record or is_readable(like))
-    x = shard_in(stored, layout.with_partial(None), sizes, kind if plain else None)
+    plain = not (layout.partial or "route" in record or _has_route(like))
+    x = read_sharded(stored, layout.with_partial(None), sizes, kind if plain else None)
     if layout.partial:
         x = reshard(x, layout, sizes)
     # Keeps the marks of derived partitions, so that the result has the tree structure of `like`.
-    return ShardArray(x.padded, x.layout.with_partitions(layout.sharded), x._seal)
+    return ShardArray(x.padded, x.layout.with_partitions(layout.sharded), x._sizes)
 
 
 def _run_time_sizes(record: Record, layout: Layout, dim: int, like: Any) -> Any:
@@ -168,10 +167,14 @@ def _run_time_sizes(record: Record, layout: Layout, dim: int, like: Any) -> Any:
     return next(fits, None)
 
 
+def _has_route(x: Any) -> bool:
+    return isinstance(x, ShardArray) and x._route is not None
+
+
 def _describe_route(x: ShardArray) -> Record:
     """What `jshard.route` needs to make the route again. Its tables fit only today's boundaries."""
-    plan, owners = x._route.plan, x._route.owners
-    sizes = plan.into.sizes if owners is None else owners.sizes(0)
+    plan = x._route.plan
+    sizes = x._sizes[plan.into.name] if plan.into.name else plan.into.sizes
     return {
         "into": placement.describe_partition(plan.into),
         "shape": [sum(sizes)],
@@ -183,9 +186,11 @@ def _describe_route(x: ShardArray) -> Record:
 def _routed(x: ShardArray, saved: Record | None, like: Any) -> ShardArray:
     """``x`` with a route to the partition that ``like`` has one to, or else the saved array had."""
     owners = None
-    if is_readable(like):
+    if _has_route(like):
         into, capacity = like._route.plan.into, like._route.plan.ghost_capacity
-        owners = like._route.owners
+        if into.name in like._sizes:
+            sizes = like._sizes[into.name]
+            owners = ShardArray(np.zeros(0), Layout(x.layout.mesh, [into]), {into.name: sizes})
         if not into.name or (not saved and like._is_concrete):
             saved = _describe_route(like)
     elif saved and not isinstance(like, ShardArray | Layout | Sharding | PartitionSpec):

@@ -13,12 +13,13 @@ import numpy as np
 from jshard.array import ShardArray, blocks, dispatch, markers
 from jshard.array.alignment import check_meshes
 from jshard.array.construct import shard
+from jshard.array.packed import Packed
 from jshard.array.processes import allgather
-from jshard.array.shard_array import reject
+from jshard.array.validate import common_sizes
 from jshard.errors import ShardAlignmentError
-from jshard.exchange.route import Plan, Route, checksum
+from jshard.exchange.route import Plan, Route
 from jshard.exchange.route_tables import tabulate
-from jshard.layout import Dynamic, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.source import Site
 
 
@@ -49,7 +50,12 @@ def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None =
     """
     if ghost_capacity is not None:
         ghost_capacity = _checked_capacity(ghost_capacity)
-    if dispatch.inside_program.value or not any(map(dispatch.is_sharded, (indices, into))):
+    traced = any(isinstance(x, jax.core.Tracer) for x in (indices, into))
+    if (
+        traced
+        or dispatch.inside_program.value
+        or not any(map(dispatch.is_sharded, (indices, into)))
+    ):
         return _marked(indices, into, dim, ghost_capacity)
     target = _target(indices, into, dim)
     layout, mesh = indices.layout, blocks.concrete_mesh(indices.layout)
@@ -95,21 +101,20 @@ def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None =
     )
     each = Partition(layout.axes, [table.shape[1]] * len(table))
     sharded_table = shard(table.ravel(), Layout(mesh, [each]))
-    owners = None
+    sizes = indices._sizes
     if target.name:
-        sizes = Dynamic(target.name, target.capacity, today.sizes)
-        owners = shard(np.zeros(today.length, bool), Layout(mesh, [today]).stored_sharding, sizes)
-    total = checksum(indices.padded, slots, sharded_table.padded)
-    carried = Route(ShardArray(slots, layout), sharded_table, owners, total, plan)
-    routed = ShardArray(indices.padded, layout, indices._seal, carried)
-    vars(routed)["_route_intact"] = True
-    return routed
+        sizes = common_sizes({"`indices`": _unrouted(indices), "`into`": into}, Site.here("route"))
+    carried = Route(Packed(slots, layout), sharded_table._packed, plan)
+    names = Packed(None, layout, carried).named
+    return ShardArray(indices.padded, layout, {name: sizes[name] for name in names}, carried)
+
+
+def _unrouted(x: ShardArray) -> ShardArray:
+    return ShardArray(x.padded, x.layout, {n: x._sizes[n] for n in Packed(None, x.layout).named})
 
 
 def _marked(indices: Any, into: Any, dim: int, ghost_capacity: int | None) -> jax.Array:
     """The indices, for which the planner is to make a route once it knows the layouts."""
-    for x in filter(dispatch.is_sharded, (indices, into)):
-        reject(x)
     indices, into = jnp.asarray(indices), jnp.asarray(into)
     _check_integers(indices)
     if not -into.ndim <= dim < into.ndim:

@@ -1,4 +1,4 @@
-"""Tells whether an output is the gradient or the updated value of a plain argument.
+"""Tells whether an output is the gradient or the updated value of an argument.
 
 A jaxpr does not say whose gradient a value is. What it shows is which equations belong to a
 backward pass, and from which arrays of its own shape an output is made.
@@ -6,16 +6,11 @@ backward pass, and from which arrays of its own shape an output is made.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-
-import jax
+from collections.abc import Sequence
 
 from jshard import compat
-from jshard.plan.graph import Value
+from jshard.plan.graph import Node, Value
 from jshard.source import Site
-
-# The keys that lead to a leaf of a pytree.
-Path = tuple[Hashable, ...]
 
 
 def is_backward(site: Site) -> bool:
@@ -23,34 +18,44 @@ def is_backward(site: Site) -> bool:
     return bool(site.name_stack) and compat.is_transposed(site.name_stack)
 
 
-def stands_for_plain(y: Value, path: Path, inputs: Sequence[tuple[Path, Value]]) -> bool:
-    """Whether the sharded output ``y``, at ``path`` in the results, is to come back plain."""
-    alike = [(p, x) for p, x in inputs if x.shape == y.shape]
-    if all(x.forward.axes for _, x in alike):
+def stands_for_plain(y: Value, alike: Sequence[Value]) -> bool:
+    """Whether a sharded output is to come back plain. ``alike`` are the inputs of its shape."""
+    if all(x.forward.axes for x in alike):
         return False
     gradients, terms, others = _sources(y)
-    if any(x.site.op == "jshard_state" for x in others):
+    if not gradients or any(x.forward.sharded or _is_stated(x) for x in (*terms, *others)):
         return False
-    # An output in the same place of a like container as an argument stands for that argument.
-    shared = [(_shared_keys(path, p), x) for p, x in alike]
-    most = max(count for count, _ in shared)
-    twins = [x for count, x in shared if most and count == most]
-    if twins and not any(x.forward.axes for x in twins):
-        return bool(gradients) or any(x in terms or x in others for x in twins)
-    if twins or not gradients or any(x.forward.sharded for x in (*terms, *others)):
-        return False
-    if any(x in terms for _, x in alike) or not any(x.forward.axes for _, x in alike):
+    if any(x in terms for x in alike) or not any(x.forward.axes for x in alike):
         return True
     return all(map(_is_for_plain, gradients))
 
 
-def _shared_keys(a: Path, b: Path) -> int:
-    """How many keys two paths share at their ends. Places in tuples alone say nothing."""
-    count = next(
-        (i for i, (p, q) in enumerate(zip(a[::-1], b[::-1])) if p != q), min(len(a), len(b))
-    )
-    named = (not isinstance(key, jax.tree_util.SequenceKey) for key in a[len(a) - count :])
-    return count if any(named) else 0
+def stands_for_sharded(y: Value, alike: Sequence[Value]) -> bool:
+    """Whether the output ``y``, which nothing has split, is to come back split like ``alike``."""
+    if not alike or not all(x.forward.sharded for x in alike):
+        return False
+    gradients, terms, others = _sources(y)
+    return bool(gradients or not y.free) and not any(map(_is_stated, (*terms, *others)))
+
+
+def is_new_weight(y: Value) -> bool:
+    """Whether the program makes ``y`` from nothing and uses it whole on sharded data, as a model's
+    ``init`` does. Then it has a sharded length only by chance."""
+    stack, seen = [y] if y.born and y.free else [], set[Node]()
+    while stack:
+        x = stack.pop()
+        for user in set(x.users) - seen:
+            seen.add(user)
+            whole = not any(need.axes for z, need in user.inputs if z is x)
+            if whole and any(need.sharded for _, need in user.inputs):
+                return True
+            stack += [z for z in user.results if z.free and z.size == x.size]
+    return False
+
+
+def _is_stated(x: Value) -> bool:
+    """Whether the user has said how ``x`` is split."""
+    return x.site.op == "jshard_state"
 
 
 def _alike(x: Value) -> list[Value]:
@@ -74,8 +79,8 @@ def _sources(y: Value) -> tuple[list[Value], set[Value], set[Value]]:
         operands = _alike(x)
         if is_backward(x.site):
             gradients.append(x)
-        elif x.site.op == "jshard_state" or not operands:
-            ends[is_term and x.site.op != "jshard_state"].add(x)
+        elif _is_stated(x) or not operands:
+            ends[is_term and not _is_stated(x)].add(x)
         else:
             scaled = x.site.op in ("mul", "div", "select_n") and len(operands) > 1
             stack += [(z, is_term and not scaled) for z in operands]

@@ -61,7 +61,7 @@ def _sharded(name: str, x: ShardArray, layout: Layout) -> Drawing:
 
 def _split(name: str, x: Any) -> Drawing:
     if isinstance(x, ShardArray):
-        return _sharded(name, x, x._static_layout if x._seal_is_concrete else x.layout)
+        return _sharded(name, x, x._static_layout if x._has_sizes else x.layout)
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
             "visualize got a traced array, whose layout is not chosen yet. Return it from the "

@@ -21,8 +21,8 @@ from jshard.array import ShardArray
 from jshard.plan.policies import explaining
 from jshard.report import hlo, targets
 from jshard.report.summary import Argument, Intermediate, Report, Transfer, WholeValue
+from jshard.transform.arguments import labelled_leaves
 from jshard.transform.jit import Jitted, jit
-from jshard.transform.trace import labelled_leaves
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
 _NOTE = re.compile(r"jshard\.note:([\w.~%-]*)")
@@ -134,7 +134,7 @@ def _memory_of(device: Any) -> int | None:
 
 def _argument(label: str, x: ShardArray) -> Argument:
     block = math.prod(x.layout.block_shape(x.padded.shape)) * x.dtype.itemsize
-    known = x._seal_is_concrete or not any(p.name for p in x.layout.sharded.values())
+    known = x._has_sizes
     used = math.prod(
         sum(x.sizes(d)) / p.padded_length for d, p in x.layout.sharded.items() if known
     )

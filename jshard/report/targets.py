@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch
+from jshard.array.packed import Packed
 from jshard.layout import Layout
 
 _GIB = 2**30
@@ -120,9 +121,7 @@ def _gpus(chip: str, topology: str, memory: int) -> Sequence[Any]:
 
 def mesh_of(tree: Any) -> Mesh | AbstractMesh | None:
     """The mesh of the first sharded array in ``tree``, or else that of ``jax.set_mesh``."""
-    leaves = sorted(
-        jax.tree.leaves(tree, dispatch.is_sharded), key=dispatch.is_sharded, reverse=True
-    )
+    leaves = sorted(jax.tree.leaves(tree), key=dispatch.is_sharded, reverse=True)
     shardings = (getattr(x, "sharding", None) for x in leaves)
     meshes = [s.mesh for s in shardings if isinstance(s, NamedSharding)]
     return next((m for m in (*meshes, jax.sharding.get_mesh()) if not m.empty), None)
@@ -143,9 +142,11 @@ def abstract_on(mesh: Mesh, tree: Any) -> Any:
 
     def moved(x: Any) -> Any:
         if isinstance(x, ShardArray):
-            leaves, layout = x.tree_flatten()
-            layout = Layout(mesh.abstract_mesh, layout.partitions, layout.partial)
-            return ShardArray.tree_unflatten(layout, abstract_on(mesh, leaves))
+            packed = moved(x._packed)
+            return ShardArray(packed.padded, packed.layout, x._sizes, packed.route)
+        if isinstance(x, Packed):
+            layout = Layout(mesh, x.layout.partitions, x.layout.partial)
+            return Packed(moved(x.padded), layout, abstract_on(mesh, x.route))
         if not isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
             return x
         spec = getattr(getattr(x, "sharding", None), "spec", PartitionSpec())
@@ -153,4 +154,4 @@ def abstract_on(mesh: Mesh, tree: Any) -> Any:
         weak, sharding = getattr(x, "weak_type", False), NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding, weak_type=weak)
 
-    return jax.tree.map(moved, tree, is_leaf=dispatch.is_sharded)
+    return jax.tree.map(moved, tree, is_leaf=lambda x: isinstance(x, Packed))

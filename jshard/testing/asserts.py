@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jshard import transform
-from jshard.array import ShardArray, dispatch
+from jshard.array import dispatch
 from jshard.array.validate import Dims, validate_aligned_sharding
 from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
@@ -55,10 +55,7 @@ def assert_matches_unsharded(
         elif jit_options:
             raise TypeError(f"{sorted(jit_options)} would be ignored: `fn` is run as it is given.")
         else:
-            sharded = filter(dispatch.is_sharded, jax.tree.leaves(arrays, dispatch.is_sharded))
-            # Outside jit, jax.grad needs the mesh of a value whose axes are Explicit.
-            with jax.set_mesh(next((x.layout.mesh for x in sharded), jax.sharding.get_mesh())):
-                actual = run(*poison(arrays))
+            actual = run(*poison(arrays))
     except WrongRuleError as error:
         raise AssertionError(str(error)) from None
     whole = on_host(arrays)
@@ -128,11 +125,11 @@ def assert_no_gather(
 
 def _over_arrays(fn: Callable[..., Any], args: Any) -> tuple[Callable[..., Any], Any]:
     """``fn`` with all but arrays fixed, and ``args`` with ``None`` in their places."""
-    leaves, treedef = jax.tree.flatten(args, dispatch.is_sharded)
-    kinds = ShardArray | jax.Array | np.ndarray | jax.ShapeDtypeStruct
+    leaves, treedef = jax.tree.flatten(args)
+    kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
     def call(*given: Any) -> Any:
-        arrays = iter(jax.tree.leaves(given, dispatch.is_sharded))
+        arrays = iter(jax.tree.leaves(given))
         merged = [next(arrays) if isinstance(x, kinds) else x for x in leaves]
         return fn(*jax.tree.unflatten(treedef, merged))
 

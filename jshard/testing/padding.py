@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.array import ShardArray, dispatch
+from jshard.array import ShardArray
 
 
 def poison(tree: Any, value: Any = None) -> Any:
@@ -22,20 +22,20 @@ def poison(tree: Any, value: Any = None) -> Any:
     """
 
     def poisoned(x: Any) -> Any:
-        if not isinstance(x, ShardArray) or isinstance(x.padded, jax.ShapeDtypeStruct):
-            return x
-        if isinstance(x.padded, jax.core.Tracer):
+        if isinstance(x, jax.core.Tracer):
             raise TypeError(
                 f"poison needs concrete arrays, got {x!r}. Call it outside jit and grad."
             )
+        if not isinstance(x, ShardArray) or not x._is_concrete:
+            return x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             words = _filled(x, jax.random.key_data(x.padded), value)
             padded = jax.random.wrap_key_data(words, impl=jax.random.key_impl(x.padded))
         else:
             padded = _filled(x, x.padded, value)
-        return ShardArray(padded, x.layout, x._seal, x._route)
+        return x._with(padded)
 
-    return jax.tree.map(poisoned, tree, is_leaf=dispatch.is_sharded)
+    return jax.tree.map(poisoned, tree)
 
 
 def _filled(x: ShardArray, padded: jax.Array, value: Any) -> jax.Array:

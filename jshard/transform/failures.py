@@ -37,11 +37,6 @@ def restating(partitions: Sequence[Partition]) -> Iterator[None]:
     except (RunTimeSizeError, ShardAlignmentError):
         raise
     except Exception as error:
-        if compat.refuses_a_custom_array(error):
-            raise TypeError(
-                f"{running_statement(error)} uses a ShardArray that the function under jshard.jit "
-                "closes over. Pass it as an argument."
-            ) from error
         if restated := _about_lengths(error, partitions):
             raise restated from error
         raise

@@ -13,17 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend import core
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jshard import compat
 from jshard.exchange.rebind import ArrayList, Rebinder
 from jshard.layout.layout import entry_axes, shard_count
-from jshard.transform import derivative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +48,9 @@ class Groups:
         kept = ([a for a in entry_axes(entry) if a not in self.axes] for entry in spec)
         return PartitionSpec(*(tuple(axes) or None for axes in kept))
 
-    def sample_type(self, x: jax.Array, stacked: bool) -> jax.ShapeDtypeStruct:
+    def sample_type(self, x: Any, stacked: bool) -> jax.ShapeDtypeStruct:
         """The type of one sample's part of ``x``, which is all of it unless it is ``stacked``."""
-        aval, first = jax.typeof(x), int(stacked)
+        aval, first = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x), int(stacked)
         spec = self.within(PartitionSpec(*aval.sharding.spec[first:]))
         sharding = NamedSharding(self.mesh.abstract_mesh, spec)
         return jax.ShapeDtypeStruct(
@@ -63,7 +58,7 @@ class Groups:
         )
 
 
-def over_samples(
+def in_groups(
     groups: Groups,
     jaxpr: core.ClosedJaxpr,
     args: Sequence[jax.Array],
@@ -73,58 +68,11 @@ def over_samples(
     """The results of ``jaxpr`` for each sample, stacked, or added up where ``summed`` says so.
 
     A ``stacked`` argument has the samples along its first dim, and the others are the same for all.
-    The derivative is that of ``jaxpr`` run in the same way, so it is taken at logical shapes too.
     """
-    jaxpr, closed_over = compat.hoist_tracers(jaxpr)
-    args, stacked = [*closed_over, *args], [False] * len(closed_over) + list(stacked)
-
-    def shared(x: jax.Array) -> jax.Array:
-        if not groups.mesh.explicit_axes:
-            return x
-        return jax.sharding.reshard(x, groups.sample_type(x, False).sharding)
-
-    @jax.custom_vjp
-    def run(*args: jax.Array) -> ArrayList:
-        return _in_groups(groups, jaxpr, args, stacked, summed)
-
-    def forward(*primals: CustomVJPPrimal) -> tuple[ArrayList, Any]:
-        args = [p.value for p in primals]
-        return run(*args), (args, {i: None for i, p in enumerate(primals) if p.perturbed})
-
-    def backward(residuals: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
-        args, varied = residuals
-        moved = [i for i in varied if jnp.issubdtype(args[i].dtype, np.inexact)]
-        live = [i for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero)]
-        live = [i for i in live if jnp.issubdtype(cotangents[i].dtype, np.inexact)]
-
-        def pullback(*values: jax.Array) -> tuple[jax.Array, ...]:
-            def fn(*varied: jax.Array) -> ArrayList:
-                given = dict(enumerate(values[: len(args)])) | dict(zip(moved, varied))
-                results = core.jaxpr_as_fun(jaxpr)(*given.values())
-                return [results[i] for i in live]
-
-            return jax.vjp(fn, *(values[i] for i in moved))[1](list(values[len(args) :]))
-
-        inputs = [*args, *(cotangents[i] for i in live)]
-        apart = [*stacked, *(not summed[i] for i in live)]
-        with jax.sharding.use_abstract_mesh(groups.mesh.abstract_mesh):
-            derived = jax.make_jaxpr(pullback)(*map(groups.sample_type, inputs, apart))
-            grads = over_samples(groups, derived, inputs, apart, [not stacked[i] for i in moved])
-        return tuple(map(dict(zip(moved, grads)).get, range(len(args))))
-
-    run.defvjp(forward, backward, symbolic_zeros=True)
-    with jax.sharding.use_abstract_mesh(groups.mesh.abstract_mesh):
-        return run(*(x if apart else shared(x) for x, apart in zip(args, stacked)))
-
-
-def _in_groups(
-    groups: Groups,
-    jaxpr: core.ClosedJaxpr,
-    args: Sequence[jax.Array],
-    stacked: Sequence[bool],
-    summed: Sequence[bool],
-) -> ArrayList:
-    rebind = Rebinder(groups.axes, {derivative._linear_p: derivative._evaluate})
+    rebind = Rebinder(groups.axes)
+    if groups.mesh.explicit_axes:
+        shared = lambda x: jax.sharding.reshard(x, groups.sample_type(x, False).sharding)
+        args = [x if apart else shared(x) for x, apart in zip(args, stacked)]
 
     def in_one_group(*args: jax.Array) -> ArrayList:
         # A group takes its samples in turn, so it needs the working memory of one.

@@ -2,60 +2,176 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
-import inspect
-import itertools
 import numbers
-import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
-from jshard.array import ShardArray, dispatch, markers
-from jshard.array.shard_array import reject
-from jshard.array.validate import check_run_time_sizes
-from jshard.exchange import route
+from jshard.array import ShardArray, dispatch
+from jshard.array.shard_array import RunTimeSizes
+from jshard.array.validate import check_p
 from jshard.layout.questions import Ledger, Question
 from jshard.layout.request import ShardingLike
-from jshard.plan.policies import Policies, explaining
-from jshard.source import Site
-from jshard.transform import eager, static
-from jshard.transform.trace import labelled_leaves, run_traced
+from jshard.plan.policies import Policies
+from jshard.transform import arguments, executable, guard, present
+from jshard.transform.arguments import Args, Key, Kwargs, Skeleton
+from jshard.transform.executable import Executable, Inputs
+from jshard.transform.stages import Stage
+from jshard.transform.trace import Function, inline
 
 _T = TypeVar("_T")
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
-# An argument's index, or its keyword.
-Position = int | str
+_Questions = frozenset[Question]
 
-
-# The arrays with seals, and the untraced arguments, of a call that has checked those seals.
-_running: contextvars.ContextVar[tuple[Sequence[ShardArray], Args, Kwargs]] = (
-    contextvars.ContextVar("jshard_call", default=((), (), {}))
-)
-_NO_QUESTIONS: frozenset[Question] = frozenset()
+# The run-time sizes of the call that is being traced.
+_sizes: contextvars.ContextVar[RunTimeSizes] = contextvars.ContextVar("jshard_sizes")
 
 
 class _Again(Exception):
     """Ends a trace which has found that the call needs more preparation than it had."""
 
 
-class _Uncommitted(_Again):
-    """The next try has other types, so the same compiled function can serve it."""
+class _Specialized:
+    """A function under `jit`, for the calls whose arguments differ only in their arrays.
+
+    There is an `Executable` for each set of questions about run-time lengths that get the unusual
+    answer. Under it, ``jax.jit`` tells apart shapes, dtypes and layouts.
+    """
+
+    def __init__(self, jitted: Jitted, args: Args, kwargs: Kwargs) -> None:
+        arrays, self.skeleton = Skeleton.of((args, kwargs))
+        names = (label for label, _ in arguments.labelled_leaves(jitted.fn, args, kwargs))
+        labels = self.skeleton.arrays_of(names)
+        self._function = Function(jitted.fn, self.skeleton, labels, jitted.out_shardings)
+        self._donated = self.skeleton.arrays_of(arguments.within(jitted.donated, args, kwargs))
+        self._jitted, self._kinds = jitted, Inputs.of(arrays)
+        self._questions: _Questions = frozenset()
+        self._variants: dict[_Questions, tuple[Executable, Ledger]] = {}
+        self._closes_over_arrays = False
+
+    @functools.cached_property
+    def staged(self) -> Callable[..., tuple[list[Any], Skeleton]]:
+        """The function as part of a program that JAX traces, and that is planned as a whole."""
+        function, options = self._function, self._jitted.options
+
+        def staged(*arrays: jax.Array) -> tuple[list[Any], Skeleton]:
+            # The policies of a `jit` around this one apply.
+            if options != Policies() and not dispatch.inside_program.value:
+                check_p.bind(labels=(), factors=(), op=function.__name__, policies=options)
+            return inline(function, arrays)
+
+        staged.__name__ = staged.__qualname__ = function.__name__
+        return jax.jit(staged)
+
+    def call(self, arrays: list[Any]) -> Any:
+        outputs, (result, _) = self._prepared(Executable.call, arrays)
+        if self._jitted.eager:
+            outputs = executable.without_meshes(outputs, range(len(outputs)))
+        return result.filled(outputs)
+
+    def trace(self, arrays: list[Any]) -> Stage:
+        def out_info(abstract: Any) -> Any:
+            outputs, (result, _) = executable.unpacked(abstract, {})
+            return result.filled(outputs)
+
+        def call(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
+            given = [*Skeleton.of((args, kwargs))[0], *closed_over]
+            packed, sizes = program.pack(given, Inputs.of(given))
+            self._rehearse(given, sizes)
+            guard.refuse_wrong_answers(answers, _lengths(sizes))
+            outputs, (result, _) = program.call(packed, sizes, compiled)
+            return result.filled(outputs)
+
+        def traced(program: Executable, packed: Sequence[Any], _: RunTimeSizes) -> Any:
+            return program, program.trace(packed), packed[len(arrays) :]
+
+        program, stage, extra = self._prepared(traced, arrays)
+        closed_over = [ShardArray._around(x, {}) for x in extra]
+        answers = stage.out_info[1].note[1]
+        return Stage(stage, out_info, call)
+
+    def _prepared(
+        self, action: Callable[[Executable, Sequence[Any], RunTimeSizes], _T], arrays: list[Any]
+    ) -> _T:
+        """``action(program, packed, sizes)``, started again for as long as its trace learns."""
+        while True:
+            unusual: _Questions = frozenset()
+            program, ledger = self._variant(unusual)
+            packed, sizes = program.pack(arrays, self._kinds)
+            if self._questions and (unusual := _unusual(self._questions, sizes)):
+                program, ledger = self._variant(unusual)
+            self._rehearse(arrays, sizes)
+            token = _sizes.set(sizes)
+            try:
+                if self._closes_over_arrays:
+                    found = self._asking(unusual, ledger, self._trace, packed, ledger)[
+                        0
+                    ].closed_over
+                    packed += [present.fixed(x)._packed for x in found]
+                return action(program, packed, sizes)
+            except _Again:
+                # Once a trace has raised, JAX serves those types by its slow path for good.
+                del self._variants[unusual]
+            finally:
+                _sizes.reset(token)
+
+    def _rehearse(self, arrays: Sequence[Any], sizes: RunTimeSizes) -> None:
+        """Raises for an empty sample wherever one device would, as for ``x[0]`` or ``x.max()``.
+
+        A symbolic length counts as positive, so only a trace at the true shapes can tell.
+        """
+        if not all(map(any, sizes.values())):
+            fixed = (present.fixed(x)._packed if dispatch.is_sharded(x) else x for x in arrays)
+            self._trace(list(fixed), Ledger())
+
+    def _trace(self, inputs: Sequence[Any], ledger: Ledger) -> Any:
+        return self._function.trace(inputs[: len(self._donated)], self._jitted.options, ledger)
+
+    def _variant(self, unusual: _Questions) -> tuple[Executable, Ledger]:
+        if variant := self._variants.get(unusual):
+            return variant
+        ledger = Ledger(unusual)
+
+        def run(inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> tuple[list[Any], Any]:
+            program, result = self._trace(inputs, ledger)
+            if program.closed_over and not self._closes_over_arrays:
+                # From now on each call first looks up its trace, to pass those as arguments.
+                self._closes_over_arrays = True
+                raise _Again
+            return program.run(inputs, sizes), (result, dict(ledger.answers))
+
+        site, labels, options = self._function.site, self._function.labels, self._jitted.jit_options
+        asking = functools.partial(self._asking, unusual, ledger, run)
+        program = Executable(asking, site, labels, self._donated, self._jitted.eager, **options)
+        return self._variants.setdefault(unusual, (program, ledger))
+
+    def _asking(self, unusual: _Questions, ledger: Ledger, fn: Callable[..., _T], *args: Any) -> _T:
+        """``fn(*args)``, unless it asks a new question to which this call needs another answer."""
+        try:
+            return fn(*args)
+        finally:
+            # Also after an error, which may lie on a branch that this sample does not take.
+            self._questions |= frozenset(ledger.answers)
+            if _unusual(frozenset(ledger.answers) - unusual, _sizes.get({})):
+                raise _Again
+
+
+def _lengths(sizes: RunTimeSizes) -> dict[str, int]:
+    return {name: sum(counts) for name, counts in sizes.items()}
+
+
+def _unusual(questions: _Questions, sizes: RunTimeSizes) -> _Questions:
+    """The questions to which arrays of these run-time sizes give the other answer."""
+    lengths = _lengths(sizes)
+    return frozenset(q for q in questions if q.is_unusual(lengths))
 
 
 class Jitted:
-    """A function under `jit`.
-
-    A call goes straight to ``jax.jit``. Arguments that need more are noticed when they are first
-    traced, and only from then on does this function look for their like, in those positions.
-    """
+    """A function under `jit`. An ``eager`` one stands for a few of JAX's eager operations."""
 
     def __init__(
         self,
@@ -63,244 +179,65 @@ class Jitted:
         options: Policies,
         jit_options: Kwargs,
         out_shardings: Any = None,
+        eager: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._options, self._out_shardings = fn, options, out_shardings
-        self._static = _static_arguments(fn, jit_options)
-        self._meets_static_leaves = False
-        # The arguments that have ever held a seal or a route, and those that last held an array
-        # which was not committed to its devices. A call reads the leaves of no others.
-        self._sealed: frozenset[Position] = frozenset()
-        self._uncommitted: frozenset[Position] = frozenset()
-        self._questions = _NO_QUESTIONS
-        self._jit_options = jit_options
-        self._checked, self._guarded = self._compiled(False), self._compiled(True)
-        # For calls that have checked their seals, by the questions that they answer unusually.
-        self._variants: dict[frozenset[Question], Any] = {}
+        self.fn, self.options, self.out_shardings, self.eager = fn, options, out_shardings, eager
+        rest = dict(jit_options)
+        self.static, self.donated = (
+            arguments.positions(fn, rest.pop(f"{k}_argnums", None), rest.pop(f"{k}_argnames", None))
+            for k in ("static", "donate")
+        )
+        self.jit_options = rest
+        # JAX checks the options.
+        jax.jit(fn, **jit_options)
+        self.clear_cache()
 
-    def _compiled(self, guarded: bool, unusual: frozenset[Question] = _NO_QUESTIONS) -> Any:
-        @functools.wraps(self._fn, updated=())
-        def program(*args: Any, **kwargs: Any) -> Any:
-            return self._program(guarded, unusual, args, kwargs)
+    def clear_cache(self) -> None:
+        """Forgets this function's traces and compiled programs."""
+        # By the arguments' structure and types: the places of the static leaves, and by the values
+        # of those a list that holds the function.
+        self._known: Callable[[Any, Any], list[Any]] = functools.lru_cache(4096)(lambda *_: [])
 
-        # An unused argument may be the only one that says which devices to run on.
-        return jax.jit(program, **{"keep_unused": True, **self._jit_options})
-
-    def _program(
-        self, guarded: bool, unusual: frozenset[Question], args: Args, kwargs: Kwargs
-    ) -> Any:
-        if not self._meets_static_leaves and static.has_traced_numbers((args, kwargs)):
-            self._meets_static_leaves = True
-            raise _Again
-        if dispatch.inside_program.value:
-            # The policies of the `jit` around this one apply.
-            for x in _sharded(_leaves((args, kwargs))):
-                reject(x)
-            return static.hidden(self._placed(self._fn(*args, **kwargs)))
-        sealed, given, named = _running.get()
-        if new := _holding(_is_sealed, _by_position(args, kwargs)) - self._sealed:
-            self._sealed |= new
-            raise _Again
-        if new := _holding(_is_uncommitted, _by_position(given, named)) - self._uncommitted:
-            self._uncommitted |= new
-            raise _Uncommitted
-        ledger = Ledger(unusual)
-        try:
-            return run_traced(self._fn, self._options, guarded, args, kwargs, ledger, self._placed)
-        finally:
-            # Also after an error, which may lie on a branch that this sample does not take.
-            asked = ledger.hand_over()
-            self._questions |= asked
-            if _unusual(asked - unusual, sealed):
-                raise _Again
-
-    def _placed(self, out: Any) -> Any:
-        """The result, split as ``out_shardings`` asks."""
-
-        def place(sharding: ShardingLike | None, part: Any) -> Any:
-            def leaf(x: Any) -> Any:
-                is_array = hasattr(x, "dtype") or isinstance(x, numbers.Number)
-                return markers.state(x, sharding, None) if is_array else x
-
-            return part if sharding is None else jax.tree.map(leaf, part)
-
-        return jax.tree.map(place, self._out_shardings, out, is_leaf=lambda x: x is None)
+    def specialized(self, args: Args, kwargs: Kwargs) -> tuple[_Specialized, list[Any]]:
+        """The function for arguments like these, and their arrays."""
+        if self.static:
+            args, kwargs = arguments.made_static(self.static, args, kwargs)
+        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+        known = self._known(tree, tuple(map(type, leaves)))
+        if not known:
+            known[:] = (
+                arguments.static_places(leaves, tree),
+                functools.lru_cache(4096)(lambda _: []),
+            )
+        places, by_values = known
+        found = by_values(Key(tuple(map(leaves.__getitem__, places))) if places else None)
+        if not found:
+            found.append(_Specialized(self, args, kwargs))
+        return found[0], found[0].skeleton.arrays_of(leaves) if places else leaves
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            # The rewritten program has an abstract mesh, and cannot run op by op.
-            with jax.disable_jit(False):
-                return self(*args, **kwargs)
-        if compat.is_tracing():
-            # Reading a layout checks it, and only here can it still be seen which dim vmap maps.
-            for x in _sharded(_leaves((args, kwargs))):
-                _ = x.layout
-            if eager.lacks_mesh():
-                return eager.call(functools.partial(self._prepared, self._call), args, kwargs)
-        return self._prepared(self._call, args, kwargs)
-
-    def _prepared(self, action: Callable[[Args, Kwargs], _T], args: Args, kwargs: Kwargs) -> _T:
-        """``action(args, kwargs)``, started again for as long as it learns what they need."""
-        while True:
-            hides = self._meets_static_leaves
-            try:
-                return action(*self._hidden(args, kwargs)) if hides else action(args, kwargs)
-            except _Again:
-                pass
-            except TypeError:
-                new = self._hidden(args, kwargs)
-                if hides or all(
-                    map(operator.is_, (*args, *kwargs.values()), (*new[0], *new[1].values()))
-                ):
-                    raise
-                self._meets_static_leaves = True
-
-    def _hidden(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        def hide(x: Any, *keys: int | str) -> Any:
-            return static.hidden(x) if self._static.isdisjoint(keys) else x
-
-        positional = tuple(hide(x, i, i - len(args)) for i, x in enumerate(args))
-        return positional, {name: hide(x, name) for name, x in kwargs.items()}
-
-    def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        if not self._sealed:
-            return self._checked(*args, **kwargs)
-        sealed, routed = [], []
-        for at in self._sealed:
-            given = kwargs.get(at) if isinstance(at, str) else args[at : at + 1]
-            for x in filter(dispatch.is_sharded, _leaves(given)):
-                if x._seal:
-                    sealed.append(x)
-                if x._route and route.is_readable(x):
-                    routed.append(x)
-        for x in routed:
-            if route.without_stale_route(x) is not x:
-                return self._call(*_each(route.without_stale_route, (args, kwargs)))
-            sealed += [found for _, found in route.owners("", x)]
-        if not all(map(_has_concrete_seal, sealed)) or any(map(route.is_traced, routed)):
-            return self._guarded(*args, **kwargs)
-        if not (sealed or routed):
-            return self._checked(*args, **kwargs)
-        sizes = list(map(_read_sizes, sealed))
-        if sizes[1:] != sizes[:-1]:
-            site = Site(getattr(self._fn, "__name__", "jshard.jit"))
-            check_run_time_sizes(sealed, site, functools.partial(self._labelled, args, kwargs))
-        if sealed and self._uncommitted:
-            args, kwargs = self._on_mesh(sealed[0].layout.mesh, args, kwargs)
-        unusual = self._questions and _unusual(self._questions, sealed)
-        if unusual not in self._variants:
-            self._variants[unusual] = self._compiled(False, unusual)
-        token = _running.set((sealed, args, kwargs) if sealed else ((), (), {}))
-        try:
-            return self._variants[unusual](*args, **kwargs)
-        except _Uncommitted:
-            raise
-        except _Again:
-            # Once a trace has raised, JAX serves those types by its slow path for good.
-            self._variants[unusual] = self._compiled(False, unusual)
-            raise
-        finally:
-            _running.reset(token)
-
-    def _on_mesh(
-        self, mesh: Mesh | AbstractMesh, args: Args, kwargs: Kwargs
-    ) -> tuple[Args, Kwargs]:
-        """Commits fresh arrays, or JAX would compile again when they come back from a step."""
-
-        def commit(x: Any) -> Any:
-            fresh = _is_uncommitted(x)
-            return jax.device_put(x, NamedSharding(mesh, PartitionSpec())) if fresh else x
-
-        given = _by_position(args, kwargs)
-        suspects = {at: x for at, x in given.items() if at in self._uncommitted}
-        self._uncommitted = found = _holding(_is_uncommitted, suspects)
-        given |= {at: _each(commit, given[at]) for at in found}
-        return [given[i] for i in range(len(args))], {name: given[name] for name in kwargs}
-
-    def _labelled(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
-        labelled = labelled_leaves(self._fn, args, kwargs)
-        return labelled + [found for item in labelled for found in route.owners(*item)]
+        function, arrays = self.specialized(args, kwargs)
+        if not compat.is_tracing():
+            return function.call(arrays)
+        outputs, result = function.staged(*arrays)
+        return result.filled(outputs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, *args: Any, **kwargs: Any) -> Stage:
         """Like ``jax.jit(...).lower``. The arguments may be abstract."""
         return self.trace(*args, **kwargs).lower()
 
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, *args: Any, **kwargs: Any) -> Stage:
         """Like ``jax.jit(...).trace``. Its jaxpr is the program on padded arrays."""
-        args, kwargs = _each(route.without_stale_route, (args, kwargs))
-        sealed = any(x._seal or route.owners("", x) for x in _sharded(_leaves((args, kwargs))))
-        # `explain` describes the program of a call, whose caller has checked the seals.
-        jitted = self._guarded if sealed and not explaining.value else self._checked
-        return self._prepared(lambda args, kwargs: jitted.trace(*args, **kwargs), args, kwargs)
+        function, arrays = self.specialized(args, kwargs)
+        return function.trace(arrays)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """Like ``jax.jit(...).eval_shape``: the abstract results, with their layouts."""
         return self.trace(*args, **kwargs).out_info
-
-    def clear_cache(self) -> None:
-        """Forgets this function's traces and compiled programs."""
-        self._checked.clear_cache()
-        self._guarded.clear_cache()
-        while self._variants:
-            self._variants.popitem()[1].clear_cache()
-
-
-def _static_arguments(fn: Callable[..., Any], jit_options: Kwargs) -> set[int | str]:
-    """The positions and names that are static. As in JAX, either option alone implies the other."""
-    given = [jit_options.get(option) for option in ("static_argnums", "static_argnames")]
-    found = {k for keys in given if keys is not None for k in _as_tuple(keys)}
-    if found and None in given:
-        with contextlib.suppress(TypeError, ValueError):
-            for i, p in enumerate(inspect.signature(fn).parameters.values()):
-                if p.kind is p.POSITIONAL_OR_KEYWORD and found & {i, p.name}:
-                    found |= {i, p.name}
-    return found
-
-
-def _as_tuple(keys: Any) -> tuple[int | str, ...]:
-    return (keys,) if isinstance(keys, str) or hasattr(keys, "__index__") else tuple(keys)
-
-
-def _leaves(tree: Any) -> list[Any]:
-    return jax.tree_util.tree_leaves(tree, dispatch.is_sharded)
-
-
-def _sharded(leaves: Sequence[Any]) -> list[ShardArray]:
-    return list(filter(dispatch.is_sharded, leaves))
-
-
-def _each(fn: Callable[[Any], Any], tree: _T) -> _T:
-    return jax.tree.map(fn, tree, is_leaf=dispatch.is_sharded)
-
-
-def _by_position(args: Args, kwargs: Kwargs) -> dict[Position, Any]:
-    return dict(itertools.chain(enumerate(args), kwargs.items()))
-
-
-def _holding(test: Callable[[Any], bool], arguments: Mapping[Position, Any]) -> frozenset[Position]:
-    """The positions of the arguments that have a leaf which passes ``test``."""
-    return frozenset(at for at, x in arguments.items() if any(map(test, _leaves(x))))
-
-
-def _is_sealed(x: Any) -> bool:
-    return isinstance(x, ShardArray) and bool(x._seal or x._route)
-
-
-def _is_uncommitted(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed
-
-
-_has_concrete_seal = operator.attrgetter("_seal_is_concrete")
-_read_sizes = operator.attrgetter("_run_time_sizes")
-
-
-def _unusual(questions: frozenset[Question], sealed: Sequence[ShardArray]) -> frozenset[Question]:
-    """The questions to which the run-time lengths of ``sealed`` give the other answer."""
-    lengths = {name: sum(sizes) for x in sealed for name, sizes in x._run_time_sizes.items()}
-    return frozenset(q for q in questions if q.is_unusual(lengths))
 
 
 def jit(
@@ -313,13 +250,13 @@ def jit(
     out_shardings: Any = None,
     **jit_options: Any,
 ) -> Any:
-    """Like ``jax.jit``, for a function whose arguments may be of type `ShardArray`.
+    """Like ``jax.jit``, with policies for sharded arrays and one compilation for run-time sizes.
 
-    ``fn`` is ordinary JAX and flax code, and sees ordinary arrays of logical shape. An output is a
-    ``ShardArray`` if it has a partition or a pending reduction, and otherwise a ``jax.Array``.
-    Leaves that are neither arrays nor numbers are static, in arguments and results, and so are the
-    Python numbers in an equinox module. The compiled function has ``lower``, ``trace``,
-    ``eval_shape`` and ``clear_cache``.
+    ``jax.jit`` takes a `ShardArray` too, but a call costs more there. ``fn`` is ordinary JAX and
+    flax code, and sees ordinary arrays of logical shape. An output is a ``ShardArray`` if it has a
+    partition or a pending reduction. Leaves that are neither arrays nor numbers are static, in
+    arguments and results, and so are the Python numbers in an equinox module. The compiled function
+    has ``lower``, ``trace``, ``eval_shape`` and ``clear_cache``.
 
     Args:
       on_misaligned: where declared boundaries differ, "raise" `ShardAlignmentError`, or "reshard"

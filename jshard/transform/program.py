@@ -1,191 +1,181 @@
-"""Runs a jaxpr of logical shapes on ``ShardArray``s and plain arrays."""
+"""Plans a jaxpr of logical shapes, and runs it on padded arrays."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import ShardArray, dispatch, seal
-from jshard.array.alignment import logical_shape
-from jshard.exchange import route
-from jshard.exchange.local import all_sizes
+from jshard.array import ShardArray
+from jshard.array.alignment import check_meshes
+from jshard.array.packed import Packed, interned
 from jshard.exchange.scope import program_scope
-from jshard.layout import Layout, computed
+from jshard.layout import Layout, computed, questions
 from jshard.layout.layout import all_auto, entry_axes
+from jshard.layout.questions import Ledger
 from jshard.plan import outputs, stored, whole
 from jshard.plan.choose import choose
-from jshard.plan.describe import Graph, Stage
+from jshard.plan.describe import Graph
 from jshard.plan.emit import Schedule, key_of
 from jshard.plan.graph import Need, Value
-from jshard.plan.lineage import Path
 from jshard.plan.policies import Policies
 from jshard.rules import apply_rule
 from jshard.source import Site
-from jshard.transform import guard
-
-
-def logical_type(x: Any, meshless: bool = False) -> jax.ShapeDtypeStruct:
-    """The type under which a traced function sees ``x``: a ``ShardArray`` looks unsharded."""
-    unsharded = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
-    if not isinstance(x, ShardArray):
-        aval = jax.typeof(x)
-        # A NumPy array has no mesh, and gets the ambient one: some of JAX's rules compare meshes.
-        own = unsharded if aval.sharding.mesh.empty or meshless else aval.sharding
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
-    weak = jax.typeof(x.padded).weak_type
-    return jax.ShapeDtypeStruct(logical_shape(x), x.dtype, sharding=unsharded, weak_type=weak)
+from jshard.transform import contents, rewrite
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A jaxpr whose constants are all concrete, with what is needed to run it.
+    """A jaxpr at logical shapes, with what is needed to plan it.
 
     Attributes:
-      labels: a name for each input, for messages.
-      out_layouts: the layout of each output, with ``None`` for a plain array. By default they
-        follow from the inputs.
-      guarded: whether the program checks its inputs' seals as it runs, since the caller could not.
-      paths: where each input and each output lies in its pytree, if that is known.
-      stage: as in `Graph`.
+      labels: a name for each of the jaxpr's arguments, for messages.
+      out_layouts: the layouts of some outputs, by their places, with ``None`` for a plain array.
+        The others follow from the inputs.
+      ledger: what the traced code was told about run-time lengths. Planning may ask more.
     """
 
     jaxpr: Any
-    mesh: Mesh | AbstractMesh
     options: Policies
     site: Site
     labels: Sequence[str]
-    out_layouts: Sequence[Layout | None] | None = None
-    guarded: bool = False
-    paths: tuple[Sequence[Path], Sequence[Path]] = ((), ())
-    stage: Stage | None = None
+    out_layouts: Mapping[int, Layout | None] = dataclasses.field(default_factory=dict)
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
 
-    def trace(self, fn: Callable[..., Any], *types: Any) -> Any:
-        """The jaxpr of code that is traced later than the program, such as a custom derivative."""
-        return jax.make_jaxpr(fn)(*types)
+    @property
+    def closed_over(self) -> tuple[ShardArray, ...]:
+        """The ``ShardArray``s among the constants. As constants, XLA would hold them whole."""
+        return contents.of(self.jaxpr).closed_over
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs: a ``ShardArray`` for each that is sharded or pending."""
-        graph = Graph(self.mesh, self.options, apply_rule, self.stage)
-        given: list[tuple[Value, Any]] = []
-        items = zip(inputs, self.labels, self.jaxpr.in_avals)
-        values = [self._input(graph, given, x, label, aval) for x, label, aval in items]
+    def run(self, inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> list[Any]:
+        """The outputs, each `Packed` if it is sharded or pending.
+
+        ``inputs`` are the arguments and then the arrays that are `closed_over`, each `Packed` or
+        plain. ``sizes`` has the traced sizes of each ``Dynamic`` name.
+        """
+        labels = [*self.labels, *["a closed-over array"] * len(self.closed_over)]
+        mesh = mesh_of(inputs, labels, self.site) or stated_mesh(self.jaxpr)
+        if mesh is None:
+            return core.jaxpr_as_fun(self.jaxpr)(*inputs)
+        named = (item for x in inputs if isinstance(x, Packed) for item in x.named.items())
+        most = dict(sorted((name, p.padded_length) for name, p in named))
+        jaxpr = self._rewritten(self.jaxpr, most)
+
+        def stage(fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
+            with questions.recording(self.ledger if most else None):
+                staged = jax.make_jaxpr(fn)(*types)
+            return self._rewritten(staged, most)
+
+        graph = _Graph(mesh, self.options, apply_rule, stage)
+        given: dict[Value, Any] = {}
+        shapes = [x.shape for x in (*jaxpr.in_avals, *self.closed_over)]
+        values = [self._input(graph, given, *x) for x in zip(inputs, labels, shapes, strict=True)]
         for value in values:
             graph.lengths.declare_input(value)
-        results, avals = graph.describe(self.jaxpr, values, self.site), self.jaxpr.out_avals
-        if self.out_layouts is None:
-            ins, outs = (paths or itertools.repeat(()) for paths in self.paths)
-            layouts = outputs.kinds(graph, list(zip(ins, values)), list(zip(outs, results, avals)))
-        else:
-            layouts = [x and computed.inside(x, y.shape) for x, y in zip(self.out_layouts, avals)]
+        count, avals = len(jaxpr.in_avals), jaxpr.out_avals
+        graph.closed_over = dict(zip(map(id, self.closed_over), values[count:]))
+        results = graph.describe(jaxpr, values[:count], self.site)
+        layouts = outputs.kinds(graph, values, list(zip(results, avals)))
+        for i, stated in self.out_layouts.items():
+            layouts[i] = stated and computed.inside(stated, avals[i].shape)
         ends = [
-            outputs.leave(
-                graph, y, layout, self.out_layouts is None and not any(aval.sharding.spec)
-            )
-            for y, layout, aval in zip(results, layouts, avals)
+            outputs.leave(graph, y, layout, not (i in self.out_layouts or any(aval.sharding.spec)))
+            for i, (y, layout, aval) in enumerate(zip(results, layouts, avals))
         ]
         nodes = choose(graph, ends)
         stored.account(nodes)
         finals = [end.results[0] for end in ends]
-        needs = [Need(y, y.layout, 0 if layout else None) for y, layout in zip(finals, layouts)]
+        needs = [Need(y, y.layout, 0 if y.layout.axes else None) for y in finals]
         schedule = Schedule(needs, self.site, self.options, effects=graph.effects)
         whole.account(graph, nodes)
-        sealed = [(label, x) for label, x in zip(self.labels, inputs) if getattr(x, "_seal", None)]
-        sealed += [found for item in zip(self.labels, inputs) for found in route.owners(*item)]
-        routed = [x for x in values if self.guarded and x.route is not None]
-        gated = {x.route.table for x in routed}
-        loose = {v for v, a in given if v.ndim and not v.layout.axes and _has_no_mesh(a)}
+        loose = {v for v, a in given.items() if v.ndim and not v.layout.axes and _has_no_mesh(a)}
+        # A program with a callback may have only one concrete mesh, so this one is a last resort.
+        on = all_auto(mesh.abstract_mesh if any(isinstance(x, Packed) for x in inputs) else mesh)
 
-        def evaluate(arrays: list[Any], seals: list[Any]) -> tuple[list[Any], list[Any]]:
-            described = [(label, x.layout, s) for (label, x), s in zip(sealed, seals)]
-            held = {value: array for (value, _), array in zip(given, arrays)}
-            intact = [(str(x.label), _route_intact(x, held)) for x in routed]
-            sizes, passed = guard.open_seals(described, self.site, self.guarded, intact)
+        def evaluate(arrays: list[Any], sizes: Mapping[str, jax.Array]) -> list[jax.Array]:
             with program_scope(sizes, graph.spare_axes()):
-                keys = [key_of(value) for value, _ in given]
-                arrays = [
-                    guard.after(passed, a) if k[1].partial or k[0] in gated else a
-                    for k, a in zip(keys, arrays)
-                ]
-                arrays = [_replicated(a) if k[0] in loose else a for k, a in zip(keys, arrays)]
-                padded = schedule.run(dict(zip(keys, arrays)))
-                made = [layout and _seal(layout) for layout in layouts]
-            padded = list(map(_typed_like, padded, avals))
-            placed = [self._place(x, y.layout, inputs) for x, y in zip(padded, finals)]
-            return placed, made
+                held = (_replicated(a) if v in loose else a for v, a in zip(given, arrays))
+                padded = schedule.run(dict(zip(map(key_of, given), held)))
+            return [_placed(x, aval, y.layout, on) for x, aval, y in zip(padded, avals, finals)]
 
         specs = [
             y.layout.stored_spec if y.layout.axes else aval.sharding.spec
             for y, aval in zip(finals, avals)
         ]
-        arguments = [array for _, array in given], [x._seal for _, x in sealed]
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            arrays, seals = with_auto_axes(evaluate, self.mesh, specs)(*arguments)
-        routes = {value: getattr(x, "_route", None) for value, x in zip(values, inputs)}
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            arrays = _with_auto_axes(evaluate, mesh, specs)(list(given.values()), dict(sizes))
+        routes = {value: x.route for value, x in zip(values, inputs) if isinstance(x, Packed)}
         return [
-            ShardArray(x, computed.outside(layout), leaves, routes.get(value)) if layout else x
-            for x, layout, leaves, value in zip(arrays, layouts, seals, results)
+            Packed(x, interned(y.layout), routes.get(value)) if y.layout.axes else x
+            for x, y, value in zip(arrays, finals, results)
         ]
 
-    def _input(self, graph: Graph, given: list[Any], x: Any, label: str, seen: Any = None) -> Value:
-        """The value of an input, which the jaxpr has ``seen`` with that type."""
-        sharded = isinstance(x, ShardArray)
-        shape = sharded and (seen.shape if seen else logical_shape(x))
-        aval = (
-            jax.typeof(x)
-            if not sharded
-            else jax.core.ShapedArray(shape, x.dtype, jax.typeof(x.padded).weak_type)
-        )
-        layout = graph.whole(aval.ndim)
-        if sharded:
-            layout = Layout(self.mesh, x.layout.partitions, x.layout.partial)
-            layout = computed.inside(layout, aval.shape)
+    def _rewritten(self, jaxpr: core.ClosedJaxpr, most: Mapping[str, int]) -> core.ClosedJaxpr:
+        jaxpr = rewrite.without_refs(jaxpr)
+        return rewrite.with_exact_lengths(jaxpr, most, self.ledger) if most else jaxpr
+
+    def _input(
+        self, graph: Graph, given: dict[Value, Any], x: Any, label: str, shape: Sequence[Any]
+    ) -> Value:
+        """The value of an input, which the jaxpr has seen with that shape."""
+        if not isinstance(x, Packed):
+            aval = jax.typeof(x)
+            value = Value(aval, graph.whole(aval.ndim), self.site, label=label)
+            if isinstance(aval, jax.core.ShapedArray):
+                value.even = outputs.even_layout(graph, aval)
+            given[value] = x
+            return value
+        padded = jax.typeof(x.padded)
+        layout = computed.inside(Layout(graph.mesh, x.layout.partitions, x.layout.partial), shape)
+        aval = jax.core.ShapedArray(shape, padded.dtype, padded.weak_type)
         value = Value(aval, layout, self.site, label=label)
-        given.append((value, x.padded if sharded else x))
-        if route.is_readable(x):
-            enter = functools.partial(self._input, graph, given, label=f"the route of {label}")
-            value.route = jax.tree.map(enter, x._route, is_leaf=dispatch.is_sharded)
-            graph.note_route(layout, x._route.plan.into)
-        if not sharded and isinstance(aval, jax.core.ShapedArray):
-            value.even = outputs.even_layout(graph, aval)
+        on_host = padded.memory_space == jax.memory.Space.Host
+        given[value] = jax.device_put(x.padded, jax.memory.Space.Device) if on_host else x.padded
+        if x.route:
+            enter = lambda p: self._input(graph, given, p, f"the route of {label}", p.shape)
+            value.route = jax.tree.map(enter, x.route, is_leaf=lambda p: isinstance(p, Packed))
+            graph.note_route(layout, x.route.plan.into)
         return value
 
-    def _place(self, x: Any, layout: Layout, inputs: Sequence[Any]) -> Any:
-        """Pins the sharding of an output, and the devices too if no input names them."""
-        if not layout.axes:
-            return x
-        # A program with a callback may have only one concrete mesh, so this one is a last resort.
-        named = any(map(dispatch.is_sharded, inputs))
-        mesh = all_auto(self.mesh.abstract_mesh if named else self.mesh)
-        return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
+
+class _Graph(Graph):
+    closed_over: Mapping[int, Value] = {}
+
+    def constant(self, array: Any, site: Site, aval: Any = None) -> Value:
+        return self.closed_over.get(id(array)) or super().constant(array, site, aval)
 
 
-def _seal(layout: Layout) -> seal.Seal | None:
-    """The seal of an output that has ``layout`` inside the program."""
-    named = computed.outside(layout)
-    sizes = {p.name: all_sizes(layout.sharded[d]) for d, p in named.sharded.items() if p.name}
-    return seal.make_seal(named, sizes)
+def mesh_of(inputs: Sequence[Any], labels: Sequence[str], site: Site) -> Mesh | AbstractMesh | None:
+    """The one mesh of the inputs that are `Packed`, with devices if any of them names those."""
+    layouts = [(label, x.layout) for label, x in zip(labels, inputs) if isinstance(x, Packed)]
+    check_meshes(layouts, site)
+    return _best([layout.mesh for _, layout in layouts])
 
 
-def _typed_like(x: Any, aval: Any) -> Any:
-    """``x`` with the weak type of ``aval``, which masks and exchanges do not keep."""
-    if jax.typeof(x).weak_type == aval.weak_type:
+def stated_mesh(jaxpr: core.ClosedJaxpr) -> Mesh | AbstractMesh | None:
+    """The mesh of the `shard` calls in a program."""
+    meshes = (m or jax.sharding.get_abstract_mesh() for m in contents.of(jaxpr).meshes)
+    return _best([mesh for mesh in meshes if not mesh.empty])
+
+
+def _best(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:
+    return max(meshes, key=lambda mesh: isinstance(mesh, Mesh), default=None)
+
+
+def _placed(x: jax.Array, aval: Any, layout: Layout, mesh: Mesh | AbstractMesh) -> jax.Array:
+    """An output with its sharding pinned, and with the weak type that masks and exchanges lose."""
+    if jax.typeof(x).weak_type != aval.weak_type:
+        x = lax.convert_element_type_p.bind(
+            x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+    if not layout.axes:
         return x
-    return lax.convert_element_type_p.bind(
-        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )
-
-
-def _route_intact(x: Value, held: dict[Value, Any]) -> jax.Array:
-    return (
-        route.checksum(held[x], held[x.route.slots], held[x.route.table]) == held[x.route.checksum]
-    )
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
 
 
 def _has_no_mesh(x: Any) -> bool:
@@ -197,8 +187,8 @@ def _replicated(x: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(x, PartitionSpec())
 
 
-def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:
-    """``fn`` with all mesh axes left to XLA. It gives arrays, typed by ``specs``, and seals."""
+def _with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]) -> Any:
+    """``fn`` with all mesh axes left to XLA. Its results are typed by ``specs``."""
     explicit = mesh.explicit_axes
     if not explicit:
         return fn
@@ -206,6 +196,5 @@ def with_auto_axes(fn: Any, mesh: Mesh | AbstractMesh, specs: Any) -> Any:
     def typed(entry: Any) -> Any:
         return tuple(a for a in entry_axes(entry) if a in explicit) or None
 
-    arrays = jax.tree.map(lambda spec: NamedSharding(mesh, PartitionSpec(*map(typed, spec))), specs)
-    seals = NamedSharding(mesh, PartitionSpec())
-    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=(arrays, seals))
+    shardings = [NamedSharding(mesh, PartitionSpec(*map(typed, spec))) for spec in specs]
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=shardings)

@@ -1,239 +1,45 @@
-"""A batch of samples of different sizes: `shard_samples` makes one, and `map_samples` uses it."""
+"""`map_samples`: a function of one sample, mapped over a `Batch`.
+
+The mapped function is one equation, whose operands are the batch's padded arrays and the logical
+arrays that all samples share. Where one of those is a ``ShardArray``, the program around the
+equation is planned, and its rule plans the sample's program again for that array's layout.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import PyTreeDef
+from jax.custom_derivatives import CustomVJPPrimal
+from jax.extend import core
+from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jshard import transform
-from jshard.array import ShardArray, dispatch, sources
-from jshard.array.processes import from_every_process, together, without_mesh
-from jshard.layout import Layout
-from jshard.layout.layout import same_mesh
-from jshard.layout.request import mesh_and_axes
-from jshard.transform import static
-from jshard.transform.groups import Groups, over_samples
+from jshard import compat, transform
+from jshard.array import dispatch, markers
+from jshard.array.packed import Packed
+from jshard.exchange.local import all_sizes
+from jshard.exchange.scope import program_scope
+from jshard.layout import Layout, computed, questions, symbols
+from jshard.layout.questions import Ledger
+from jshard.plan.describe import Op
+from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.control.blockwise import one_by_one
+from jshard.rules.fallback import bind_as_typed
+from jshard.rules.table import rule
+from jshard.transform import arguments, derivative, guard
+from jshard.transform.arguments import Key, Skeleton, Static
+from jshard.transform.batch import Batch
+from jshard.transform.groups import Groups, in_groups
+from jshard.transform.program import Program
+from jshard.transform.trace import Function
 
-_Item = TypeVar("_Item")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Batch:
-    """Samples of different sizes, each on one group of devices. Make one with `shard_samples`.
-
-    It is a pytree, so it passes through ``jax.jit``. ``len(batch)`` counts the samples, and
-    ``batch[i]`` is one of them, on the mesh of its group.
-    """
-
-    # Each leaf of a sample, with the samples along a new first dim.
-    _leaves: Sequence[jax.Array]
-    _tree: PyTreeDef = dataclasses.field(metadata={"static": True})
-    _groups: Groups = dataclasses.field(metadata={"static": True})
-
-    def __len__(self) -> int:
-        return len(self._leaves[0])
-
-    def __getitem__(self, sample: int) -> Any:
-        if any(isinstance(x, jax.core.Tracer) for x in self._leaves):
-            raise TypeError("Under jit or grad, reach a Batch's samples with jshard.map_samples.")
-        number = range(len(self))[operator.index(sample)]
-        group, place = divmod(number, len(self) // self._groups.count)
-        mesh = self._groups[group]
-        if not mesh.local_devices:
-            raise ValueError(f"Sample {number} is on the devices of other processes. Use it there.")
-
-        def part(x: jax.Array) -> jax.Array:
-            spec = self._groups.within(_of_one(x))
-            x = jax.device_put(x, NamedSharding(self._groups.mesh, _led(self._groups.axes, spec)))
-            own = [s.data[place] for s in x.addressable_shards if s.device in mesh.local_devices]
-            sharding = NamedSharding(mesh, spec)
-            return jax.make_array_from_single_device_arrays(x.shape[1:], sharding, own)
-
-        with without_mesh():
-            return _on_mesh(self._tree.unflatten(map(part, self._leaves)), mesh)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __repr__(self) -> str:
-        count = np.shape(self._leaves[0])[:1] or ("?",)
-        return f"Batch({count[0]} samples over {self._groups.axes})"
-
-
-def shard_samples(
-    load: Callable[[_Item, Mesh], Any],
-    items: Iterable[_Item],
-    sharding: NamedSharding | PartitionSpec,
-) -> Batch:
-    """Makes a batch of one sample for each of ``items``, shared out among groups of devices.
-
-    Args:
-      load: ``load(item, mesh)`` gives one sample, as a pytree of ``ShardArray``s on ``mesh`` and of
-        plain arrays and numbers. ``mesh`` has one group's devices, and lacks the batch axis. A
-        process loads only the samples of its own groups. Lengths that differ between samples need
-        `Dynamic` sizes, and their routes a ``ghost_capacity``.
-      items: anything that tells the samples apart, such as file names. Each group takes as many,
-        in order.
-      sharding: a ``NamedSharding``, or a ``PartitionSpec`` under ``jax.set_mesh``, whose only entry
-        is the batch axis.
-
-    >>> def load(n, mesh):
-    ...     points = jshard.Dynamic("points", capacity=8)
-    ...     return jshard.shard(np.arange(n), NamedSharding(mesh, P("x")), points)
-    >>> grid = jax.make_mesh((2, 4), ("batch", "x"))
-    >>> batch = jshard.shard_samples(load, [5, 17], NamedSharding(grid, P("batch")))
-    >>> batch[1].sizes(0), jshard.map_samples(jnp.mean)(batch).tolist()
-    ((5, 4, 4, 4), [2.0, 8.0])
-    """
-    mesh, (axes,) = mesh_and_axes(sharding, 1)
-    if not isinstance(mesh, Mesh) or not 0 < len(axes) < len(mesh.axis_names):
-        raise ValueError(
-            f"Got {sharding}. Give a mesh of devices, and a spec that names its batch axis and "
-            "leaves another to split each sample."
-        )
-    groups, items = Groups(mesh, axes), list(items)
-    each, extra = divmod(len(items), groups.count)
-    if extra or not each:
-        raise ValueError(
-            f"Got {len(items)} samples for the {groups.count} groups of devices along {axes}. Give "
-            "each group as many. To fill a last batch, repeat a sample and give it no weight."
-        )
-    with together(mesh):
-        first: dict[str, str] = {}
-        stacks = []
-        for group in range(groups.count):
-            if (own := groups[group]).local_devices:
-                numbers = range(group * each, (group + 1) * each)
-                with together(own), jax.set_mesh(own):
-                    samples = [_checked(load(items[i], own), own, i) for i in numbers]
-                for number, sample in zip(numbers, samples):
-                    first = first or _described(sample) | {"": str(number)}
-                    _check_alike(first, _described(sample) | {"": str(number)})
-                tree = jax.tree.structure(_on_mesh(samples[0], mesh))
-                stacks.append(_stacked([jax.tree.leaves(sample) for sample in samples], own))
-    described = list(from_every_process(first, mesh).values())
-    for other in described[1:]:
-        _check_alike(described[0], other)
-
-    def joined(*parts: jax.Array) -> jax.Array:
-        spec = _led(axes, _of_one(parts[0]))
-        own = [s.data for x in parts for s in x.addressable_shards]
-        shape = (len(items), *parts[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), own)
-
-    return Batch(list(map(joined, *stacks)), tree, groups)
-
-
-def _of_one(stacked: jax.Array) -> PartitionSpec:
-    """The spec of one sample of a stack."""
-    assert isinstance(stacked.sharding, NamedSharding)
-    return PartitionSpec(*stacked.sharding.spec[1:])
-
-
-def _led(axes: tuple[str, ...] | None, spec: PartitionSpec) -> PartitionSpec:
-    """``spec`` after one more entry, in the one spelling that makes all batches compile alike."""
-    entries = [axes, *spec]
-    while entries and entries[-1] is None:
-        entries.pop()
-    return PartitionSpec(*entries)
-
-
-def _checked(sample: Any, mesh: Mesh, number: int) -> Any:
-    """``sample`` with its plain leaves as arrays, once all are known to be fit for a batch."""
-
-    def leaf(path: Any, x: Any) -> Any:
-        where = f"`sample{jax.tree_util.keystr(path)}` of sample {number}"
-        if isinstance(x, ShardArray):
-            if not x._is_concrete or not same_mesh(x.layout.mesh, mesh):
-                raise ValueError(
-                    f"{where} is not on the devices of its group. Split it over the mesh that "
-                    "`load` is given."
-                )
-            return x
-        if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise TypeError(f"{where} is a {type(x).__name__}. Give only arrays and numbers.")
-        return x if isinstance(x, jax.Array) else jnp.asarray(sources.unmasked(x))
-
-    if not jax.tree.leaves(sample):
-        raise ValueError(f"`load` returned {sample!r} for sample {number}. Return its arrays.")
-    return jax.tree.map_with_path(leaf, sample, is_leaf=dispatch.is_sharded)
-
-
-def _described(sample: Any) -> dict[str, str]:
-    """All that a compiled program depends on, in words, for each array of a sample."""
-
-    def words(x: Any) -> str:
-        if not isinstance(x, ShardArray):
-            return f"{x.dtype}{list(x.shape)}"
-        dims = [p or n for n, p in zip(x.padded.shape, x.layout.partitions)]
-        text = f"{x.dtype}{dims}" + f" pending {x.layout.partial}" * bool(x.layout.partial)
-        if plan := x._route and x._route.plan:
-            # With a ghost capacity, the rounds follow from it.
-            rounds = "" if plan.ghost_capacity else f" and the rounds {plan.rounds}"
-            if plan.ghost_capacity is None and not plan.tame:
-                rounds += ", with indices out of range"
-            text += (
-                f" with a route into {plan.into} of ghost_capacity={plan.ghost_capacity}{rounds}"
-            )
-        return text
-
-    leaves = jax.tree.leaves_with_path(sample, dispatch.is_sharded)
-    found = {f"`sample{jax.tree_util.keystr(path)}`": words(x) for path, x in leaves}
-    return {"The tree": str(jax.tree.structure(sample, dispatch.is_sharded)), **found}
-
-
-def _check_alike(first: dict[str, str], other: dict[str, str]) -> None:
-    for key, ours in first.items():
-        if key and other.get(key) != ours:
-            raise ValueError(
-                f"{key} is {ours} in sample {first['']}, but {other.get(key)} in sample "
-                f"{other['']}. Samples may differ only in run-time sizes and values: shard each "
-                "with the same jshard.Dynamic name and capacity, and route each with the same "
-                "ghost_capacity."
-            )
-
-
-def _stacked(samples: list[list[jax.Array]], mesh: Mesh) -> list[jax.Array]:
-    """The leaves of one group's samples, stacked on its devices."""
-
-    def placed(x: jax.Array) -> jax.Array:
-        here = isinstance(x.sharding, NamedSharding) and x.sharding.mesh == mesh
-        return x if here else jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
-
-    with jax.set_mesh(mesh):
-        samples = jax.tree.map(placed, samples)
-        specs = tuple(_led(None, x.sharding.spec) for x in samples[0])
-        return list(jax.jit(_stack, out_shardings=specs)(samples))
-
-
-def _stack(samples: list[list[jax.Array]]) -> tuple[jax.Array, ...]:
-    return tuple(map(jnp.stack, zip(*samples)))
-
-
-def _on_mesh(tree: Any, mesh: Mesh) -> Any:
-    """``tree`` with another mesh in its layouts. Its leaves stay as they are."""
-
-    def moved(x: Any) -> Any:
-        if not isinstance(x, ShardArray):
-            return x
-        layout = Layout(mesh, x.layout.partitions, x.layout.partial)
-        return ShardArray(x.padded, layout, x._seal, _on_mesh(x._route, mesh))
-
-    return jax.tree.map(moved, tree, is_leaf=dispatch.is_sharded)
-
-
-def _is_batch(x: Any) -> bool:
-    return isinstance(x, Batch)
+samples_p = core.Primitive("jshard_map_samples")
+samples_p.multiple_results = True
 
 
 def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -246,39 +52,11 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """
     one = transform.jit(fn, **options)
 
-    @functools.partial(jax.jit, **{k: v for k, v in options.items() if k.startswith("static_")})
-    @functools.wraps(fn, updated=())
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        units, structure = jax.tree.flatten((args, kwargs), _is_batch)
-        groups = _common_groups((args, kwargs))
-        # What is no tracer here is static.
-        parts = [x._leaves if _is_batch(x) else [x] * isinstance(x, jax.core.Tracer) for x in units]
-        leaves = [x for part in parts for x in part]
-        stacked = [_is_batch(x) for x, part in zip(units, parts) for _ in part]
-        results: list[Any] = []
-
-        def flat(*leaves: jax.Array) -> list[jax.Array]:
-            rest = iter(leaves)
-
-            def of_one_sample(x: Any, part: Sequence[jax.Array]) -> Any:
-                if _is_batch(x):
-                    return x._tree.unflatten(next(rest) for _ in part)
-                return next(rest) if part else x
-
-            args, kwargs = jax.tree.unflatten(structure, map(of_one_sample, units, parts))
-            out, tree = jax.tree.flatten(static.hidden(one(*args, **kwargs)), dispatch.is_sharded)
-            results[:] = tree, [jax.tree.structure(_on_mesh(x, groups.mesh)) for x in out]
-            return jax.tree.leaves(out)
-
-        jaxpr = jax.make_jaxpr(flat)(*map(groups.sample_type, leaves, stacked))
-        out = iter(over_samples(groups, jaxpr, leaves, stacked, [False] * len(jaxpr.out_avals)))
-        result = results[0].unflatten(
-            next(out)
-            if jax.tree_util.treedef_is_leaf(tree)
-            else Batch([next(out) for _ in range(tree.num_leaves)], tree, groups)
-            for tree in results[1]
-        )
-        return static.hidden(result)
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def compiled(tree: Any, static: Key, leaves: list[Any]) -> tuple[list[Any], Skeleton]:
+        hidden, rest = dict(static.values), iter(leaves)
+        given = tree.unflatten(hidden.get(i) or next(rest) for i in range(tree.num_leaves))
+        return _mapped(one, *given)
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -287,24 +65,272 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
                 "jshard.map_samples applies jshard.jit to each sample, so it cannot run inside it. "
                 "Compile the code around it with jax.jit or nnx.jit."
             )
-        args, kwargs = one._hidden(args, kwargs)
-        return compiled(*args, **kwargs)
+        _common_groups((args, kwargs))
+        given = arguments.made_static(one.static, args, kwargs)
+        leaves, tree = jax.tree.flatten(given)
+        places = (i for i in arguments.static_places(leaves, tree) if not _is_batch(leaves[i]))
+        static = {i: Static.of(leaves[i]) for i in places}
+        arrays = Skeleton(tree, static).arrays_of(leaves)
+        outputs, result = compiled(tree, Key(tuple(static.items())), arrays)
+        return result.filled(outputs)
 
     return mapped
 
 
+def _is_batch(x: Any) -> bool:
+    return isinstance(x, Batch)
+
+
+def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
+    """The results, each an array or a `Batch`, for arguments that are being traced."""
+    groups = _common_groups((args, kwargs))
+    claims: dict[str, dict[str, jax.Array]] = {}
+    for label, x in arguments.labelled_leaves(one.fn, args, kwargs):
+        for name, sizes in x._sizes.items() if _is_batch(x) else ():
+            if not any(sizes is other for other in claims.setdefault(name, {}).values()):
+                claims[name][label] = sizes
+    # Each array of a sample stands in the arguments as its number.
+    inputs: list[Any] = []
+    stacked: list[bool] = []
+
+    def numbered(x: Any) -> Any:
+        if isinstance(x, Static):
+            return x
+        own = x._arrays if _is_batch(x) else [x]
+        inputs.extend(own)
+        stacked.extend([_is_batch(x)] * len(own))
+        numbers = [np.int32(i) for i in range(len(inputs) - len(own), len(inputs))]
+        return x._tree.unflatten(numbers) if _is_batch(x) else numbers[0]
+
+    args, kwargs = jax.tree.map(numbered, (args, kwargs))
+    skeleton = Skeleton.of((args, kwargs))[1]
+    labels = skeleton.arrays_of(
+        label for label, _ in arguments.labelled_leaves(one.fn, args, kwargs)
+    )
+    function = Function(one.fn, skeleton, labels, one.out_shardings)
+    types = list(map(functools.partial(_of_one_sample, groups), inputs, stacked))
+    program, result = function.trace(types, one.options, Ledger())
+    jaxpr, tracers = compat.hoist_tracers(program.jaxpr)
+    labels = ["a closed-over array"] * len(tracers) + labels
+    program = dataclasses.replace(program, jaxpr=jaxpr, labels=labels)
+    inputs, stacked = [*tracers, *inputs], [False] * len(tracers) + stacked
+    mapping = _Mapping(groups, program, stacked, [False] * len(jaxpr.out_avals))
+    sizes = {name: next(iter(found.values())) for name, found in claims.items()}
+
+    def batch(y: Packed) -> Batch:
+        with jax.sharding.use_abstract_mesh(groups.mesh.abstract_mesh):
+            own = {symbols.in_words(n): _sizes_of(p, sizes) for n, p in y.named.items()}
+        layout = computed.outside(y.layout)
+        return Batch([Packed(y.padded, layout, y.route)], own, jax.tree.structure(0), groups)
+
+    outputs = mapping.differentiable(inputs, claims)
+    return [batch(y) if isinstance(y, Packed) else y for y in outputs], result
+
+
+def _of_one_sample(groups: Groups, x: Any, stacked: bool) -> Any:
+    return jax.tree.map(lambda leaf: groups.sample_type(leaf, stacked), x)
+
+
+def _sizes_of(partition: Any, sizes: Mapping[str, jax.Array]) -> jax.Array:
+    def of_one_sample(sizes: Mapping[str, jax.Array]) -> Any:
+        with program_scope(sizes):
+            return all_sizes(partition)
+
+    return sizes[partition.name] if partition.name in sizes else jax.vmap(of_one_sample)(sizes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Mapping:
+    """A sample's program, with which inputs are ``stacked``, and which outputs ``summed``."""
+
+    groups: Groups
+    program: Program
+    stacked: Sequence[bool]
+    summed: Sequence[bool]
+
+    def differentiable(self, inputs: Sequence[Any], claims: guard.Claims) -> list[Any]:
+        """The outputs for all samples. Their derivative is taken at logical shapes too."""
+        outputs: list[Any] = []
+
+        @jax.custom_vjp
+        def run(data: list[jax.Array], routes: Any, claims: guard.Claims) -> Any:
+            outputs[:] = self._bind(list(map(_with_data, inputs, data, routes)), claims)
+            return list(map(_data, outputs)), [getattr(y, "route", None) for y in outputs]
+
+        def forward(*primals: Any) -> tuple[Any, Any]:
+            is_primal = lambda x: isinstance(x, CustomVJPPrimal)
+            values = jax.tree.map(lambda p: p.value, primals, is_leaf=is_primal)
+            return run(*values), (values, derivative.perturbed(primals[0]))
+
+        def backward(residuals: Any, cotangents: Any) -> tuple[Any, None, None]:
+            (data, routes, claims), varied = residuals
+            live = derivative.live(cotangents[0])
+            given = list(map(_with_data, inputs, data, routes))
+            extra = [_with_data(outputs[i], ct, None) for i, ct in live.items()]
+            mapping = self._transposed(given, list(varied), list(live))
+            found = dict(zip(varied, mapping.differentiable(given + extra, claims)))
+            return [_data(found.get(i)) for i in range(len(data))], None, None
+
+        run.defvjp(forward, backward, symbolic_zeros=True)
+        data, routes = run(
+            list(map(_data, inputs)), [getattr(x, "route", None) for x in inputs], claims
+        )
+        return list(map(_with_data, outputs, data, routes))
+
+    def _transposed(self, inputs: Sequence[Any], varied: list[int], live: list[int]) -> _Mapping:
+        jaxpr, count = self.program.jaxpr, len(inputs)
+
+        def pullback(*args: jax.Array) -> list[jax.Array]:
+            cotangents = dict(zip(live, args[count:]))
+            found = derivative.pull_back(core.jaxpr_as_fun(jaxpr), args[:count], varied, cotangents)
+            return [markers.gradient_of(g, args[i]) for i, g in found.items()]
+
+        types = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding, weak_type=a.weak_type)
+            for a in (*jaxpr.in_avals, *(jaxpr.out_avals[i] for i in live))
+        ]
+        mesh = jax.sharding.use_abstract_mesh(jaxpr.in_avals[-1].sharding.mesh)
+        with dispatch.inside_program(True), mesh, questions.recording(self.program.ledger):
+            derived = jax.make_jaxpr(pullback)(*types)
+        own = [i for i in varied if self.stacked[i]]
+        program = dataclasses.replace(
+            self.program,
+            jaxpr=derived,
+            labels=[*self.program.labels, *["a cotangent"] * len(live)],
+            options=dataclasses.replace(
+                self.program.options, on_misaligned="reshard", keep_partial=False
+            ),
+            out_layouts={varied.index(i): getattr(inputs[i], "layout", None) for i in own},
+        )
+        stacked = [*self.stacked, *(not self.summed[i] for i in live)]
+        return _Mapping(self.groups, program, stacked, [not self.stacked[i] for i in varied])
+
+    def _bind(self, inputs: Sequence[Any], claims: guard.Claims) -> list[Any]:
+        closed_over = self.program.closed_over
+        stacked = [*self.stacked, *[False] * len(closed_over)]
+        leaves, tree = jax.tree.flatten(([*inputs, *closed_over], claims))
+        apart = [s for x, s in zip(inputs, stacked) for _ in jax.tree.leaves(x)]
+        apart += [False] * len(closed_over) + [True] * len(jax.tree.leaves(claims))
+        call = _Call(self, tree, apart, list(map(jax.typeof, leaves)))
+        jaxpr, outputs = call.traced([None] * len(leaves))
+        results = samples_p.bind(*leaves, call=call, padded=Static.of(jaxpr))
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
+
+
+def _data(x: Any) -> Any:
+    return x.padded if isinstance(x, Packed) else x
+
+
+def _with_data(x: Any, data: jax.Array, route: Any) -> Any:
+    return Packed(data, x.layout, route) if isinstance(x, Packed) else data
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """A mapping of arguments whose leaves have ``avals``, of which some are ``apart`` by sample."""
+
+    mapping: _Mapping
+    tree: jax.tree_util.PyTreeDef
+    apart: Sequence[bool]
+    avals: Sequence[Any]
+
+    def traced(self, layouts: Sequence[Layout | None]) -> tuple[core.ClosedJaxpr, list[Any]]:
+        """The program on padded leaves with these layouts, and the abstract outputs of a sample.
+
+        A leaf with no layout is plain. It is as if all were, unless the planner asks.
+        """
+        groups, program = self.mapping.groups, self.mapping.program
+        if any(layouts):
+            usual = self.traced([None] * len(layouts))[1]
+            fixed = {i: y.layout for i, y in enumerate(usual) if isinstance(y, Packed)}
+            program = dataclasses.replace(program, out_layouts=fixed | dict(program.out_layouts))
+
+        def of_one_sample(*leaves: jax.Array) -> list[Any]:
+            packed = (Packed(x, layout) if layout else x for x, layout in zip(leaves, layouts))
+            inputs, claims = self.tree.unflatten(packed)
+            sizes = {name: next(iter(found.values())) for name, found in claims.items()}
+            outputs = program.run(inputs, sizes)
+            named = (item for x in inputs if isinstance(x, Packed) for item in x.named.items())
+            most = {name: p.padded_length for name, p in named}
+            guard.check_in_program(program.ledger.answers, claims, most, program.site)
+            return outputs
+
+        def padded(aval: Any, layout: Layout | None) -> Any:
+            if not layout:
+                return aval
+            spec = [
+                e if e in groups.mesh.explicit_axes or isinstance(e, tuple) else None
+                for e in layout.spec
+            ]
+            sharding = NamedSharding(groups.mesh.abstract_mesh, PartitionSpec(*spec))
+            return aval.update(shape=layout.padded_shape(aval.shape), sharding=sharding)
+
+        types = list(map(padded, self.avals, layouts))
+        with jax.sharding.use_abstract_mesh(groups.mesh.abstract_mesh):
+            each = map(groups.sample_type, types, self.apart)
+            jaxpr, outputs = jax.make_jaxpr(of_one_sample, return_shape=True)(*each)
+            summed = [s for y, s in zip(outputs, self.mapping.summed) for _ in jax.tree.leaves(y)]
+            mapped = lambda *leaves: in_groups(groups, jaxpr, leaves, self.apart, summed)
+            return jax.make_jaxpr(mapped)(*types), outputs
+
+
+@rule("jshard_map_samples")
+def _rule(op: Op, *operands: Value) -> list[Value]:
+    call: _Call = op.params["call"]
+    axes = call.mapping.groups.axes
+
+    @functools.cache
+    def planned(ins: tuple[Layout, ...]) -> tuple[core.ClosedJaxpr, list[Layout]]:
+        for x, layout, apart in zip(operands, ins, call.apart):
+            if layout.axes and (apart or set(axes) & set(layout.axes)):
+                raise ValueError(_OVER_THE_BATCH_AXIS.format(x.label or f"an array of {x.shape}"))
+        jaxpr, outputs = call.traced([layout if layout.axes else None for layout in ins])
+        outs = [op.graph.whole(aval.ndim) for aval in op.avals]
+        place = 0
+        for y, usual in zip(outputs, call.traced([None] * len(ins))[1]):
+            if isinstance(y, Packed) and not isinstance(usual, Packed):
+                lead = [None] * (op.avals[place].ndim - len(y.layout.partitions))
+                outs[place] = Layout(op.graph.mesh, [*lead, *y.layout.partitions], y.layout.partial)
+            place += len(jax.tree.leaves(usual))
+        return jaxpr, outs
+
+    def place(_: Offer) -> Placement:
+        ins = tuple(x.forward.contiguous().with_partial(None).declared() for x in operands)
+        jaxpr, outs = planned(ins)
+        again = dataclasses.replace(op, params={"call": call, "padded": Static.of(jaxpr)})
+        compute = functools.partial(bind_as_typed, again, ins)
+        return Placement(ins, outs, lambda given: Step(list(map(Need, given, ins)), compute))
+
+    node = op.node(operands, place)
+    if op.eqn.effects:
+        op.graph.effects.append(node)
+    return node.results
+
+
+def _evaluate(*args: jax.Array, call: _Call, padded: Static) -> list[jax.Array]:
+    with jax.sharding.use_abstract_mesh(call.mapping.groups.mesh.abstract_mesh):
+        return core.jaxpr_as_fun(padded.value)(*args)
+
+
+samples_p.def_impl(lambda *args, **params: jax.jit(lambda *xs: _evaluate(*xs, **params))(*args))
+samples_p.def_effectful_abstract_eval(
+    lambda *args, call, padded: (padded.value.out_avals, padded.value.effects)
+)
+mlir.register_lowering(samples_p, mlir.lower_fun(_evaluate, multiple_results=True))
+batching.primitive_batchers[samples_p] = one_by_one(samples_p)
+
+_OVER_THE_BATCH_AXIS = (
+    "All samples share {}, but it is split over the batch axis. Split it over the other axes only, "
+    "or make it a part of each sample."
+)
+
+
 def _common_groups(arguments: Any) -> Groups:
-    units = jax.tree.leaves(arguments, lambda x: _is_batch(x) or dispatch.is_sharded(x))
-    batches = list(filter(_is_batch, units))
+    batches = list(filter(_is_batch, jax.tree.leaves(arguments)))
     if not batches:
         raise TypeError("jshard.map_samples got no Batch. Make one with jshard.shard_samples.")
     first = batches[0]
-    for x in units:
-        if _is_batch(x) and (x._groups, len(x)) != (first._groups, len(first)):
+    for x in batches:
+        if (x._groups, len(x)) != (first._groups, len(first)):
             raise ValueError(f"Got {first} and {x}. Give batches of one length, on one mesh.")
-        if dispatch.is_sharded(x) and set(first._groups.axes) & set(x.layout.axes):
-            raise ValueError(
-                f"All samples share {x}, but it is split over the batch axis. Split it over the "
-                "other axes only, or make it a part of each sample."
-            )
     return first._groups

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
 
-from jshard.array import ShardArray, dispatch, seal
-from jshard.array.alignment import (
-    Operand,
-    align_factors,
-    logical_shape,
-    with_broadcasting,
-)
-from jshard.array.relayout import reshard
-from jshard.array.validate import check_run_time_sizes
+from jshard import compat
+from jshard.array import dispatch
+from jshard.compat import hooks
 from jshard.exchange import local
-from jshard.exchange.scope import program_scope
 from jshard.exchange.slide import rows_at
 from jshard.exchange.window import Window, assemble
 from jshard.layout import Layout, Partition
-from jshard.plan.errors import run_time_errors
-from jshard.source import Site
-from jshard.transform import guard
-from jshard.transform.program import with_auto_axes
+from jshard.layout.symbols import is_symbolic
+from jshard.plan.graph import Shape
+from jshard.rules.control import blockwise
 
 _PAD_MODES = {"zeros": "constant", "edge": "edge", "periodic": "wrap"}
-Halo = tuple[tuple[int, int, int], ...]
 
 
 class Shard(NamedTuple):
@@ -69,124 +62,152 @@ def map_shards(
     >>> jshard.map_shards(lambda shard, u: u[2:] - u[:-2], x, halo={0: 1}, boundary="edge").tolist()
     [1.0, 2.0, 2.0, 2.0, 1.0]
     """
-    first = next((x for x in arrays if isinstance(x, ShardArray)), None)
-    if first is None or dispatch.inside_program.value:
-        raise TypeError(
-            "map_shards needs a ShardArray, so it cannot run inside jshard.jit, where arrays look "
-            "whole. Call it outside, under jax.jit if you like, or write the stencil with jnp.pad "
-            "and slices, which jshard.jit turns into the same halo exchange."
-        )
     if boundary not in _PAD_MODES:
         raise ValueError(f"Unknown boundary {boundary!r}. Use one of {tuple(_PAD_MODES)}.")
-    widths, site = _checked_halo(halo or {}, first.ndim), Site.here("map_shards")
-    lead, arrays = _aligned(arrays, first, site)
-    sealed = [x for x in arrays if isinstance(x, ShardArray) and x._seal]
-    known = [x for x in sealed if x._seal_is_concrete]
-    check_run_time_sizes(known, site, lambda: [(f"array {i}", x) for i, x in enumerate(arrays)])
-    with run_time_errors(site):
-        return _mapped(fn, lead, widths, boundary, len(known) < len(sealed), arrays)
-
-
-def _checked_halo(halo: Any, ndim: int) -> Halo:
-    if not isinstance(halo, Mapping):
+    if not isinstance(halo, Mapping | None):
         raise TypeError(f"halo must be {{dim: width}} or {{dim: (before, after)}}, got {halo!r}.")
-    widths = {}
-    for dim, width in halo.items():
-        if not isinstance(dim, int | np.integer) or not -ndim <= dim < ndim:
-            raise ValueError(f"halo names dim {dim!r}, but the array has {ndim} dims.")
-        pair = (width, width) if np.ndim(width) == 0 else tuple(width)
-        if len(pair) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in pair):
-            raise ValueError(
-                f"The halo of dim {dim} is {width!r}. Give a non-negative integer, or a pair."
-            )
-        widths[int(dim) % ndim] = pair
-    return tuple((d, int(a), int(b)) for d, (a, b) in sorted(widths.items()))
+    leaves, tree = jax.tree.flatten(arrays)
+    if not leaves:
+        raise TypeError("map_shards got no array. Pass at least one after the function.")
+    layouts = [hooks.beneath(x).layout if dispatch.holds_sharded(x) else None for x in leaves]
+    known = all(p is None or len(p.partitions) == np.ndim(x) for p, x in zip(layouts, leaves))
+    stencil = _Stencil(fn, tree, tuple(map(_checked_widths, (halo or {}).items())), boundary)
+    return dispatch.run(_mapped, stencil, layouts if known else [None] * len(leaves), leaves)
 
 
-def _shift(layout: Layout, lead: Layout) -> int:
-    """How much further right an array has the dims of the first, judged by their mesh axes."""
-    shared = (
-        d - e
-        for d, p in layout.sharded.items()
-        for e, q in lead.sharded.items()
-        if p.axes == q.axes
-    )
-    return next(shared, len(layout.partitions) - len(lead.partitions))
+def _checked_widths(item: tuple[Any, Any]) -> tuple[Any, int, int]:
+    dim, width = item
+    pair = (width, width) if np.ndim(width) == 0 else tuple(width)
+    if len(pair) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in pair):
+        raise ValueError(
+            f"The halo of dim {dim} is {width!r}. Give a non-negative integer, or a pair."
+        )
+    return dim, int(pair[0]), int(pair[1])
 
 
-def _aligned(arrays: Sequence[Any], first: ShardArray, site: Site) -> tuple[int, tuple[Any, ...]]:
-    """Where the first ``ShardArray`` is, and the arrays, each split like the others or whole."""
-    operands, shape = {}, logical_shape(first)
+@dataclasses.dataclass(frozen=True)
+class _Stencil:
+    """The arguments of `map_shards` that are no arrays."""
+
+    fn: Callable[..., Any]
+    tree: jax.tree_util.PyTreeDef
+    halo: tuple[tuple[Any, int, int], ...]
+    boundary: str
+
+    def ghosts(self, frame: blockwise.Frame, i: int) -> dict[int, tuple[int, int]]:
+        """The halo of array ``i``. One that is split has it along the dims that it shares."""
+        ndim, found = len(frame.shape), {}
+        is_split = any(d in frame.split for d in frame.dims[i])
+        for dim, before, after in self.halo:
+            if not isinstance(dim, int | np.integer) or not -ndim <= dim < ndim:
+                raise ValueError(f"halo names dim {dim!r}, but the array has {ndim} dims.")
+            if is_split and dim % ndim in frame.dims[i]:
+                found[frame.dims[i].index(dim % ndim)] = before, after
+        return found
+
+    def on_blocks(self, shard: Shard, blocks: Sequence[jax.Array]) -> Any:
+        return jax.tree.map(jnp.asarray, self.fn(shard, *self.tree.unflatten(blocks)))
+
+
+def _mapped(stencil: _Stencil, hints: Sequence[Layout | None], arrays: Sequence[Any]) -> Any:
+    """`map_shards` as one equation. ``hints`` are the arrays' layouts, if those are known yet."""
+    arrays = list(map(jnp.asarray, arrays))
+    shapes = [x.shape for x in arrays]
+    errors = []
+    for layouts in [hints] if any(hints) else _guesses(shapes, stencil.halo):
+        whole = (Layout(AbstractMesh((), ()), [None] * x.ndim) for x in arrays)
+        likely = blockwise.Frame.of(shapes, [a or b for a, b in zip(layouts, whole)])
+        try:
+            types, closed_over = _result_types(stencil, likely, arrays)
+            break
+        except Exception as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+    leaves, tree = jax.tree.flatten(types)
+
+    def padded(frame: blockwise.Frame, layouts: Sequence[Layout], *given: jax.Array) -> Any:
+        outs = [frame.result_layout(y.ndim) for y in leaves]
+
+        def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
+            own = [local.fill_block(x, on) for x, on in zip(blocks[: len(arrays)], layouts)]
+            for i, layout in enumerate(layouts[: len(arrays)]):
+                for dim, widths in stencil.ghosts(frame if frame.split else likely, i).items():
+                    held = layout.partitions[dim]
+                    own[i] = _with_ghosts(own[i], dim, held, widths, stencil.boundary)
+            shard = _shard(frame.result_layout(len(frame.shape)), frame.shape)
+            results = _with(closed_over, blocks[len(arrays) :], stencil.on_blocks, shard, own)
+            return list(map(_checked_block, results, outs, leaves))
+
+        for y in leaves:
+            _check_rows(y.shape, frame.result_shape(y.shape))
+        return local.on_shards(on_blocks, layouts, outs)(*given)
+
+    return jax.tree.unflatten(tree, blockwise.apply_to_blocks(padded, arrays, closed_over, leaves))
+
+
+def _guesses(shapes: Sequence[Shape], halo: Sequence[Any]) -> Iterator[list[Layout | None]]:
+    """Layouts of one shard, for arrays that are being traced, with each dim split in turn.
+
+    Any for which the function can be traced tells the shapes of its results.
+    """
+    first = max(shapes, key=len)
+    with_halo = [dim % len(first) for dim, *_ in halo if isinstance(dim, int) and first]
+    for dim in dict.fromkeys([*with_halo, *range(len(first))]):
+        n = first[dim]
+        p = Partition.dynamic("_", 1, "_", 8) if is_symbolic(n) else Partition("_", [n])
+        layouts: list[Layout | None] = []
+        for shape in shapes:
+            places = (dim - len(first) + len(shape), dim) if len(shape) != len(first) else (dim,)
+            at = next((d for d in places if 0 <= d < len(shape) and shape[d] == n), None)
+            partitions = [p if d == at else None for d in range(len(shape))]
+            layouts.append(Layout(AbstractMesh((1,), ("_",)), partitions))
+        yield layouts
+    yield [None] * len(shapes)
+
+
+def _result_types(
+    stencil: _Stencil, frame: blockwise.Frame, arrays: Sequence[jax.Array]
+) -> tuple[Any, list[jax.Array]]:
+    """The logical types of the results, and the tracers that the function closes over."""
+    blocks = []
     for i, x in enumerate(arrays):
-        if isinstance(x, ShardArray):
-            shift = 0 if x.ndim == first.ndim else _shift(x.layout, first.layout)
-            names = [d - shift for d in range(x.ndim)]
-            operands[i] = Operand(f"array {i}", logical_shape(x), x.layout, names)
-        elif getattr(x, "ndim", 0) and x.ndim <= first.ndim:
-            names = list(range(first.ndim - x.ndim, first.ndim))
-            lengths = dict(zip(names, x.shape))
-            if all(lengths.get(d, 1) in (1, shape[d]) for d in first.layout.sharded):
-                operands[i] = Operand(f"array {i}", x.shape, None, names)
-    described = dict(zip(operands, with_broadcasting(list(operands.values()), site)))
-    split, placed = align_factors(list(described.values()), site), list(arrays)
-    for i, operand in described.items():
-        layout = Layout(first.layout.mesh, [split.get(f) for f in operand.factors])
-        if layout != operand.layout and (layout.sharded or operand.layout):
-            placed[i] = reshard(arrays[i], layout)
-    return next(i for i, x in enumerate(arrays) if x is first), tuple(placed)
+        split = [None if d is None else frame.split.get(d) for d in frame.dims[i]]
+        ghosts = stencil.ghosts(frame, i)
+        rows = [p.capacity if p else n for p, n in zip(split, x.shape)]
+        shape = [n + sum(ghosts.get(d, ())) for d, n in enumerate(rows)]
+        blocks.append(jax.ShapeDtypeStruct(shape, x.dtype, weak_type=x.weak_type))
+    layout = frame.result_layout(len(frame.shape))
+    mask = jax.ShapeDtypeStruct(layout.block_shape([1] * len(frame.shape)), bool)
+    numbers = (jax.ShapeDtypeStruct((), np.int32),) * len(frame.split)
+
+    def call(mask: jax.Array, numbers: Sequence[jax.Array], blocks: Sequence[jax.Array]) -> Any:
+        traced = dict(zip(frame.split, numbers))
+        offsets = tuple(traced.get(d, 0) for d in range(len(frame.shape)))
+        sizes = tuple(traced.get(d, n) for d, n in enumerate(frame.shape))
+        return stencil.on_blocks(Shard(mask, offsets, sizes), blocks)
+
+    axes = list({**jax.sharding.get_abstract_mesh().shape, **layout.mesh.shape}.items())
+    jaxpr, results = jax.make_jaxpr(call, axis_env=axes, return_shape=True)(mask, numbers, blocks)
+
+    def logical(y: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        _check_rows(y.shape, frame.result_layout(y.ndim).block_shape(y.shape))
+        return jax.ShapeDtypeStruct(frame.result_shape(y.shape), y.dtype)
+
+    consts = compat.open_jaxpr(jaxpr)[2]
+    return jax.tree.map(logical, results), [x for x in consts if isinstance(x, jax.core.Tracer)]
 
 
-@functools.partial(jax.jit, static_argnums=range(5), keep_unused=True)
-def _mapped(
-    fn: Callable[..., Any], lead: int, halo: Halo, boundary: str, guarded: bool, arrays: Any
-) -> Any:
-    arrays = [_keeping_sizes(x) if getattr(x, "_seal", None) else x for x in arrays]
-    layout, shape = arrays[lead].layout, arrays[lead].padded.shape
-    split = {i: x for i, x in enumerate(arrays) if isinstance(x, ShardArray)}
-    # The results' other dims are the function's choice.
-    out = Layout(layout.mesh, layout.partitions[: max(layout.sharded, default=-1) + 1])
-
-    def on_blocks(*blocks: Any) -> Any:
-        given = list(blocks)
-        for i, x in split.items():
-            given[i], shift = local.fill_block(blocks[i], x.layout), _shift(x.layout, layout)
-            for dim, *widths in halo:
-                if 0 <= dim + shift < x.ndim and x.padded.shape[dim + shift] == shape[dim]:
-                    partition = x.layout.partitions[dim + shift]
-                    given[i] = _with_ghosts(given[i], dim + shift, partition, widths, boundary)
-        results = fn(_shard(layout, shape), *given)
-        return jax.tree.map(lambda y: _checked_block(jnp.asarray(y), out), results)
-
-    def evaluate(padded: Any, seals: Any) -> Any:
-        sealed = [(f"array {i}", split[i].layout, s) for i, s in seals.items() if s]
-        sizes, _ = guard.open_seals(sealed, Site("map_shards"), guarded)
-        whole = Layout(layout.mesh, ())
-        layouts = [split[i].layout if i in split else whole for i in range(len(arrays))]
-        with program_scope(sizes):
-            return local.on_shards(on_blocks, layouts, out)(*padded), seal.make_seal(out, sizes)
-
-    with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
-        padded = [x.padded if i in split else x for i, x in enumerate(arrays)]
-        seals = {i: x._seal for i, x in split.items()}
-        results, leaves = with_auto_axes(evaluate, layout.mesh, out.spec)(padded, seals)
-
-    def joined(y: jax.Array) -> ShardArray:
-        rest = (None,) * (y.ndim - len(out.partitions))
-        return ShardArray(y, Layout(out.mesh, out.partitions + rest), leaves)
-
-    return jax.tree.map(joined, results)
-
-
-@jax.custom_vjp
-def _keeping_sizes(x: ShardArray) -> ShardArray:
-    """The identity, whose gradient has the same run-time sizes."""
-    return x
-
-
-_keeping_sizes.defvjp(
-    lambda x: (x, x._seal),
-    lambda leaves, g: (ShardArray(g.padded, g.layout, seal.gradient_seal(leaves), g._route),),
-)
+def _with(
+    tracers: Sequence[Any], values: Sequence[jax.Array], fn: Callable[..., Any], *args: Any
+) -> list[jax.Array]:
+    """The leaves of ``fn(*args)``, with ``values`` in place of the ``tracers`` it closes over."""
+    if not tracers:
+        return jax.tree.leaves(fn(*args))
+    with compat.reviving(tracers):
+        jaxpr, _, consts = compat.open_jaxpr(jax.make_jaxpr(functools.partial(fn, *args))())
+    given = dict(zip(map(id, tracers), values))
+    return jax.core.eval_jaxpr(jaxpr, [given.get(id(x), x) for x in consts])
 
 
 def _shard(layout: Layout, shape: Sequence[int]) -> Shard:
@@ -220,12 +241,15 @@ def _with_ghosts(
     return block
 
 
-def _checked_block(block: jax.Array, layout: Layout) -> jax.Array:
-    for dim, partition in layout.sharded.items():
-        if block.shape[dim : dim + 1] != (partition.capacity,):
-            raise ValueError(
-                f"The function given to map_shards returned a block of shape {block.shape}, but "
-                f"dim {dim} must have {partition.capacity} rows, the capacity. Return blocks "
-                "without the halo, and reduce over sharded dims after map_shards."
-            )
+def _checked_block(block: jax.Array, layout: Layout, result: jax.ShapeDtypeStruct) -> jax.Array:
+    _check_rows(block.shape, layout.block_shape(result.shape))
     return local.fill_block(block, layout)
+
+
+def _check_rows(shape: Shape, due: Shape) -> None:
+    if shape != due:
+        raise ValueError(
+            f"The function given to map_shards returned a block of shape {shape}, where {due} was "
+            "due. Return blocks without the halo, with as many rows as the capacity along each "
+            "sharded dim, and reduce over sharded dims after map_shards."
+        )

@@ -1,165 +1,132 @@
-"""Traces a user's function at logical shapes, and hands the program to the planner."""
+"""Traces a user's function at logical shapes."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
-from jax.extend import core
-from jax.sharding import AbstractMesh, Mesh
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jshard import compat
-from jshard.array import ShardArray, dispatch, markers
-from jshard.array.alignment import check_meshes
+from jshard.array import dispatch, markers
+from jshard.array.packed import Packed
 from jshard.array.processes import without_mesh
-from jshard.array.shard_array import reject
-from jshard.exchange import route
-from jshard.layout import questions, symbols
+from jshard.compat import lengths
+from jshard.layout import questions
 from jshard.layout.questions import Ledger
+from jshard.layout.request import ShardingLike
 from jshard.plan.policies import Policies
 from jshard.source import Site
-from jshard.transform import derivative, eager, failures, guard, rewrite, static
-from jshard.transform.program import Program, logical_type
+from jshard.transform import failures
+from jshard.transform.arguments import Skeleton, labelled_leaves
+from jshard.transform.program import Program, mesh_of
 
+_T = TypeVar("_T")
 _NO_MESH = AbstractMesh((), ())
 
 
-@dataclasses.dataclass(frozen=True)
-class _Traced(Program):
-    """A user's program, or a derivative of one, with the answers that its Python code was given.
+class Function:
+    """A user's function as one of arrays alone, for calls whose arguments have one `Skeleton`.
 
-    It is rewritten only as it runs, so that derivatives are taken of what the user wrote.
+    It returns the arrays of its result, split as ``out_shardings`` asks, and the rest of it.
     """
 
-    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        arguments: Skeleton,
+        labels: Sequence[str],
+        out_shardings: Any = None,
+    ) -> None:
+        self.__name__ = getattr(fn, "__name__", "jshard.jit")
+        self.site, self.labels = Site(self.__name__), labels
+        self._fn, self._arguments, self._out_shardings = fn, arguments, out_shardings
 
-    def trace(self, fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
-        symbolic = any(symbols.is_symbolic(n) for x in self.jaxpr.in_avals for n in x.shape)
-        with questions.recording(self.ledger if symbolic else None):
-            return super().trace(fn, *types)
+    def __call__(self, *arrays: jax.Array) -> tuple[list[jax.Array], Skeleton]:
+        args, kwargs = self._arguments.filled(arrays)
+        before = labelled_leaves(self._fn, args, kwargs)
+        with dispatch.inside_program(True):
+            out = self._fn(*args, **kwargs)
+            _check_unchanged(before, labelled_leaves(self._fn, args, kwargs), out, self.site)
+            return Skeleton.of(_placed(out, self._out_shardings))
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        named = [*inputs, *(found for x in inputs for _, found in route.owners("", x))]
-        most = guard.most_rows(named)
+    def trace(
+        self, inputs: Sequence[Any], options: Policies, ledger: Ledger
+    ) -> tuple[Program, Skeleton]:
+        """The program for these `Packed` and plain arrays, and the rest of its result.
 
-        def rewritten(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
-            jaxpr = rewrite.without_refs(jaxpr)
-            return rewrite.with_exact_lengths(jaxpr, most, self.ledger) if most else jaxpr
+        ``ledger`` gets what the function asks about run-time lengths.
+        """
+        mesh = mesh_of(inputs, self.labels, self.site)
+        partitions = [p for x in inputs if isinstance(x, Packed) for p in x.layout.sharded.values()]
+        asking = questions.recording(ledger if any(p.name for p in partitions) else None)
+        if any(p.name for p in partitions):
+            lengths.install()
 
-        def stage(fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
-            with questions.recording(self.ledger if most else None):
-                jaxpr = jax.make_jaxpr(fn)(*types)
-            return rewritten(jaxpr)
+        def traced(meshless: bool) -> Any:
+            types = [_logical_type(x, meshless) for x in inputs]
+            return jax.make_jaxpr(self, return_shape=True)(*types)
 
-        program = dataclasses.replace(self, jaxpr=rewritten(self.jaxpr), stage=stage)
-        outputs = Program.run(program, inputs)
-        guard.check_answers(self.ledger.unchecked(self.guarded), named, self.mesh)
-        return outputs
-
-
-def labelled_leaves(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[tuple[str, Any]]:
-    """Each leaf of the arguments, with its parameter's name and its path from there."""
-    names: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = inspect.signature(fn).parameters.values()
-        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
-    leaves = []
-    for (side, entry, *path), leaf in jax.tree.leaves_with_path(
-        (args, kwargs), dispatch.is_sharded
-    ):
-        if side.idx == 0 and entry.idx >= len(names):
-            name = f"argument {entry.idx - len(names)}"
-        else:
-            name = f"`{entry.key if side.idx else names[entry.idx]}`"
-        leaves.append((name + jax.tree_util.keystr(tuple(path)), leaf))
-    return leaves
+        with asking, failures.restating(partitions):
+            jaxpr, (_, result) = _either_way(traced, inputs, mesh)
+        return Program(jaxpr, options, self.site, self.labels, ledger=ledger), result
 
 
-def run_traced(
-    fn: Callable[..., Any],
-    options: Policies,
-    guarded: bool,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    ledger: Ledger | None = None,
-    finish: Callable[[Any], Any] = lambda out: out,
-) -> Any:
-    """``finish(fn(*args, **kwargs))`` through the transform.
+def inline(fn: Callable[..., _T], arrays: Sequence[jax.Array]) -> _T:
+    """``fn(*arrays)`` as a part of a program that JAX is tracing."""
 
-    Leaves that are not traced are static; those of the result come back `static.hidden`. ``ledger``
-    gets what ``fn`` asks about run-time lengths.
-    """
-    site, ledger = Site.here(getattr(fn, "__name__", "jshard.jit")), ledger or Ledger()
-    labels, leaves = zip(*labelled) if (labelled := labelled_leaves(fn, args, kwargs)) else ((), ())
-    treedef = jax.tree.structure((args, kwargs), dispatch.is_sharded)
-    traced = [i for i, x in enumerate(leaves) if isinstance(x, ShardArray | jax.core.Tracer)]
-    layouts = [(labels[i], leaves[i].layout) for i in traced if isinstance(leaves[i], ShardArray)]
-    check_meshes(layouts, site)
-    mesh = _best_mesh([layout.mesh for _, layout in layouts])
-    leaves = tuple(eager.retyped(_on_devices(x), mesh) for x in leaves)
-    structures: list[jax.tree_util.PyTreeDef] = []
+    def call(meshless: bool) -> _T:
+        return jax.jit(fn)(*(_without_mesh(x) if meshless else x for x in arrays))
 
-    def logical(*tracers: jax.Array) -> list[jax.Array]:
-        given = list((dict(enumerate(leaves)) | dict(zip(traced, tracers))).values())
-        args, kwargs = jax.tree.unflatten(treedef, given)
-        out = fn(*args, **kwargs)
-        for x in filter(dispatch.is_sharded, jax.tree.leaves(out, dispatch.is_sharded)):
-            reject(x)
-        _check_unchanged(list(zip(labels, given)), labelled_leaves(fn, args, kwargs), out, site)
-        results, structure = jax.tree.flatten(static.hidden(finish(out)))
-        structures.append(structure)
-        return results
-
-    inputs = [leaves[i] for i in traced]
-    partitions = [p for _, layout in layouts for p in layout.sharded.values()]
-    asking = questions.recording(ledger if any(p.name for p in partitions) else None)
-    with dispatch.inside_program(True), asking, failures.restating(partitions):
-        jaxpr = _logical_jaxpr(logical, inputs, mesh)
-    mesh = mesh or _best_mesh(list(_stated_meshes(jaxpr)))
-    if mesh is None:
-        outputs = core.jaxpr_as_fun(jaxpr)(*inputs)
-    else:
-        jaxpr, closed_over = compat.hoist_tracers(jaxpr)
-        named = ["a closed-over array"] * len(closed_over) + [labels[i] for i in traced]
-        given = [path for path, _ in jax.tree.leaves_with_path((args, kwargs), dispatch.is_sharded)]
-        results = jax.tree.leaves_with_path(structures[-1].unflatten(range(len(jaxpr.out_avals))))
-        paths = [()] * len(closed_over) + [given[i] for i in traced], [path for path, _ in results]
-        program = _Traced(jaxpr, mesh, options, site, named, None, guarded, paths, ledger=ledger)
-        outputs = derivative.call(program, closed_over + inputs)
-    return static.hidden(jax.tree.unflatten(structures[-1], outputs))
+    return _either_way(call, arrays, None)
 
 
-def _on_devices(x: Any) -> Any:
-    """``x``, in its devices' memory if it is a ``ShardArray`` that is in the host's."""
-    if not (isinstance(x, ShardArray) and isinstance(x.layout.mesh, Mesh)):
+def _placed(out: Any, out_shardings: Any) -> Any:
+    def place(sharding: ShardingLike | None, part: Any) -> Any:
+        def leaf(x: Any) -> Any:
+            is_array = hasattr(x, "dtype") or isinstance(x, numbers.Number)
+            return markers.state(x, sharding, None) if is_array else x
+
+        return part if sharding is None else jax.tree.map(leaf, part)
+
+    return jax.tree.map(place, out_shardings, out, is_leaf=lambda x: x is None)
+
+
+def _logical_type(x: Any, meshless: bool) -> jax.ShapeDtypeStruct:
+    """The type under which a traced function sees ``x``: a ``ShardArray`` looks unsharded."""
+    aval = jax.typeof(x.padded if isinstance(x, Packed) else x)
+    # A NumPy array has no mesh, and gets the ambient one: some of JAX's rules compare meshes.
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+    if not (isinstance(x, Packed) or meshless or aval.sharding.mesh.empty):
+        sharding = aval.sharding
+    shape = x.shape if isinstance(x, Packed) else aval.shape
+    return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _without_mesh(x: jax.Array) -> jax.Array:
+    aval = jax.typeof(x)
+    if aval.sharding.mesh.empty or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
         return x
-    aval = jax.typeof(x.padded)
-    if aval.memory_space == jax.memory.Space.Host:
-        return jax.device_put(x, jax.memory.Space.Device)
-    if not aval.sharding.mesh.empty:
-        return x
-    # `jax.device_get` took it off its mesh.
-    padded = jax.device_put(x.padded, x.layout.stored_sharding)
-    return ShardArray(padded, x.layout, x._seal, x._route)
+    nowhere = NamedSharding(_NO_MESH, PartitionSpec())
+    return lax.convert_element_type_p.bind(
+        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=nowhere
+    )
 
 
-def _logical_jaxpr(
-    fn: Callable[..., Any], inputs: Sequence[Any], mesh: Mesh | AbstractMesh | None
-) -> core.ClosedJaxpr:
-    """The jaxpr of ``fn`` at the logical shapes of ``inputs``.
+def _either_way(
+    trace: Callable[[bool], _T], inputs: Sequence[Any], mesh: Mesh | AbstractMesh | None
+) -> _T:
+    """``trace(whether the inputs' types are to name no mesh)``, with a mesh set or with none.
 
     Much code that runs on one device fails once types name a mesh: it evaluates at compile time, or
     compares a type with one that it made. Other code needs the mesh, for a bare ``PartitionSpec``.
-    So ``fn`` is traced as its caller would see it, and if that fails, the other way.
+    So a function is traced as its caller would see it, and if that fails, the other way.
     """
     ambient = jax.sharding.get_abstract_mesh()
-    plain = [jax.typeof(x).sharding for x in inputs if not isinstance(x, ShardArray)]
+    plain = [jax.typeof(x).sharding for x in inputs if not isinstance(x, Packed)]
     split = any(any(sharding.spec) for sharding in plain)
     ways = [(mesh.abstract_mesh if mesh else ambient, False), (_NO_MESH, not split)]
     if mesh and ambient.empty and not split:
@@ -170,8 +137,7 @@ def _logical_jaxpr(
     for context, meshless in ways:
         try:
             with _only_mesh(context):
-                types = [logical_type(x, meshless) for x in inputs]
-                return jax.make_jaxpr(fn)(*types)
+                return trace(meshless)
         except Exception as error:
             errors.append(error)
     raise failures.furthest(errors)
@@ -185,19 +151,6 @@ def _only_mesh(mesh: AbstractMesh) -> Iterator[None]:
             stack.enter_context(without_mesh())
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         yield
-
-
-def _best_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh | AbstractMesh | None:
-    return max(meshes, key=lambda mesh: isinstance(mesh, Mesh), default=None)
-
-
-def _stated_meshes(jaxpr: core.ClosedJaxpr) -> Iterator[Mesh | AbstractMesh]:
-    """The meshes of the `shard` calls in a function that was given no ``ShardArray``."""
-    ambient = jax.sharding.get_abstract_mesh()
-    for eqn in compat.equations(jaxpr):
-        wish = eqn.params["wish"] if eqn.primitive is markers.state_p else None
-        if isinstance(wish, tuple) and not (mesh := getattr(wish[0], "mesh", ambient)).empty:
-            yield mesh
 
 
 def _check_unchanged(

@@ -68,7 +68,8 @@ class ShardTest(parameterized.TestCase):
 
         with jax.set_mesh(mesh(4)):
             assert_close(jax.jit(made)(2.0), 3 * data)
-        self.assertEqual(jax.eval_shape(made, 2.0).sizes(0), LOPSIDED)
+        self.assertEqual(jax.jit(made)(2.0).sizes(0), LOPSIDED)
+        self.assertEqual(jshard.jit(made).eval_shape(2.0).sizes(0), LOPSIDED)
 
     def test_abstract_array_lowers(self):
         x = jshard.shard(jax.ShapeDtypeStruct((10**9 + 1, 4), np.float32), on(8, "x"))

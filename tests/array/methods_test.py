@@ -1,8 +1,6 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from flax import linen, nnx
 
 import jshard
 from tests.support import assert_close, compilations, normal, split, whole
@@ -34,24 +32,3 @@ class MethodsTest(parameterized.TestCase):
         with compilations() as seen:
             use(x, 2.0)
         self.assertEmpty(seen)
-
-    @parameterized.named_parameters(
-        ("jnp", jnp.sin),
-        ("reduction", jnp.sum),
-        ("on_the_right", lambda x: jnp.ones(3) * x),
-        ("nnx", lambda x: nnx.Linear(3, 2, rngs=nnx.Rngs(0))(x)),
-        ("linen", lambda x: linen.Dense(2).init(jax.random.key(0), x)),
-        ("jax_jit", jax.jit(lambda x: jnp.tanh(x))),
-    )
-    def test_other_code_raises_and_does_not_gather(self, use):
-        with self.assertRaisesRegex(TypeError, "jshard.jit"):
-            use(split(normal(17, 3)))
-
-    def test_numpy_ufuncs_raise(self):
-        with self.assertRaises(TypeError):
-            np.sin(split(normal(17, 3)))
-
-    def test_tree_map_that_is_not_pointwise_raises(self):
-        broken = jax.tree.map(lambda a: np.asarray(a)[1:], split(normal(17, 3)))
-        with self.assertRaisesRegex(ValueError, "does not fit"):
-            broken + 1

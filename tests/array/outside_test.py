@@ -50,13 +50,9 @@ class OutsideTest(parameterized.TestCase):
         clip = optax.clip_by_global_norm(0.01)
         assert_close(clip.update(tree, ())[0], clip.update(whole(tree), ())[0])
 
-    def test_what_cannot_be_right_is_loud(self, auto):
-        self.enter_context(jax.set_mesh(mesh(4, auto=auto)))
-        with self.assertRaisesRegex(ValueError, r"norm.*outside_test.py:\d+.*wrap_optimizer"):
-            optax.tree.norm(pending(auto))
-        for x in (pending(auto), points(X, auto)):
-            self.assertEqual(by_hand(x), (np.inf, np.inf))
-            self.assertTrue(all(np.isfinite(a).all() for a in jax.tree.leaves(x)))
+    def test_sums_over_leaves_see_only_data(self, auto):
+        for x in (pending(auto), points(X, auto), routed(auto)):
+            assert_close(by_hand(x), by_hand(whole(x)))
 
     def test_pointwise_maps_keep_the_sizes(self, auto):
         for fn in (lambda a: a - 273, jnp.cos, lambda a: a > 0.5, lambda a: a.astype(np.float16)):
@@ -66,7 +62,7 @@ class OutsideTest(parameterized.TestCase):
         rows, sizes = on(4, "x", auto=auto), jshard.Dynamic("points", 9)
         x, y = (jshard.shard(X[:n], rows, sizes) for n in (17, 14))
         for fn in (jnp.multiply, jnp.maximum):
-            with self.assertRaisesRegex(ValueError, "different sizes"):
+            with self.assertRaisesRegex(TypeError, "incompatible shapes"):
                 np.asarray(jax.tree.map(fn, x, y))
 
     def test_a_wrapped_optimizer(self, auto):
@@ -88,7 +84,7 @@ class OutsideTest(parameterized.TestCase):
             found, jax.jit(train, static_argnums=0)(optimizer, *whole((params, gradients)))
         )
         self.assertEqual(found["x"].sizes(0), LOPSIDED)
-        self.assertIsInstance(found["w"], jax.Array)
+        self.assertNotIsInstance(found["w"], jshard.ShardArray)
 
     def test_a_wrapped_optimizer_that_accumulates(self, auto):
         x = split(X, auto=auto)
@@ -111,10 +107,10 @@ class OutsideTest(parameterized.TestCase):
         expected = use(*arrays)
         for duplicate in (copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):
             copies = list(map(duplicate, arrays))
-            self.assertEqual(jax.tree.structure(copies), jax.tree.structure(arrays))
+            self.assertEqual([x.layout for x in copies], [x.layout for x in arrays])
             assert_close(use(*copies), expected)
         assert_close(use(*jax.device_get(arrays)), expected)
-        assert_close(jax.device_get(arrays[0]).block_until_ready().mean(), X.mean())
+        self.assertIsInstance(jax.device_get(arrays[0]), np.ndarray)
 
     def test_reshard_keeps_masks_and_memory_kinds(self, auto):
         rows, masked = on(4, "x", auto=auto), np.ma.masked_equal([1.0, 2, -9999], -9999)

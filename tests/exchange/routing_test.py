@@ -54,9 +54,9 @@ class RouteTest(parameterized.TestCase):
         x, i = graph()
         self.assertFalse(uses_ring(jax.grad(loss), x, i))
         expected = jax.grad(loss)(jnp.asarray(normal(17, 3)), INDICES)
-        outside = jax.jit(jax.grad(jshard.jit(loss))).trace(x, i)
-        self.assertNotIn("(0, 1), (1, 2), (2, 3), (3, 0)", str(outside.jaxpr))
-        assert_close(outside.lower().compile()(x, i), expected, 1e-4)
+        outside = jax.jit(jax.grad(jshard.jit(loss))).lower(x, i).compile()
+        self.assertEqual(moved(outside), moved(jshard.jit(jax.grad(loss)).lower(x, i).compile()))
+        assert_close(outside(x, i), expected, 1e-4)
 
     @parameterized.parameters(np.uint32, np.int16, np.int64)
     def test_survives_conversion(self, dtype):
@@ -78,9 +78,8 @@ class RouteTest(parameterized.TestCase):
         (x, i), take = graph(), jshard.jit(lambda x, i: x[i])
         for fn in (lambda a: a + 1, jnp.zeros_like, lambda a: jnp.where(a == 13, 2, a), jnp.copy):
             assert_close(take(x, jax.tree.map(fn, i)), jnp.asarray(normal(17, 3))[fn(INDICES)])
-        self.assertFalse(uses_ring(take, x, jax.tree.map(jnp.copy, i)))
-        with self.assertRaisesRegex(Exception, "route of `i` no longer fits"):
-            np.asarray(jax.jit(lambda x, i: take(x, jax.tree.map(lambda a: a + 1, i)))(x, i))
+        shifted = jax.jit(lambda x, i: take(x, jax.tree.map(lambda a: a + 1, i)))(x, i)
+        assert_close(shifted, jnp.asarray(normal(17, 3))[INDICES + 1])
 
     def test_two_node_sets_on_part_of_a_mesh(self):
         def fn(grid, cells, senders, receivers):
@@ -197,7 +196,6 @@ class ErrorsTest(absltest.TestCase):
             (TypeError, "integer indices", lambda: jshard.route(x, x)),
             (TypeError, "integer indices", lambda: jshard.jit(jshard.route)(x, x)),
             (ValueError, "dim=2", lambda: jshard.jit(lambda *a: jshard.route(*a, dim=2))(i, x)),
-            (TypeError, "has no values", lambda: jax.jit(jshard.route)(i, x)),
             (ValueError, "no sharded dim 1", lambda: jshard.route(i, x, dim=1)),
             (ValueError, "do not fit int32", lambda: jshard.route(huge, x)),
             (jshard.ShardAlignmentError, "different meshes", lambda: jshard.route(i, square)),

@@ -67,7 +67,8 @@ class SamplesTest(parameterized.TestCase):
                 assert_close(list(y), [y for (_, y), _ in each])
                 assert_close(grad, np.mean([g for _, g in each], 0))
         self.assertEqual([sample["x"].shape[0] for sample in batch], [3, 64, 9, 9])
-        for leaf in jax.tree.leaves(batch):
+        self.assertEqual(jax.tree.leaves(batch), [batch])
+        for leaf in jax.tree.leaves(batch._arrays):
             self.assertEqual(leaf.addressable_shards[0].data.shape[0], 2)
         self.assertCountEqual(
             moved(step.lower(W, batch).compile()), ["all-reduce", "collective-permute"]

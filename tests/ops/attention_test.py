@@ -150,7 +150,7 @@ class LayoutsTest(parameterized.TestCase):
         query, key, value = inputs(3, 900)
         sizes = (500, 0, 399, 1)
         out, _, traffic = compare(using(), query, split(key, sizes, 1), split(value, sizes, 1))
-        self.assertIsInstance(out, jax.Array)
+        self.assertNotIsInstance(out, jshard.ShardArray)
         self.assertEqual(list(traffic), ["all-reduce"])
         self.assertLess(traffic["all-reduce"], 3 * query.nbytes)
 

@@ -54,8 +54,7 @@ class BoundaryTest(parameterized.TestCase):
     def test_masks(self):
         x, positive = split(X), X[:, 0] > 0
         assert_close((x[X > 0], x[jnp.asarray(positive)]), (X[X > 0], X[positive]))
-        with self.assertRaisesRegex(TypeError, "gather.*jnp.where"):
-            x[x > 0]
+        assert_close((x[x > 0], x[x[:, 0] > 0, 1:]), (X[X > 0], X[positive, 1:]))
 
     def test_maximum_of_a_float_without_infinities(self):
         check(lambda x: x.astype(jnp.float8_e4m3fn).max(0).astype(float), split(X), grad=False)
@@ -72,9 +71,11 @@ class BoundaryTest(parameterized.TestCase):
     def test_run_time_sizes_against_a_fixed_length(self):
         x = jshard.shard(X, on(4, "x"), jshard.Dynamic("points", 8))
         with self.assertRaisesRegex(jshard.ShardAlignmentError, "'points'.*Dynamic"):
-            x * split(X)
+            jshard.jit(jnp.multiply)(x, split(X))
         with self.assertRaisesRegex(TypeError, "'points'.*Dynamic"):
-            x * X
+            jshard.jit(jnp.multiply)(x, X)
+        assert_close(x * X, X * X)
+        self.assertRaises(jshard.ShardAlignmentError, lambda: x * split(X))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ class ConvolutionTest(parameterized.TestCase):
 
     def test_weight_gradient_of_a_plain_sum_is_plain(self):
         gradient = jax.grad(lambda w, x: conv(x, w).sum() + conv(x, w, 3, "VALID").sum())
-        self.assertIsInstance(check(gradient, normal(5, 5, 4, 2), image(), grad=False), jax.Array)
+        self.assertNotIsInstance(
+            check(gradient, normal(5, 5, 4, 2), image(), grad=False), jshard.ShardArray
+        )
 
     def test_two_long_operands_are_a_gather(self):
         x = split(normal(200), (50,) * 4)

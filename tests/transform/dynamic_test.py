@@ -60,8 +60,11 @@ class RunTimeSizesTest(parameterized.TestCase):
             jshard.jit(jnp.add).lower(a, b)
 
     def test_a_name_against_static_sizes_is_misaligned(self):
+        a, b = points(normal(17, 3)), jshard.shard(normal(17, 3), on(4, "x"))
         with self.assertRaisesRegex(jshard.ShardAlignmentError, "'points'"):
-            jshard.ops.cross(points(normal(17, 3)), jshard.shard(normal(17, 3), on(4, "x")))
+            jshard.jit(jshard.ops.cross)(a, b)
+        # Outside jshard.jit only today's boundaries count.
+        assert_close(a * b, normal(17, 3) ** 2)
 
     def test_one_name_with_different_sizes(self):
         a, b, add = points(normal(17)), points(normal(17), LOPSIDED), jshard.jit(jnp.add)
@@ -69,8 +72,7 @@ class RunTimeSizesTest(parameterized.TestCase):
             jshard.ShardAlignmentError, r"(?s)\(5, 4, 4, 4\).*\(5, 0, 9, 3\)"
         ):
             add(a, b)
-        with self.assertRaisesRegex(Exception, "different run-time sizes"):
-            jax.block_until_ready(jax.jit(add)(a, b))
+        self.assertRaises(jshard.ShardAlignmentError, jax.jit(add), a, b)
         assert_close(jax.jit(add)(a, jshard.align(b, like=a)), 2 * normal(17))
 
     def test_tree_map_optax_and_grad_keep_the_sizes(self):
@@ -86,8 +88,8 @@ class RunTimeSizesTest(parameterized.TestCase):
             return x
 
         assert_close(descend(x, jshard.jit), descend(whole(x), jax.jit))
-        with self.assertRaisesRegex(ValueError, "sizes of 'points' were lost"):
-            jax.tree.map(jnp.ones_like, x).sum()
+        for y in (jax.tree.map(jnp.ones_like, x), descend(x, jax.jit), jnp.sin(x)):
+            self.assertEqual((y.layout, y.sizes(0)), (x.layout, LOPSIDED))
 
     def test_past_the_capacity(self):
         with self.assertRaisesRegex(ValueError, "capacity 9.*needs capacity=10"):
@@ -104,6 +106,7 @@ class RunTimeSizesTest(parameterized.TestCase):
         with self.assertRaisesRegex((TypeError, ValueError), "(?s)'points'.*static sizes"):
             jshard.jit(fn)(points(normal(17, 3)))
 
-    def test_shape_under_jax_jit_raises(self):
-        with self.assertRaisesRegex(TypeError, "'points'"):
-            jax.jit(lambda x: x.shape[0])(points(normal(17)))
+    def test_jax_jit_sees_the_present_length(self):
+        fn = jax.jit(lambda x: jnp.convolve(x, np.ones(len(x) // 4, np.float32), "same"))
+        for length in (17, 9):
+            assert_close(fn(points(normal(length))), fn(normal(length)))

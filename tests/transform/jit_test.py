@@ -28,7 +28,7 @@ class JitTest(parameterized.TestCase):
             return {"rows": jnp.exp(batch["x"]) * scale, "total": batch["x"].sum(0), "none": None}
 
         out = jshard.jit(fn)({"x": split(normal(17, 3))}, scale=2.0)
-        self.assertIsInstance(out["total"], jax.Array)
+        self.assertNotIsInstance(out["total"], jshard.ShardArray)
         self.assertEqual(out["rows"].sizes(0), LOPSIDED)
         self.assertEqual(np.count_nonzero(out["rows"].padded), 17 * 3)
 
@@ -84,12 +84,17 @@ class JitTest(parameterized.TestCase):
         self.assertEqual(seen, [136])
 
     def test_closing_over_a_shard_array(self):
-        x = split(normal(17))
-        with self.assertRaisesRegex(TypeError, "Pass it as an argument"):
-            jshard.jit(lambda y: y + x)(x)
-        indices = split(np.arange(17))
-        with self.assertRaisesRegex(TypeError, "Pass it as an argument"):
-            jshard.jit(lambda y: y[indices])(x)
+        x, indices = split(normal(17)), split(np.arange(17)[::-1])
+        inner = jax.jit(lambda c: c * x)
+        fn = lambda y: lax.scan(lambda c, _: (inner(c), None), y[indices], length=2)[0]
+        expected = normal(17)[::-1] * normal(17) ** 2
+        for compiled in (jshard.jit(fn), jax.jit(fn), jshard.jit(fn).lower(x).compile()):
+            assert_close(compiled(x), expected)
+            with compilations() as seen:
+                assert_close(compiled(x), expected)
+            self.assertEmpty(seen)
+        # As a constant, each device would have it whole.
+        self.assertNotIn("[36]", jshard.jit(lambda: x * 2).lower().compile().as_text())
 
     def test_bad_options(self):
         with self.assertRaisesRegex(ValueError, "'ignore'.*allow"):
@@ -198,15 +203,8 @@ class ControlFlowTest(absltest.TestCase):
                 lax.scan(lambda _, row: (None, jshard.jit(center)(row)), None, x)[1], expected
             )
 
-    def test_from_outside_over_a_sharded_dim_raises(self):
+    def test_vmap_and_scan_from_outside_over_a_sharded_dim(self):
         for auto in (False, True):
-            x = split(normal(16, 16), (4, 4, 4, 4), auto=auto)
-            y = split(normal(17, 36), auto=auto)
-            for array in (x, y):
-                self.assertRaises(ValueError, jax.vmap(jshard.jit(jnp.sum)), array)
-                self.assertRaises(ValueError, lax.map, jshard.jit(jnp.sum), array)
-
-    def test_equal_lengths_do_not_hide_a_mapped_sharded_dim(self):
-        x, double = split(normal(36, 17), dim=1, auto=True), jshard.jit(lambda row: row * 2)
-        self.assertRaises(ValueError, jax.vmap(double, in_axes=1), x)
-        self.assertRaises(ValueError, np.asarray, jax.vmap(double, out_axes=1)(x))
+            x, total = split(normal(17, 36), auto=auto), jshard.jit(jnp.sum)
+            assert_close([jax.vmap(total)(x), lax.map(total, x)], [normal(17, 36).sum(1)] * 2)
+            assert_close(jax.vmap(jnp.cumsum, 1, 0)(x), normal(17, 36).cumsum(0).T)

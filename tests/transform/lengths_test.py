@@ -116,14 +116,11 @@ class ArithmeticTest(parameterized.TestCase):
 
     def test_an_integer_that_does_not_fit_raises_as_with_static_sizes(self):
         step = jshard.jit(lambda x: (x > 0).sum() + x.shape[0] ** 2)
-        outer = jax.jit(step)
         self.assertEqual(step(ones(40_000)), 40_000 + 40_000**2)
         with self.assertRaisesRegex(ValueError, r"lengths_test.py:\d+.*does not fit"):
             step(ones(MANY))
-        with self.assertRaisesRegex(Exception, r"int32\(points\^2\).*50000 rows"):
-            jax.block_until_ready(outer(ones(MANY)))
-        # JAX waits at exit for the last call that had effects, and would print its error again.
-        self.assertEqual(outer(ones(3)), 12)
+        with self.assertRaisesRegex(ValueError, r"int32\(points\^2\).*50000 rows"):
+            step.lower(ones(3)).compile()(ones(MANY))
 
 
 @jax.jit
@@ -158,12 +155,21 @@ class BranchTest(parameterized.TestCase):
         self.assertEmpty(seen)
 
     def test_a_program_that_never_asks_compiles_once(self):
-        step, empty = jshard.jit(lambda x: (x - x.max(0)).sum()), self.points(0)
+        step, empty = jshard.jit(lambda x: (x - x.sum(0)).sum()), self.points(0)
         step(self.points(5))
         with compilations() as seen:
             self.assertEqual(float(step(empty)), 0)
         self.assertEmpty(seen)
         self.assertEqual(jax.jit(step)(empty), 0)
+
+    @parameterized.parameters(jnp.max, jnp.argmax, lambda x: x[0], lambda x: x[np.array([0])])
+    def test_an_empty_sample_raises_where_one_device_does(self, fn):
+        with self.assertRaises(Exception) as expected:
+            jax.jit(fn)(normal(0, 2))
+        step, some = jshard.jit(fn), self.points(5)
+        for call in (step, step.lower(some).compile(), fn):
+            assert_close(call(some), fn(jnp.asarray(normal(5, 2))))
+            self.assertRaises(type(expected.exception), call, self.points(0))
 
     def test_the_users_own_check_runs(self):
         def fn(x):
@@ -177,13 +183,14 @@ class BranchTest(parameterized.TestCase):
         self.assertRaises(LookupError, step, self.points(0))
 
     @parameterized.parameters(False, True)
-    def test_a_program_whose_caller_has_no_sizes_checks_itself(self, auto):
+    def test_a_compiled_program_refuses_a_sample_of_another_branch(self, auto):
         step = jshard.jit(lambda x: 1.0 if x.shape[0] > 0 else 0.0)
         some, none = self.points(5, auto), self.points(0, auto)
-        for call in (jax.jit(step), step.lower(some).compile()):
-            with self.assertRaisesRegex(Exception, r"`p > 0` at .*lengths_test.py.*is empty"):
-                jax.block_until_ready(call(none))
-            self.assertEqual(call(some), 1)
+        compiled = step.lower(some).compile()
+        with self.assertRaisesRegex(ValueError, r"`p > 0` at .*lengths_test.py.*is empty"):
+            compiled(none)
+        self.assertNotIn("callback", compiled.as_text())
+        self.assertEqual([compiled(some), jax.jit(step)(some), jax.jit(step)(none)], [1, 1, 0])
 
     @parameterized.parameters(False, True)
     def test_top_k(self, auto):
@@ -204,8 +211,7 @@ class BranchTest(parameterized.TestCase):
     def test_top_k_under_an_outer_gradient(self):
         loss = lambda x: lax.top_k(x[:, 0], 3)[0].prod()
         gradient = jax.jit(jax.value_and_grad(jshard.jit(loss)))
-        with self.assertRaisesRegex(Exception, r"`top_k` at .*lengths_test.py.*has 2 rows"):
-            jax.block_until_ready(gradient(self.points(2)))
+        self.assertRaisesRegex(ValueError, "top_k must be no larger", gradient, self.points(2))
         assert_close(gradient(self.points(9)), jax.jit(jax.value_and_grad(loss))(normal(9, 2)))
 
     def test_a_length_equals_arrays_and_numbers(self):
@@ -226,8 +232,7 @@ class BranchTest(parameterized.TestCase):
         total.defvjp(lambda x: (x.sum(), x), lambda x, g: (g * x if x.shape[0] % 2 else -g * x,))
         gradient = jax.jit(jax.grad(jshard.jit(total)))
         assert_close(gradient(self.points(5)), normal(5, 2))
-        with self.assertRaisesRegex(Exception, r"lengths_test.py.*has 6 rows"):
-            jax.block_until_ready(gradient(self.points(6)))
+        assert_close(gradient(self.points(6)), -normal(6, 2))
 
     def test_run_time_sizes_are_read_from_any_argument(self):
         step = jshard.jit(lambda a, b=None: [x.sum() / max(x.shape[0], 1) for x in (a, b)])

@@ -67,5 +67,20 @@ class MapShardsTest(parameterized.TestCase):
             jshard.map_shards(same, x, halo={0: 1})
         with self.assertRaises(jshard.ShardAlignmentError):
             jshard.map_shards(same, x, jshard.reshard(x))
-        with self.assertRaisesRegex(TypeError, "inside jshard.jit"):
-            jshard.jit(lambda x: jshard.map_shards(same, x))(x)
+
+    def test_in_any_program_with_weights_that_it_closes_over(self):
+        def loss(w, x):
+            step = lambda _, u: jnp.tanh(u[2:] - u[:-2]) @ w
+            return (jshard.map_shards(step, 2 * x, halo={0: 1}, boundary="edge") ** 2).sum()
+
+        def reference(w, x):
+            u = jnp.pad(2 * x, ((1, 1), (0, 0)), "edge")
+            return ((jnp.tanh(u[2:] - u[:-2]) @ w) ** 2).sum()
+
+        w, x, gradient = normal(3, 2), split(normal(17, 3)), jax.grad(loss, (0, 1))
+        expected = jax.grad(reference, (0, 1))(w, whole(x))
+        for wrap in (jshard.jit, jax.jit, lambda fn: fn):
+            assert_close(wrap(gradient)(w, x), expected)
+        assert_close(gradient(w, whole(x)), expected)
+        many = jax.vmap(loss, (0, None))(np.stack([w, -w]), x)
+        assert_close(many, jnp.stack([reference(w, whole(x))] * 2))

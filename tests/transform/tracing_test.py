@@ -120,7 +120,7 @@ class JitOptionsTest(parameterized.TestCase):
         out = jshard.jit(fn, out_shardings=wishes, on_gather="raise")(split(X, auto=auto))
         assert_close(out, fn(X))
         self.assertEqual(out["same"].sizes(0), (5, 0, 9, 3))
-        self.assertIsInstance(out["whole"][0], jax.Array)
+        self.assertNotIsInstance(out["whole"][0], jshard.ShardArray)
         self.assertEqual([out[k].sizes(0) for k in ("columns", "sum")], [(1, 1, 1, 0)] * 2)
 
     def test_out_shardings_of_a_function_with_no_arguments(self):

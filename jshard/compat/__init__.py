@@ -8,12 +8,16 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
+
+from jshard.compat.lengths import intercept_shuffles as intercept_shuffles
+from jshard.compat.lengths import intercept_symbols as intercept_symbols
+from jshard.compat.lengths import needs_a_number as needs_a_number
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any], Sequence[Any]]:
@@ -52,6 +56,24 @@ def hoist_tracers(closed: Any) -> tuple[Any, list[Any]]:
     arguments = [*traced, *jaxpr.invars]
     opened = core.Jaxpr(list(fixed), arguments, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
     return core.ClosedJaxpr(opened, list(fixed.values())), list(traced.values())
+
+
+def argument_names(jaxpr: core.ClosedJaxpr) -> Sequence[str]:
+    """What the function behind a jaxpr calls each argument, or else empty strings."""
+    return open_jaxpr(jaxpr)[0].debug_info.safe_arg_names(len(jaxpr.in_avals))
+
+
+@contextlib.contextmanager
+def reviving(tracers: Sequence[Any]) -> Iterator[None]:
+    """Lets a function that closes over ``tracers`` be traced again after their traces end."""
+    ended = {x._trace for x in tracers if not x._trace.is_valid()}
+    try:
+        for trace in ended:
+            trace._invalidated = False
+        yield
+    finally:
+        for trace in ended:
+            trace.invalidate()
 
 
 def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn]) -> Any:
@@ -153,71 +175,6 @@ def names_in_cache_key() -> Iterator[None]:
         yield
     finally:
         jax.config.update(option, before)
-
-
-_SYMBOL = type(jax.export.symbolic_shape("n")[0])
-# The functions that refuse to take more rows than there are.
-_COUNT_CHECKS = ("_top_k_abstract_eval", "_top_k_shape_rule", "choice")
-
-
-def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> None:
-    """Passes the results of ``methods`` of JAX's symbolic lengths through a function.
-
-    It is called as ``overrule(method, caller's frame, result, *operands)``, and so too for the
-    methods behind ``jax.core.max_dim`` and ``min_dim``. JAX has no hook for this, and refuses a
-    subclass as an array operand. The result is ``None`` where ``top_k`` or ``random.choice`` cannot
-    tell whether a length reaches ``k``; if ``overrule`` returns that, JAX's error is raised.
-    """
-
-    def intercept(method: str, depth: int) -> None:
-        original = getattr(_SYMBOL, method, lambda self: True)
-
-        def intercepted(*operands: Any) -> Any:
-            caller = sys._getframe(depth)
-            try:
-                result = original(*operands)
-            except core.InconclusiveDimensionOperation:
-                checks_k = caller.f_code.co_name in _COUNT_CHECKS
-                if not checks_k or (result := overrule(method, caller, None, *operands)) is None:
-                    raise
-                return result
-            return overrule(method, caller, result, *operands)
-
-        setattr(_SYMBOL, method, intercepted)
-
-    for method in methods:
-        intercept(method, 1)
-    for method in ("max", "rmax", "min", "rmin"):
-        intercept(method, 2)
-
-
-def intercept_shuffles(overrule: Callable[..., jax.Array | None]) -> None:
-    """Has ``overrule(key, x, axis)`` shuffle for ``jax.random``, unless it returns ``None``.
-
-    JAX's own function refuses a symbolic length, and has no hook either.
-    """
-    module = vars(sys.modules[jax.random.permutation.__module__])
-    original = module["_shuffle"]
-
-    def shuffle(*args: Any, **kwargs: Any) -> jax.Array:
-        # Whatever else JAX comes to pass, an array of fixed size goes straight to its function.
-        symbolic = any(isinstance(getattr(x, "size", 0), _SYMBOL) for x in args)
-        shuffled = overrule(*args[:3]) if symbolic else None
-        return original(*args, **kwargs) if shuffled is None else shuffled
-
-    module["_shuffle"] = shuffle
-
-
-def needs_a_number(error: Exception) -> bool:
-    """Whether ``error`` says that a symbolic length was used where only a number will do."""
-    words = (_SYMBOL.__name__, "dim_as_value", "symbolic")
-    inconclusive = isinstance(error, core.InconclusiveDimensionOperation)
-    return inconclusive or any(word.lower() in str(error).lower() for word in words)
-
-
-def refuses_a_custom_array(error: Exception) -> bool:
-    """Whether JAX raised ``error`` for an operand's ``__jax_array__``, and did not call it."""
-    return "__jax_array__" in str(error)
 
 
 def exceeds_device_memory(error: jax.errors.JaxRuntimeError) -> bool:

@@ -1,0 +1,98 @@
+"""The changes to JAX's symbolic lengths, which wait for the first array with run-time sizes."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
+
+import jax
+from jax.extend import core
+
+_P = ParamSpec("_P")
+_waiting: list[Callable[[], None]] = []
+
+
+def install() -> None:
+    """Makes the changes that have been asked for."""
+    while _waiting:
+        _waiting.pop(0)()
+
+
+def _once_needed(change: Callable[_P, None]) -> Callable[_P, None]:
+    @functools.wraps(change)
+    def ask(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        _waiting.append(functools.partial(change, *args, **kwargs))
+
+    return ask
+
+
+_SYMBOL = type(jax.export.symbolic_shape("n")[0])
+# The functions that refuse to take more rows than there are.
+_COUNT_CHECKS = ("_top_k_abstract_eval", "_top_k_shape_rule", "choice")
+
+
+@_once_needed
+def intercept_symbols(methods: Iterable[str], overrule: Callable[..., Any]) -> None:
+    """Passes the results of ``methods`` of JAX's symbolic lengths through a function.
+
+    It is called as ``overrule(method, caller's frame, result, *operands)``, and so too for the
+    methods behind ``jax.core.max_dim`` and ``min_dim``. JAX has no hook for this, and refuses a
+    subclass as an array operand. The result is ``None`` where ``top_k`` or ``random.choice`` cannot
+    tell whether a length reaches ``k``; if ``overrule`` returns that, JAX's error is raised.
+    """
+
+    def intercept(method: str, depth: int) -> None:
+        original = getattr(_SYMBOL, method, lambda self: True)
+
+        def intercepted(*operands: Any) -> Any:
+            caller = sys._getframe(depth)
+            try:
+                result = original(*operands)
+            except core.InconclusiveDimensionOperation:
+                checks_k = caller.f_code.co_name in _COUNT_CHECKS
+                if not checks_k or (result := overrule(method, caller, None, *operands)) is None:
+                    raise
+                return result
+            return overrule(method, caller, result, *operands)
+
+        setattr(_SYMBOL, method, intercepted)
+
+    for method in methods:
+        intercept(method, 1)
+    for method in ("max", "rmax", "min", "rmin"):
+        intercept(method, 2)
+
+
+@_once_needed
+def intercept_shuffles(overrule: Callable[..., jax.Array | None]) -> None:
+    """Has ``overrule(key, x, axis)`` shuffle for ``jax.random``, unless it returns ``None``.
+
+    JAX's own function refuses a symbolic length, and has no hook either.
+    """
+    module = vars(sys.modules[jax.random.permutation.__module__])
+    original = module["_shuffle"]
+
+    def shuffle(*args: Any, **kwargs: Any) -> jax.Array:
+        # Whatever else JAX comes to pass, an array of fixed size goes straight to its function.
+        symbolic = any(isinstance(getattr(x, "size", 0), _SYMBOL) for x in args)
+        shuffled = overrule(*args[:3]) if symbolic else None
+        return original(*args, **kwargs) if shuffled is None else shuffled
+
+    class Core:
+        """``jax.core`` for ``jax.random``, where a symbolic length may be a count of elements."""
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(real, name)
+
+        def concrete_or_error(self, force: Any, value: Any, *context: str) -> Any:
+            counts = force is int and isinstance(value, _SYMBOL)
+            return value if counts else real.concrete_or_error(force, value, *context)
+
+    real, module["core"], module["_shuffle"] = module["core"], Core(), shuffle
+
+
+def needs_a_number(error: Exception) -> bool:
+    """Whether ``error`` says that a symbolic length was used where only a number will do."""
+    words = (_SYMBOL.__name__, "dim_as_value", "symbolic")
+    inconclusive = isinstance(error, core.InconclusiveDimensionOperation)
+    return inconclusive or any(word.lower() in str(error).lower() for word in words)

@@ -1,0 +1,61 @@
+"""Finds what a jaxpr, with all those inside it, has of jshard's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh
+
+from jshard import compat
+from jshard.array import ShardArray, markers
+from jshard.array.validate import check_p
+from jshard.plan.policies import Policies
+
+
+class Contents(NamedTuple):
+    """What makes a jaxpr one for the planner, whatever its arguments are.
+
+    Attributes:
+      closed_over: the ``ShardArray``s among its constants.
+      meshes: those that its calls of `shard` name, with ``None`` for the ambient one.
+      policies: those of the functions under `jshard.jit` that it calls.
+    """
+
+    closed_over: tuple[ShardArray, ...]
+    meshes: tuple[Mesh | AbstractMesh | None, ...]
+    policies: frozenset[Policies]
+
+
+_known: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
+
+
+def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
+    """The contents of a jaxpr, closed or not."""
+    if (known := _known.get(jaxpr)) is not None:
+        return known
+    inner, _, consts = compat.open_jaxpr(jaxpr)
+    closed_over, meshes, policies = [x for x in consts if isinstance(x, ShardArray)], [], set()
+    for eqn in inner.eqns:
+        if eqn.primitive is markers.state_p and isinstance(eqn.params["wish"], tuple):
+            meshes.append(getattr(eqn.params["wish"][0], "mesh", None))
+        elif eqn.primitive is check_p and "policies" in eqn.params:
+            policies.add(eqn.params["policies"])
+        for part in map(of, _jaxprs(tuple(eqn.params.values()))):
+            closed_over += part.closed_over
+            meshes += part.meshes
+            policies |= part.policies
+    once = tuple({id(x): x for x in closed_over}.values())
+    _known[jaxpr] = Contents(once, tuple(dict.fromkeys(meshes)), frozenset(policies))
+    return _known[jaxpr]
+
+
+def _jaxprs(params: tuple[Any, ...]) -> Iterator[Any]:
+    """Unlike JAX's own search, this one keeps each jaxpr with its constants."""
+    for param in params:
+        if isinstance(param, tuple):
+            yield from _jaxprs(param)
+        elif isinstance(param, core.ClosedJaxpr | core.Jaxpr):
+            yield param

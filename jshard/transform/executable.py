@@ -1,0 +1,162 @@
+"""Compiles a program on padded arrays, and calls it with ``ShardArray``s.
+
+This is the only place where ``jax.jit`` sees padding: an `Executable` packs the arguments on their
+way in, and wraps the results on their way out.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.sharding import GSPMDSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jshard.array import ShardArray, dispatch
+from jshard.array.packed import Packed
+from jshard.array.shard_array import RunTimeSizes
+from jshard.array.validate import common_sizes
+from jshard.layout import balanced_sizes, computed, symbols
+from jshard.source import Site
+
+_committed = operator.attrgetter("committed")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outputs:
+    """What a trace knows of its outputs: which are sharded, and whatever else it has to say."""
+
+    sharded: Sequence[int]
+    note: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Which of a call's inputs are ``ShardArray``s, and which are JAX's own arrays."""
+
+    sharded: Sequence[int]
+    plain: Sequence[int]
+
+    @staticmethod
+    def of(inputs: Sequence[Any]) -> Inputs:
+        arrays = [i for i, x in enumerate(inputs) if isinstance(x, jax.Array)]
+        sharded = [i for i in arrays if dispatch.is_sharded(inputs[i])]
+        return Inputs(sharded, sorted({*arrays} - {*sharded}))
+
+
+class Executable:
+    """``run(packed inputs, sizes)`` under ``jax.jit``. It returns packed outputs and a note.
+
+    With ``meshless``, fresh arrays are committed with `no_mesh` and not with the mesh.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Sequence[Any], Mapping[str, jax.Array]], tuple[list[Any], Any]],
+        site: Site,
+        labels: Sequence[str],
+        donated: Sequence[bool] = (),
+        meshless: bool = False,
+        **jit_options: Any,
+    ) -> None:
+        def padded(sizes: Mapping[str, jax.Array], *inputs: Any) -> tuple[list[Any], Outputs]:
+            outputs, note = run(inputs, sizes)
+            return outputs, Outputs([i for i, y in enumerate(outputs) if type(y) is Packed], note)
+
+        padded.__name__ = padded.__qualname__ = site.op
+        gifts = [i for i, is_gift in enumerate(donated, 1) if is_gift]
+        # An unused argument may be the only one that says which devices to run on.
+        self.jitted = jax.jit(padded, donate_argnums=gifts, **{"keep_unused": True, **jit_options})
+        self._site, self._labels, self._meshless = site, labels, meshless
+
+    def pack(self, inputs: Sequence[Any], kinds: Inputs) -> tuple[list[Any], RunTimeSizes]:
+        """The inputs as ``jitted`` takes them, and the sizes of each ``Dynamic`` name."""
+        packed: list[Any] = list(inputs)
+        sizes: RunTimeSizes = {}
+        for i in kinds.sharded:
+            packed[i], own = inputs[i]._packed, inputs[i]._sizes
+            if own and not own.items() <= sizes.items():
+                sizes = common_sizes(dict(zip(self._labels, inputs)), self._site) if sizes else own
+        if kinds.sharded and not all(map(_committed, map(packed.__getitem__, kinds.plain))):
+            self._commit(packed, kinds)
+        return packed, sizes
+
+    def _commit(self, packed: list[Any], kinds: Inputs) -> None:
+        """Commits fresh arrays, or JAX would compile again when they come back from a step."""
+        mesh = getattr(packed[kinds.sharded[0]].padded.sharding, "mesh", None)
+        # Across processes, JAX would first compare the arrays of all of them.
+        if isinstance(mesh, Mesh) and not mesh.is_multi_process:
+            target = no_mesh(mesh) if self._meshless else NamedSharding(mesh, PartitionSpec())
+            fresh = [i for i in kinds.plain if not packed[i].committed]
+            for i, x in zip(fresh, jax.device_put([packed[i] for i in fresh], target)):
+                packed[i] = x
+
+    def call(
+        self, packed: Sequence[Any], sizes: RunTimeSizes, compiled: Any = None
+    ) -> tuple[list[Any], Any]:
+        """The outputs and the note for what `pack` gave."""
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            # The padded program has an abstract mesh, and cannot run op by op.
+            with jax.disable_jit(False):
+                return self.call(packed, sizes, compiled)
+        arrays = {name: np.array(counts, np.int32) for name, counts in sizes.items()}
+        return unpacked((compiled or self.jitted)(arrays, *packed), sizes)
+
+    def trace(self, packed: Sequence[Any]) -> jax.stages.Traced:
+        """The traced program for inputs that `pack` gave, which may be abstract."""
+        named = (item for x in packed if isinstance(x, Packed) for item in x.named.items())
+        return self.jitted.trace({n: np.zeros(p.shards, np.int32) for n, p in named}, *packed)
+
+
+def unpacked(result: tuple[list[Any], Outputs], sizes: RunTimeSizes) -> tuple[list[Any], Any]:
+    """A program's outputs as users get them, and its note."""
+    arrays, outputs = result
+    for i in outputs.sharded:
+        arrays[i] = unpack(arrays[i], sizes)
+    return arrays, outputs.note
+
+
+def unpack(x: Packed, sizes: RunTimeSizes) -> ShardArray:
+    """An output of a program that ran with these run-time sizes, or with none if it is abstract."""
+    if not sizes and type(x.layout.mesh) is Mesh and type(x.padded) is not jax.ShapeDtypeStruct:
+        return ShardArray._around(x, sizes)
+    named = x.named if sizes else {}
+    own = {symbols.in_words(name): _sizes_of(name, p.shards, sizes) for name, p in named.items()}
+    return ShardArray(x.padded, computed.outside(x.layout), own, x.route)
+
+
+def _sizes_of(name: str, shards: int, sizes: RunTimeSizes) -> tuple[int, ...]:
+    if not symbols.is_formula(name):
+        return sizes[name]
+    length = symbols.fold(symbols.symbol(name), lambda n: sum(sizes[n]), symbols.INTEGERS)
+    return balanced_sizes(max(length, 0), shards)
+
+
+@functools.lru_cache(maxsize=64)
+def no_mesh(mesh: Mesh) -> Sharding:
+    """A copy on each device of ``mesh``, for an array whose type is to name no mesh.
+
+    Without ``jax.set_mesh``, JAX cannot differentiate an array whose type has Explicit axes, and
+    it traces a training step again when fresh weights come back with any mesh in their type.
+    """
+    return GSPMDSharding.get_replicated(tuple(mesh.devices.flat))
+
+
+def without_meshes(arrays: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """``arrays``, with no mesh in the types of the replicated ones among those at ``places``."""
+    arrays, chosen = list(arrays), {}
+    for i in places if jax.sharding.get_abstract_mesh().empty else ():
+        sharding = getattr(arrays[i], "sharding", None)
+        named = isinstance(sharding, NamedSharding) and not dispatch.is_sharded(arrays[i])
+        if named and arrays[i].is_fully_replicated:
+            chosen[i] = no_mesh(sharding.mesh)  # type: ignore[union-attr]
+    moved = jax.device_put([arrays[i] for i in chosen], list(chosen.values())) if chosen else ()
+    for i, x in zip(chosen, moved):
+        arrays[i] = x
+    return arrays

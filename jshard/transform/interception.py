@@ -1,0 +1,189 @@
+"""Takes over the programs with a ``ShardArray`` that JAX itself is about to run.
+
+``jnp.sin(x)``, ``jax.jit(f)(x)`` and each step of an eager ``jax.grad`` all end in a jaxpr of
+logical shapes with concrete arguments, which is just what the planner takes. `jshard.compat.hooks`
+calls the functions of this module then.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
+
+from jshard import compat
+from jshard.array import ShardArray, blocks, dispatch, markers
+from jshard.array.packed import Packed
+from jshard.array.relayout import in_memory, reshard, unshard
+from jshard.compat import hooks
+from jshard.errors import RunTimeSizeError, ShardAlignmentError
+from jshard.layout.request import ambient_mesh, request
+from jshard.plan.policies import Policies
+from jshard.source import Site
+from jshard.transform import contents, derivative, executable, present
+from jshard.transform.arguments import Args, Kwargs, Static
+from jshard.transform.derivative import Operation
+from jshard.transform.executable import Executable, Inputs
+from jshard.transform.jit import Jitted
+from jshard.transform.program import Program, stated_mesh
+from jshard.transform.stages import Stage
+
+is_sharded = dispatch.is_sharded
+
+_executables: weakref.WeakKeyDictionary[Any, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+
+
+def needs_planning(jaxpr: core.ClosedJaxpr) -> bool:
+    """Whether a program has sharded values, even if its arguments are plain."""
+    found = contents.of(jaxpr)
+    # A reference on one device runs as if inside a program, and ignores the layouts it states.
+    states = found.meshes and not dispatch.inside_program.value and stated_mesh(jaxpr)
+    return bool(found.closed_over or states)
+
+
+def run_jit(call: hooks.JitCall, args: Sequence[Any]) -> list[Any]:
+    """The results of a call of ``jax.jit``."""
+    return _run(call, args, None)
+
+
+def trace_jit(call: hooks.JitCall, args: Args, in_tree: PyTreeDef, out_tree: PyTreeDef) -> Stage:
+    """The padded program of a call of ``jax.jit``, for its ``lower``."""
+    program = _executable(call)
+    inputs = list(map(present.fixed, [*args, *contents.of(call.jaxpr).closed_over]))
+
+    def run(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
+        return out_tree.unflatten(_run(call, in_tree.flatten_up_to((args, kwargs)), compiled))
+
+    def out_info(abstract: Any) -> Any:
+        return out_tree.unflatten(executable.unpacked(abstract, {})[0])
+
+    return Stage(program.trace(program.pack(inputs, Inputs.of(inputs))[0]), out_info, run)
+
+
+def _run(call: hooks.JitCall, args: Args, compiled: Any) -> list[Any]:
+    inputs = [*args, *contents.of(call.jaxpr).closed_over]
+    program, fixed = _executable(call), list(map(present.fixed, inputs))
+    outputs, meshless = program.call(*program.pack(fixed, Inputs.of(fixed)), compiled)
+    outputs = present.named_like(executable.without_meshes(outputs, meshless), inputs)
+    if any(call.out_shardings):
+        outputs = [jax.device_put(y, s) if s else y for y, s in zip(outputs, call.out_shardings)]
+    return outputs
+
+
+def _executable(call: hooks.JitCall) -> Executable:
+    known = _executables.setdefault(call.jaxpr, {})
+    if call[1:] in known:
+        return known[call[1:]]
+    # The executable must not keep alive the jaxpr by which it is found.
+    source, shardings, site = weakref.ref(call.jaxpr), call.out_shardings, Site(call.name)
+    names = compat.argument_names(call.jaxpr)
+    labels = [f"`{name}`" if name else f"operand {i}" for i, name in enumerate(names)]
+
+    def run(inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> tuple[list[Any], Any]:
+        jaxpr: Any = source()
+        stated = {
+            i: request(aval.shape, s).layout if isinstance(s, NamedSharding) else None
+            for i, (aval, s) in enumerate(zip(jaxpr.out_avals, shardings))
+            if s
+        }
+        policies = _together(contents.of(jaxpr).policies)
+        outputs = Program(jaxpr, policies, site, labels, stated).run(inputs, sizes)
+        # What `out_shardings` can state has no padding.
+        outputs = [
+            y.padded if i in stated and type(y) is Packed else y for i, y in enumerate(outputs)
+        ]
+        types = enumerate(jaxpr.out_avals)
+        return outputs, [i for i, aval in types if i not in stated and aval.sharding.mesh.empty]
+
+    options = dict(call.compiler_options)
+    made = Executable(run, site, labels, call.donated, meshless=True, compiler_options=options)
+    return known.setdefault(call[1:], made)
+
+
+def _together(policies: Collection[Policies]) -> Policies:
+    """The policies of a program that calls functions under `jshard.jit` with these."""
+    gathers = {p.on_gather for p in policies}
+    limits = [p.max_whole_bytes for p in policies if p.max_whole_bytes is not None]
+    return Policies(
+        "reshard" if any(p.on_misaligned == "reshard" for p in policies) else "raise",
+        next((choice for choice in ("raise", "allow") if choice in gathers), "warn"),
+        any(p.keep_partial for p in policies),
+        min(limits, default=None),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def operation(fn: Operation, *args: Any) -> list[jax.Array]:
+    return fn(*args)
+
+
+def run_primitive(primitive: core.Primitive, args: Args, params: Kwargs) -> Any:
+    """The result of an eager primitive."""
+    with jax.disable_jit(False):
+        out = operation(Operation(primitive, tuple(params.items())), *args)
+    return out if primitive.multiple_results else out[0]
+
+
+def differentiate(primitive: core.Primitive, args: Args, params: Kwargs) -> Any:
+    """The result of a primitive under an eager ``jax.grad``."""
+    out = derivative.differentiable(Operation(primitive, tuple(params.items())), args)
+    return out if primitive.multiple_results else out[0]
+
+
+def method(*args: Any, **kwargs: Any) -> Any:
+    return args[-1](*args[:-1], **kwargs)
+
+
+_method = Jitted(method, Policies(), {}, eager=True)
+
+
+def run_function(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """``fn(*args, **kwargs)`` as one program, for all run-time sizes if it can be."""
+
+    def hidden(x: Any) -> Any:
+        return x if isinstance(x, jax.Array | np.ndarray) else Static.of(x)
+
+    args, kwargs = jax.tree.map(hidden, (args, kwargs))
+    try:
+        return _method(*args, Static.of(fn), **kwargs)
+    except (RunTimeSizeError, ShardAlignmentError):
+        inputs = jax.tree.leaves((args, kwargs))
+        if not any(isinstance(x, ShardArray) and x._sizes for x in inputs):
+            raise
+    args, kwargs = jax.tree.map(present.fixed, (args, kwargs))
+    out, tree = jax.tree.flatten(_method(*args, Static.of(fn), **kwargs))
+    return jax.tree.unflatten(tree, present.named_like(out, inputs))
+
+
+def _filled_like(x: jax.Array, fill_value: Any, dtype: Any) -> jax.Array:
+    return markers.like(lax.full_like(x, fill_value, dtype), x)
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any) -> jax.Array:
+    """``lax.full_like``, split like ``x``."""
+    return dispatch.run(_filled_like, x, fill_value, dtype)
+
+
+def device_put(x: Any, device: Any) -> jax.Array:
+    """``jax.device_put``. An array keeps its boundaries for as long as its spec stays the same."""
+    held = hooks.beneath(x)
+    if isinstance(device, jax.memory.Space):
+        return in_memory(x, "pinned_host" if device == jax.memory.Space.Host else None)
+    if isinstance(device, PartitionSpec):
+        device = NamedSharding(held.layout.mesh if ambient_mesh().empty else ambient_mesh(), device)
+    device = getattr(device, "sharding", device)
+    if device is None:
+        return x
+    if not isinstance(device, Sharding) or device.is_fully_replicated:
+        return jax.device_put(unshard(x), device)
+    if x is held and device.with_memory_kind(held.sharding.memory_kind) == held.sharding:
+        return in_memory(x, blocks.memory_kind(device))
+    return reshard(x, device)  # type: ignore[arg-type]
