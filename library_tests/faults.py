@@ -18,6 +18,7 @@ import zarr
 import jshard
 
 ROWS = 7
+TASKS = ("new", "append", "overwrite")
 PACKED = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
 
 

@@ -20,11 +20,11 @@ from absl.testing import parameterized
 import jshard
 from jshard.io import encoding, writing
 from library_tests import faults
+from library_tests.faults import TASKS
 from library_tests.stores_test import StoreTestCase
 from tests.hosts.hosts_test import ROOT
 from tests.support import on
 
-TASKS = ("new", "append", "overwrite")
 # It fills the memory that it takes for a chunk which is not stored, so that such a chunk shows.
 ZARR_2_READER = """
 import json, sys, numpy as np, zarr

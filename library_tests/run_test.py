@@ -15,9 +15,11 @@ import xarray as xr
 import zarr
 from absl.testing import absltest
 
-from library_tests import run_worker
+import jshard
+from library_tests import faults, run_worker
+from library_tests.interruptions_test import check_with_zarr_2
 from tests.hosts.hosts_test import ROOT, SECONDS, free_port
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, on
 
 PACKED = {"dtype": "int16", "scale_factor": 0.001, "_FillValue": -32767}
 
@@ -109,6 +111,26 @@ class RunTest(absltest.TestCase):
         for name in lengths:
             dataset = xr.open_zarr(self.folder / f"{name}.zarr", consolidated=False)
             np.testing.assert_array_equal(dataset["copy"], dataset.x.astype(np.float32))
+            appended = xr.load_dataset(self.folder / f"{name}.nc").x
+            np.testing.assert_array_equal(appended[0], dataset["copy"])
+
+    def test_writes_that_are_killed_or_out_of_space_in_either_process(self):
+        faults.create(self.folder / "start.zarr", version=2)
+        faults.create(self.folder / "start.nc", version=None)
+        self.launch("interruptions", devices=2, expected=-signal.SIGKILL)
+        start, left = faults.files(self.folder / "start.zarr"), {}
+        for name in "refused", "disk 0", "disk 1":
+            self.assertEqual(faults.files(self.folder / name), start)
+        self.assertEqual(jshard.checkpoint.restore(self.folder / "saved", on(1, "x"))[-1], 1e6)
+        self.assertFalse(faults.check_what_is_left("new", self.folder / "really killed"))
+        for task in faults.TASKS:
+            for name in f"{task} finished", f"{task}.nc":
+                self.assertTrue(faults.check_what_is_left(task, self.folder / name))
+            left[task] = [*self.folder.glob(f"{task} killed/*"), *self.folder.glob(f"{task} full*")]
+            whole = [faults.check_what_is_left(task, path) for path in left[task]]
+            self.assertGreater(whole.count(False), 4)  # Each task writes four chunks or more.
+        for task, paths in left.items():
+            check_with_zarr_2(self, task, paths)
 
     def test_a_batch_on_groups_of_processes(self):
         self.launch("batches", devices=1, count=4)

@@ -1,14 +1,18 @@
 """One process of `run_test.py`: ``run_worker.py TASK FOLDER DEVICES PORT COUNT RANK``."""
 
 import collections
+import itertools
 import json
 import os
 import pathlib
+import shutil
 import signal
 import sys
 import time
 import tracemalloc
+import unittest
 from typing import ClassVar
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +25,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jshard
+from jshard.array.processes import together
 from jshard.checkpoint import Restore, Save, arrays
 from jshard.io import planning
+from library_tests import faults
 from tests.graph import samples_test
 from tests.support import assert_close, on
 
@@ -124,6 +130,8 @@ def measure(folder):
         reading, reads = tracemalloc.get_traced_memory()[1], dict(Counting.reads)
         tracemalloc.reset_peak()
         jshard.write(folder / f"{name}.zarr", {"copy": x}, dims=field.dims)
+        jshard.write(folder / f"{name}.zarr", {"x": x})
+        jshard.write(folder / f"{name}.nc", {"x": x}, dims=field.dims, append_dim="time")
         with ocp.CheckpointManager(folder / f"{name} steps") as manager:
             manager.save(0, args=Save(x))
         saving = tracemalloc.get_traced_memory()[1]
@@ -141,6 +149,54 @@ def measure(folder):
         assert jax.process_index() or "Process 1 failed" in str(error), error
     else:
         raise AssertionError("A broken chunk was read.")
+
+
+def interruptions(folder):
+    """Copies a store at each step of each process, then fills each one's disk at each step."""
+    rows, rank, test = everywhere(), jax.process_index(), unittest.TestCase()
+
+    def fresh(name, original="start.zarr"):
+        with together():
+            if rank == 0:
+                copy = shutil.copytree if (folder / original).is_dir() else shutil.copy
+                copy(folder / original, folder / name)
+        return folder / name
+
+    for task in faults.TASKS:
+        path = fresh(f"{task} finished")
+        faults.run(task, faults.copied_at_each_step(path, folder / f"{task} killed"), rows)
+        faults.run(task, fresh(f"{task}.nc", "start.nc"), rows)
+        for full in range(2):
+            for count in itertools.count():
+                path = fresh(f"{task} full {full} {count}")
+                try:
+                    faults.run(task, faults.full_after(path, count) if rank == full else path, rows)
+                    break
+                except (OSError, ValueError) as error:
+                    test.assertIn("No space", str(error))
+
+    # Each of these is wrong in the rows, the call or the disk of the second process alone.
+    last = lambda value: np.r_[np.zeros(faults.ROWS - 1, type(value)), value]
+    x, path = jshard.shard(last(1e6), rows), fresh("refused")
+    with test.assertRaisesRegex(ValueError, "1700000000000.*jax_enable_x64"):
+        jshard.shard(last(1700000000000), rows)
+    with test.assertRaisesRegex(ValueError, "'t2m': 1000000.0 does not fit"):
+        jshard.write(path, {"count": x.astype(int), "t2m": x}, at=0)
+    with test.assertRaisesRegex(ValueError, "Make the same call"):
+        jshard.write(path, {"t2m": x * 0}, at=rank)
+    own = [fresh(f"disk {r}") for r in range(2)][rank]
+    with test.assertRaisesRegex((RuntimeError, ValueError), "do not see the same files"):
+        faults.run("new", own, rows)
+    jshard.checkpoint.save(folder / "saved", x)
+    no_space = mock.patch.object(arrays, "write", side_effect=OSError("No space") if rank else None)
+    with no_space, test.assertRaisesRegex((OSError, ValueError), "No space"):
+        jshard.checkpoint.save(folder / "saved", x * 0)
+
+    def fatal(verb):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    path = fresh("really killed")
+    faults.run("new", faults.Watched(zarr.storage.LocalStore(path), fatal) if rank else path, rows)
 
 
 def batches(folder):

@@ -31,6 +31,8 @@ SCALING = ("scale_factor", "add_offset")
 _VALIDITY = ("valid_range", "valid_min", "valid_max")
 _TIME_UNITS: tuple[str, ...] = ("units", "calendar")
 _NAMES = (*MARKS, *SCALING, *_VALIDITY, *_TIME_UNITS, "_Unsigned", "dtype")
+# Encoding makes several copies in float64, so it takes this many values at a time.
+_BATCH = 1 << 16
 _KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
 
 
@@ -95,7 +97,12 @@ class Encoding:
         """What is stored for ``values``, which have passed `check`."""
         if values.dtype == self.dtype and not self.attributes:
             return values
-        values = widened(values)
+        stored = np.empty(values.size, self.dtype)
+        for place, batch in _batches(values):
+            stored[place] = self._encode(batch)
+        return stored.reshape(values.shape)
+
+    def _encode(self, values: np.ndarray) -> np.ndarray:
         # xarray refuses two marks that differ, and either will do.
         marks = [name for name in MARKS if name in self.attributes]
         encoding = {k: v for k, v in self.attributes.items() if k not in (*MARKS, "dtype")}
@@ -134,12 +141,15 @@ class Encoding:
 
     def check(self, values: np.ndarray, label: str) -> None:
         """Raises if a reader would not get ``values`` back. Floats may round, but not overflow."""
-        values = widened(values)
-        stored = self.encode(values)
+        for _, batch in _batches(values):
+            self._check(batch, label)
+
+    def _check(self, values: np.ndarray, label: str) -> None:
+        stored = self._encode(values)
         with _quietly():
             stored = self.filtered(stored) if self.filtered else stored
             if sources.holds_numbers(values.dtype):
-                back = widened(self.decode(stored))
+                back = _widened(self.decode(stored))
                 if (
                     self.valid
                     and (out := (stored < self.valid[0]) | (stored > self.valid[1])).any()
@@ -199,7 +209,13 @@ class Encoding:
         return back, lost
 
 
-def widened(values: np.ndarray) -> np.ndarray:
+def _batches(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    flat = values.reshape(-1)
+    for start in range(0, flat.size, _BATCH):
+        yield slice(start, start + _BATCH), _widened(flat[start : start + _BATCH])
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
     """``values`` in a dtype of NumPy's own. Files have none of JAX's narrow ones."""
     return values.astype(numpy_dtype(values.dtype), copy=False)
 
@@ -259,7 +275,7 @@ def _decoded(stored: np.ndarray, attributes: Mapping[str, Any], times: Any = Fal
 
 def _encoded(values: np.ndarray, encoding: Mapping[str, Any]) -> Any:
     """The ``xarray.Variable`` that would be stored."""
-    variable = _xarray().Variable([f"dim {d}" for d in range(values.ndim)], values, None, encoding)
+    variable = _xarray().Variable("cell", values.reshape(-1), encoding=encoding)
     return _xarray().conventions.encode_cf_variable(variable)
 
 
@@ -267,9 +283,10 @@ def _through_filters(x: FileArray, stored: np.ndarray) -> np.ndarray:
     import zarr
 
     options = {"filters": x.filters, "compressors": None, "zarr_format": x.metadata.zarr_format}
-    trial = zarr.create_array({}, shape=stored.shape, chunks=stored.shape, dtype=x.dtype, **options)
-    trial[...] = stored
-    return np.asarray(trial[...])
+    shape = (*[1] * (x.ndim - 1), stored.size)[: x.ndim]
+    trial = zarr.create_array({}, shape=shape, chunks=shape, dtype=x.dtype, **options)
+    trial[...] = stored.reshape(shape)
+    return np.ravel(np.asarray(trial[...]))
 
 
 def _filter_step(x: FileArray) -> float:
