@@ -195,7 +195,7 @@ class CostTest(parameterized.TestCase):
         self.assertEqual((small.count("scan["), small.count("cond[")), (3, 1))
         # One branch only chooses by platform how the searched tile is kept in memory.
         # On CPUs each of the three loops has one more branch, round its tile.
-        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 8))
+        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 7))
 
     def test_explain_names_what_is_stored(self):
         def loss(x, remat):

@@ -27,6 +27,7 @@ def search(
     box: jax.Array | None = None,
     *,
     k: int,
+    labels: int = 0,
     offset: int | jax.Array = 0,
     ring: Sequence[str] = (),
     merged: Sequence[str] = (),
@@ -36,6 +37,7 @@ def search(
     Args:
       radius: ``[*batch, ...]``, how far each query reaches.
       box: ``[*batch, dims]``, the period of each dim.
+      labels: how many of the last dims only tell clouds apart.
       offset: the global index of the first point.
       ring: the mesh axes that split points and queries alike. The points travel along them.
       merged: those that split only the points. Each shard searches its own, and candidates travel.
@@ -43,7 +45,7 @@ def search(
     Rows that hold NaN are passed over. An unused entry has the index -1 and an infinite distance.
     """
     shape, (length, dims) = (*queries.shape[:-1], k), points.shape[-2:]
-    if not length or not math.prod(shape):
+    if 0 in (length, *shape):
         return Neighbors(jnp.full(shape, np.inf, queries.dtype), jnp.full(shape, -1, np.int32))
     # A user's stricter settings are meant for their own code.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -54,9 +56,14 @@ def search(
         radius = jnp.where((radius >= 0) & ~jnp.isnan(queries[..., 0]), radius, -1)
 
         count, shards = queries.shape[1], math.prod(map(lax.axis_size, ring))
-        large = count * length * shards > _COST_OF_A_ROW * (count + length)
-        method = pruned if large and dims <= _MOST_DIMS_TO_PRUNE else exhaustive
-        best = method.search(points, queries, radius, box, k, jnp.asarray(offset, np.int32), ring)
+        given = points, queries, radius, box, k, jnp.asarray(offset, np.int32), ring
+        # The depth of a tree is static, so under `jax.export` a symbolic length can have none.
+        fixed = not any(map(jax.export.is_symbolic_dim, (*points.shape, count)))
+        large = fixed and count * length * shards > _COST_OF_A_ROW * (count + length)
+        if large and dims - labels <= _MOST_DIMS_TO_PRUNE:
+            best = pruned.search(*given)
+        else:
+            best = exhaustive.search(*given, labels)
         return Neighbors(*(x.reshape(shape) for x in finished(best, merged)))
 
 

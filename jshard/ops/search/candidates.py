@@ -100,5 +100,6 @@ def even_tile(length: int, most: int) -> int:
 
 def in_groups(x: jax.Array, size: int, fill: float) -> jax.Array:
     """``[rows, ...]`` as ``[groups, size, ...]``, with ``fill`` in the rest of the last."""
-    widths = [(0, -len(x) % size, 0)] + [(0, 0, 0)] * (x.ndim - 1)
-    return lax.pad(x, jnp.asarray(fill, x.dtype), widths).reshape(-1, size, *x.shape[1:])
+    groups = (x.shape[0] + size - 1) // size
+    widths = [(0, groups * size - x.shape[0], 0)] + [(0, 0, 0)] * (x.ndim - 1)
+    return lax.pad(x, jnp.asarray(fill, x.dtype), widths).reshape(groups, size, *x.shape[1:])

@@ -12,14 +12,21 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.primitive import AnyArray
 from jshard.ops.search.primitive import nearest
 
 ON_HOST = int | float | list | tuple | np.generic | np.ndarray
+SegmentIds = AnyArray | tuple[AnyArray, AnyArray] | None
 
 
 def knn(
-    points: AnyArray, queries: AnyArray, k: int, *, box: ArrayLike | None = None
+    points: AnyArray,
+    queries: AnyArray,
+    k: int,
+    *,
+    box: ArrayLike | None = None,
+    segment_ids: SegmentIds = None,
 ) -> tuple[Any, Any]:
     """The ``k`` points nearest to each query, as ``(indices, distances)``.
 
@@ -29,6 +36,8 @@ def knn(
       k: a Python integer.
       box: the sides of a periodic box: one number, or one for each dim, with infinity for a dim
         that does not wrap. A distance is then to the nearest image. Points may lie outside it.
+      segment_ids: for clouds that are packed into one array, a tuple of integer arrays with an id
+        for each point and for each query, or one array for both. Only equal ids are neighbours.
 
     Both results are ``[..., k]`` and split like the queries. Indices are global, nearest first,
     and the lower first among equal distances. Where the points run out, the index is -1 and the
@@ -41,8 +50,11 @@ def knn(
     ([[4, 5], [16, 15]], [[0.5, 0.5], [4.0, 5.0]])
     >>> jshard.ops.knn(points, np.array([[16.25]]), 2, box=17)[0].tolist()
     [[16, 0]]
+    >>> clouds = jshard.shard(np.arange(17) // 5, rows)
+    >>> jshard.ops.knn(points, points, 2, segment_ids=clouds)[0][4:6].tolist()
+    [[4, 3], [5, 6]]
     """
-    return _checked(points, queries, np.inf, checked_sides(box), count("k", k))
+    return _checked(points, queries, np.inf, checked_sides(box), segment_ids, count("k", k))
 
 
 def radius_search(
@@ -52,6 +64,7 @@ def radius_search(
     max_neighbors: int,
     *,
     box: ArrayLike | None = None,
+    segment_ids: SegmentIds = None,
 ) -> tuple[Any, Any]:
     """`knn` with ``k=max_neighbors``, keeping only the points at most ``radius`` away.
 
@@ -68,9 +81,8 @@ def radius_search(
         given, radius = radius, np.asarray(radius, float)
         if not (radius >= 0).all():
             raise ValueError(f"radius must be zero or more, got {given}.")
-    return _checked(
-        points, queries, radius, checked_sides(box), count("max_neighbors", max_neighbors)
-    )
+    k = count("max_neighbors", max_neighbors)
+    return _checked(points, queries, radius, checked_sides(box), segment_ids, k)
 
 
 def checked_sides(box: ArrayLike | None) -> ArrayLike | None:
@@ -87,14 +99,26 @@ def checked_sides(box: ArrayLike | None) -> ArrayLike | None:
 
 @accepts_shard_arrays
 def _checked(
-    points: AnyArray, queries: AnyArray, radius: AnyArray, box: ArrayLike | None, k: int
+    points: AnyArray,
+    queries: AnyArray,
+    radius: AnyArray,
+    box: ArrayLike | None,
+    segment_ids: SegmentIds,
+    k: int,
 ) -> tuple[Any, Any]:
-    return _search(*_clouds(points, queries), radius, box, k)
+    points, queries = _clouds(points, queries)
+    ids = None if segment_ids is None else _segments(segment_ids, points, queries)
+    return _search(points, queries, radius, box, ids, k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
 def _search(
-    points: jax.Array, queries: jax.Array, radius: jax.Array, box: jax.Array | None, k: int
+    points: jax.Array,
+    queries: jax.Array,
+    radius: jax.Array,
+    box: jax.Array | None,
+    ids: list[jax.Array] | None,
+    k: int,
 ) -> tuple[Any, Any]:
     dtype, wide = float_dtypes(points, queries)
     each, dims = queries.shape[:-1], queries.shape[-1]
@@ -116,7 +140,7 @@ def _search(
     find = functools.partial(nearest, box=box, k=k)
     for _ in points.shape[:-2]:
         find = jax.vmap(find)
-    indices, distances = find(points, queries, radius)
+    indices, distances = find(points, queries, radius, ids)
     return indices, distances.astype(dtype)
 
 
@@ -136,6 +160,32 @@ def count(name: str, value: int) -> int:
             "results, so under jit it must be static."
         )
     return operator.index(value)
+
+
+def _segments(given: SegmentIds, points: jax.Array, queries: jax.Array) -> list[jax.Array]:
+    """The ids of the points and of the queries, checked, in one dtype and with the batch dims."""
+    pair = given if isinstance(given, tuple) else (given, given)
+    if len(pair) != 2:
+        raise ValueError(
+            f"segment_ids must be an array or a pair (point ids, query ids), got {len(pair)} items."
+        )
+    both = list(map(jnp.asarray, pair))
+    for side, ids, x in zip(("point", "query"), both, (points, queries)):
+        if not jnp.issubdtype(ids.dtype, np.integer):
+            raise TypeError(f"segment_ids must be integers, got {ids.dtype} for each {side}.")
+        each, batch = x.shape[:-1], points.ndim - 2
+        check_run_time_lengths("knn", {"segment_ids": ids.shape, f"the {side} array": each})
+        own = (1,) * (len(each) - ids.ndim) + ids.shape
+        if own[batch:] != each[batch:] or any(a not in (1, b) for a, b in zip(own, each)):
+            raise ValueError(
+                f"segment_ids has shape {ids.shape}, and needs an id for each {side}: {each}. "
+                "Where the queries are not the points, give a tuple (point ids, query ids)."
+            )
+    dtype = jnp.promote_types(*(ids.dtype for ids in both))
+    dtype = dtype if jnp.issubdtype(dtype, np.integer) else np.dtype(np.int64)
+    return [
+        jnp.broadcast_to(i.astype(dtype), x.shape[:-1]) for i, x in zip(both, (points, queries))
+    ]
 
 
 def _clouds(points: AnyArray, queries: AnyArray) -> tuple[jax.Array, jax.Array]:

@@ -13,19 +13,43 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
+from jshard.exchange.bits import to_words
 from jshard.ops.primitive import BatchDims, Kernel, Lowering, batch_at_front
 from jshard.ops.search import blocks
 
 
 def nearest(
-    points: jax.Array, queries: jax.Array, radius: jax.Array, box: jax.Array | None, k: int
+    points: jax.Array,
+    queries: jax.Array,
+    radius: jax.Array,
+    ids: Sequence[jax.Array] | None,
+    box: jax.Array | None,
+    k: int,
 ) -> tuple[jax.Array, jax.Array]:
     """Indices and differentiable distances, for ``[n, dims]`` points and any queries."""
-    operands = jax.tree.leaves((points, queries, radius, box))
-    distances, indices = _KERNEL(*lax.stop_gradient(operands), k=k)
+    clouds = list(map(_moved_apart, (points, queries), ids)) if ids else [points, queries]
+    labels = clouds[0].shape[-1] - points.shape[-1]
+    sides = None if box is None else jnp.pad(box, (0, labels), constant_values=np.inf)
+    operands = jax.tree.leaves((clouds, radius, sides))
+    distances, indices = _KERNEL(*lax.stop_gradient(operands), k=k, labels=labels)
     if points.shape[0] == 0:
         return indices, distances
     return indices, _with_derivative(points, queries, box, indices, distances)
+
+
+def _moved_apart(x: jax.Array, ids: jax.Array) -> jax.Array:
+    """``x`` with further coordinates, which put rows with different ``ids`` infinitely far apart.
+
+    Each holds 16 bits of the id, at a scale at which the square of any gap overflows. A tree then
+    cuts between the clouds first, and never opens a box that holds only other clouds.
+    """
+    halves = [part for word in to_words(ids) for part in (word >> 16, word & 0xFFFF)]
+    scale = jnp.asarray(2.0**100, x.dtype)
+    if x.dtype == np.float64:
+        # On a TPU it has only the range of a float32.
+        scale = lax.platform_dependent(scale, tpu=lambda s: s, default=lambda s: s * 2.0**900)
+    labels = (jnp.zeros_like(x[..., :1]) + (h.astype(x.dtype) * scale)[..., None] for h in halves)
+    return jnp.concatenate([x, *labels], -1)
 
 
 def rows_of(x: jax.Array, indices: jax.Array, **options: Any) -> jax.Array:
@@ -68,15 +92,15 @@ def _distance_jvp(
 
 
 def _abstract(
-    points: ShapedArray, queries: ShapedArray, *_: ShapedArray, k: int
+    points: ShapedArray, queries: ShapedArray, *_: ShapedArray, k: int, labels: int
 ) -> list[ShapedArray]:
     sharding = queries.sharding.update(spec=PartitionSpec(*queries.sharding.spec[:-1], None))
     like = queries.update(shape=(*queries.shape[:-1], k), sharding=sharding, weak_type=False)
     return [like, like.update(dtype=np.dtype(np.int32))]
 
 
-def _search_whole(_: Lowering, *operands: jax.Array, k: int) -> list[jax.Array]:
-    return list(blocks.search(*operands, k=k))
+def _search_whole(_: Lowering, *operands: jax.Array, k: int, labels: int) -> list[jax.Array]:
+    return list(blocks.search(*operands, k=k, labels=labels))
 
 
 def batch_search(
@@ -92,9 +116,9 @@ def batch_search(
 
 
 def _batch(
-    args: Sequence[jax.Array], dims: BatchDims, *, k: int
+    args: Sequence[jax.Array], dims: BatchDims, **params: int
 ) -> tuple[list[jax.Array], list[int]]:
-    return batch_search(functools.partial(_KERNEL, k=k), args, dims)
+    return batch_search(functools.partial(_KERNEL, **params), args, dims)
 
 
 # Takes the operands of `blocks.search`, of one float dtype, and gives distances and indices.

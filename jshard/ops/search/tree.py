@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange.bits import in_total_order
 from jshard.ops.search.candidates import NO_INDEX, in_groups, round_the_back
 
 # Larger nodes are cut in four, which saves sorts. The halvings below make the boxes square again.
@@ -98,9 +99,8 @@ def in_given_order(x: jax.Array, leaves: Leaves, count: int, fill: float) -> jax
 
 def _ranked(x: jax.Array) -> jax.Array:
     """Integers in the order of ``x``, with NaN last. They sort faster than floats."""
-    bits = x.view(f"int{8 * x.dtype.itemsize}")
-    most = jnp.iinfo(bits.dtype).max
-    return jnp.where(jnp.isnan(x), most, jnp.where(bits < 0, bits ^ most, bits))
+    keys = in_total_order(x)
+    return jnp.where(jnp.isnan(x), jnp.iinfo(keys.dtype).max, keys)
 
 
 def lower_bounds(ours: Boxes, theirs: Boxes, box: jax.Array | None) -> jax.Array:
