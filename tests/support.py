@@ -36,7 +36,7 @@ def split(x, sizes=LOPSIDED, dim=0, auto=False):
 
 
 def assert_close(actual, expected, tol=1e-5):
-    compare.assert_close(actual, expected, tol, least=1)
+    compare.assert_close(actual, expected, tol)
 
 
 def check(fn, *args, grad=True, tol=1e-5, gathers=False, **options):

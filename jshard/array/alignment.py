@@ -9,7 +9,7 @@ import jax
 
 from jshard.array import ShardArray
 from jshard.errors import AlignmentAssertionError, ShardAlignmentError
-from jshard.layout import Compound, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
 from jshard.layout.symbols import is_symbolic, symbol
 from jshard.source import Site
@@ -18,12 +18,16 @@ Factor = Hashable
 
 
 class Operand(NamedTuple):
-    """What the checker reads of an operand. A dim whose factor is ``None`` is not checked."""
+    """What the checker reads of an operand. A dim whose factor is ``None`` is not checked.
+
+    ``serial`` is lower for a value that the program makes earlier.
+    """
 
     label: str
     shape: tuple[Any, ...]
     layout: Layout | None
     factors: Sequence[Factor | None]
+    serial: int = 0
 
     def __str__(self) -> str:
         return f"{self.label}, of shape {self.shape}"
@@ -106,25 +110,30 @@ def align_factors(
             movable = lenient and not use[2].is_dynamic and not declared[0][2].is_dynamic
             if not movable and not use[2].same_boundaries(declared[0][2]):
                 raise _misaligned(site, declared[0], use)
-        agreed[factor] = declared[0][2] if declared else _least_exchange([p for *_, p in found])
+        agreed[factor] = declared[0][2] if declared else _least_exchange(found)
     return agreed
 
 
-def _least_exchange(derived: Sequence[Partition]) -> Partition:
-    """The one of several derived partitions to which the others have the fewest rows to move."""
+def _least_exchange(uses: Sequence[tuple[Operand, int, Partition]]) -> Partition:
+    """The one of several derived layouts to which the others have the fewest rows to move.
+
+    Among compounds the oldest wins. A cotangent then moves once, to the layout of the forward pass,
+    and not each residual to the layout of the cotangent.
+    """
+    derived = [p for *_, p in uses]
     if all(p == derived[0] for p in derived):
         return derived[0]
 
     def cost(p: Partition) -> tuple[int, bool, int]:
-        peers = [q for q in derived if q.axes == p.axes and not isinstance(q, Compound)]
+        peers = [q for q in plain if q.axes == p.axes]
         pairs = (pair for q in peers for pair in zip(p.intervals, q.intervals))
         staying = sum(max(min(a[1], b[1]) - max(a[0], b[0]), 0) for a, b in pairs)
         return -staying, not any(map(p.same_boundaries, p.origins)), p.capacity
 
-    contiguous = [p for p in derived if not isinstance(p, Compound) and not p.is_dynamic]
-    best = min(contiguous, key=cost) if contiguous else derived[0]
-    if isinstance(best, Compound) and not all(map(best.same_boundaries, derived)):
-        best = best.balanced()
+    # To give up a mesh axis would be to gather.
+    widest = [use for use in uses if not any(set(use[2].axes) < set(q.axes) for q in derived)]
+    plain = [p for *_, p in widest if isinstance(p, Partition) and not p.is_dynamic]
+    best = min(plain, key=cost) if plain else min(widest, key=lambda use: use[0].serial)[2]
     return best.descending_from(*derived)
 
 

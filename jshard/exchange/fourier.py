@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange import bits
 from jshard.exchange.local import shard_index
 from jshard.exchange.window import assemble, moved_by
 from jshard.layout import Partition
@@ -79,7 +80,8 @@ def _packed(like: Partition, a: int, b: int) -> Partition:
 def _turn(x: jax.Array, rows: int, held: Partition) -> jax.Array:
     """The transpose of a packed matrix with that many ``rows``, packed again."""
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % held.shards)])
-    return lax.all_to_all(x, held.axes, x.ndim - 1, x.ndim - 2, tiled=True)[..., :rows, :].mT
+    swap = lambda x: lax.all_to_all(x, held.axes, x.ndim - 1, x.ndim - 2, tiled=True)
+    return bits.moved(swap, x)[..., :rows, :].mT
 
 
 def _indices(shape: tuple[int, ...], held: Partition) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jshard.exchange.reduce import minus_zero
 from jshard.exchange.scope import named_sizes, remember, spare_axes
 from jshard.layout import DimLayout, Layout, Partition, symbols
 from jshard.layout.compound import Joined, Merged
@@ -88,7 +89,7 @@ def shard_index(axes: Sequence[str]) -> jax.Array:
 def counted_once(x: jax.Array, partial: Mapping[str, str]) -> jax.Array:
     """Inside `on_shards`: this device's contribution to a pending reduction of value ``x``."""
     summed = tuple(a for a, kind in partial.items() if kind == "sum")
-    return jnp.where(shard_index(summed) == 0, x, jnp.zeros_like(x)) if summed else x
+    return jnp.where(shard_index(summed) == 0, x, minus_zero(x.dtype)) if summed else x
 
 
 def constrain(padded: jax.Array, layout: Layout) -> jax.Array:

@@ -47,7 +47,7 @@ class Rebinder:
 
     def run(self, closed: core.ClosedJaxpr | core.Jaxpr, *args: jax.Array) -> ArrayList:
         jaxpr, constvars, consts = compat.open_jaxpr(closed)
-        values = dict(zip([*constvars, *jaxpr.invars], [*map(_meshless, consts), *args]))
+        values = dict(zip([*constvars, *jaxpr.invars], [*map(meshless, consts), *args]))
 
         def read(atom: Any) -> Any:
             if isinstance(atom, core.Literal):
@@ -197,7 +197,7 @@ class Rebinder:
         return list(map(borrow, operands))
 
 
-def _meshless(x: Any) -> Any:
+def meshless(x: Any) -> Any:
     """A constant without the mesh that its type got when it was first traced."""
     if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return np.asarray(x)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange import bits
 from jshard.exchange.local import (
     local_rows,
     on_shards,
@@ -52,7 +53,7 @@ def gather(padded: jax.Array, layout: Layout, dim: int, by_sum: bool) -> jax.Arr
     def local(block: jax.Array) -> jax.Array:
         if by_sum or old.length <= 1 or old.shards == 1:
             return share(block, dim, old, 0, old.length)
-        blocks = lax.all_gather(block, old.axes, axis=dim, tiled=True)
+        blocks = bits.moved(lambda x: lax.all_gather(x, old.axes, axis=dim, tiled=True), block)
         return _unpack(blocks, dim, old, old.shards, old.length)
 
     return on_shards(local, [layout], layout.with_partitions({dim: None}))(padded)
@@ -70,7 +71,8 @@ def all_to_all(
     out = layout.with_partitions({source: rest, target: fine})
 
     def local(block: jax.Array) -> jax.Array:
-        blocks = lax.all_to_all(_pack(block, target, fine, group), axes, target, source, tiled=True)
+        swap = lambda x: lax.all_to_all(x, axes, target, source, tiled=True)
+        blocks = bits.moved(swap, _pack(block, target, fine, group))
         return _unpack(blocks, source, old, group, rest.capacity if rest else old.length)
 
     return on_shards(local, [layout], out)(padded), out
@@ -88,9 +90,11 @@ def reduce_scatter(
 
     def local(block: jax.Array) -> jax.Array:
         packed = widened(_pack(block, dim, new, new.shards))
-        if extreme or _through_gloo():
-            # JAX has a reduce-scatter for sums only. This moves the same bytes.
-            parts = lax.all_to_all(packed[None], new.axes, dim + 1, 0, tiled=True)
+        if extreme or bits.is_wide(block.dtype) or _through_gloo():
+            # JAX has a reduce-scatter for sums only, and a TPU for narrow ones.
+            # This moves the same bytes.
+            swap = lambda x: lax.all_to_all(x, new.axes, dim + 1, 0, tiled=True)
+            parts = bits.moved(swap, packed[None])
             total = getattr(parts, kind)(0) if extreme else parts.sum(0, dtype=parts.dtype)
         else:
             total = lax.psum_scatter(packed, new.axes, scatter_dimension=dim, tiled=True)
@@ -104,7 +108,9 @@ def _through_gloo() -> bool:
 
     See https://github.com/jax-ml/jax/issues/40830.
     """
-    return jax.distributed.is_initialized() and jax.default_backend() == "cpu"
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    on_cpu = device.platform == "cpu" if device else jax.default_backend() == "cpu"
+    return jax.distributed.is_initialized() and on_cpu
 
 
 def _take(block: jax.Array, dim: int, rows: jax.Array) -> jax.Array:

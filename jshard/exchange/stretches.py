@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.exchange import bits
 from jshard.exchange.local import all_offsets, all_sizes, shard_index, where_rows
 from jshard.exchange.slide import rows_at
 from jshard.layout import Partition
@@ -33,7 +34,7 @@ class Stretches(NamedTuple):
 
 def swap(x: jax.Array, axes: Sequence[str]) -> jax.Array:
     """Gives entry ``i`` of ``x`` to shard ``i``, and returns what each shard gave to this one."""
-    return lax.all_to_all(x, tuple(axes), 0, 0, tiled=True)
+    return bits.moved(lambda x: lax.all_to_all(x, tuple(axes), 0, 0, tiled=True), x)
 
 
 def chunk_rows(capacity: int, shards: int) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_offset, local_size, shard_index, where_rows
-from jshard.exchange.reduce import all_reduce
+from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import permute
 from jshard.exchange.slide import rows_at, share
 from jshard.layout import Partition
@@ -40,7 +40,7 @@ def shorten(block: jax.Array, held: Partition) -> tuple[jax.Array, _Expand]:
         rotation, r = _qr(both, count + more)
         levels.append((distance, pairs, rotation, count))
         count += more
-    root = all_reduce(jnp.where(me == 0, r, 0), held.axes)
+    root = from_owner(r, me == 0, held.axes)
 
     def expand(factor: jax.Array) -> jax.Array:
         top, own = jnp.split(factor, 2, dim)

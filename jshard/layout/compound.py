@@ -49,9 +49,6 @@ class Compound(DimLayout):
     def ancestors(self) -> tuple[Partition, ...]:
         return self.origins or tuple(dict.fromkeys(o for p in self.sharded for o in p.ancestors))
 
-    def same_boundaries(self, other: DimLayout) -> bool:
-        return self.declared() == other.declared()
-
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Merged(Compound):
@@ -118,6 +115,20 @@ class Merged(Compound):
         name = symbols.formula(math.prod(n for n, _ in self.parts))
         return Partition.dynamic(self.axes, self.shards, name, self.capacity).descending_from(self)
 
+    def same_boundaries(self, other: DimLayout) -> bool:
+        return isinstance(other, Merged) and self._fewest_parts() == other._fewest_parts()
+
+    def _fewest_parts(self) -> list[Part]:
+        """The parts, each whole one merged into a partition before it: the same map of rows."""
+        parts: list[Part] = []
+        for n, p in self.declared().parts:
+            both = merge([*parts[-1:], (n, p)]) if not p else None
+            if isinstance(both, Partition):
+                parts[-1] = both.length, both.declared()
+            else:
+                parts.append((n, p))
+        return parts
+
     def declared(self) -> Self:
         parts = tuple((n, p and p.declared()) for n, p in self.parts)
         return self._replace(parts=parts, origins=())
@@ -164,6 +175,9 @@ class Joined(Compound):
     @property
     def most_runs(self) -> int:
         return len(self.parts)
+
+    def same_boundaries(self, other: DimLayout) -> bool:
+        return self.declared() == other.declared()
 
     def declared(self) -> Self:
         return self._replace(parts=tuple(p.declared() for p in self.parts), origins=())

@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
+from jax.sharding import AbstractMesh, Mesh
 
 from jshard.errors import RunTimeSizeError
 from jshard.layout import computed, symbols
 from jshard.layout.compound import Merged, Part, merge
-from jshard.layout.partition import DimLayout, Partition
+from jshard.layout.layout import Layout, shard_count
+from jshard.layout.partition import DimLayout, Partition, balanced_sizes
 from jshard.layout.symbols import Length, is_symbolic
 
 Group = tuple[range, range]
@@ -59,11 +61,13 @@ def capped(old: Sequence[Length], new: Sequence[Length]) -> tuple[int, Length, i
     return (dim, length, most) if len(sizes) == 1 and 0 not in sizes else None
 
 
-def unmerge(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
+def unmerge(
+    flat: DimLayout, lengths: Sequence[Any], mesh: Mesh | AbstractMesh, named: Iterable[Partition]
+) -> list[DimLayout | None]:
     """Partitions for the dims of ``lengths`` that a dim with partition ``flat`` is split into.
 
     Where the boundaries allow, merging them gives ``flat`` again. Otherwise each boundary moves to
-    the nearest one that does.
+    the nearest one that does. ``named`` has the partitions of the program's run-time sizes.
     """
     if len(lengths) == 1:
         return [flat]
@@ -71,9 +75,7 @@ def unmerge(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
         return regrouped
     flat = flat.contiguous()
     if flat.is_dynamic:
-        dim = next(d for d, n in enumerate(lengths) if is_symbolic(n))
-        if found := computed.partition_of(lengths[dim], flat.origins or [flat]):
-            return [found if d == dim else None for d in range(len(lengths))]
+        return _by_name(flat, lengths, mesh, [*flat.ancestors, *named])
     lead = next((d for d, n in enumerate(lengths) if n != 1), 0)
     dim, partition = lead, _divided(flat, math.prod(lengths[lead + 1 :]))
     if partition.capacity * math.prod(lengths[lead + 1 :]) > 2 * flat.capacity:
@@ -81,6 +83,25 @@ def unmerge(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
         dim = max(range(lead, len(lengths)), key=lambda d: min(lengths[d], flat.shards))
         partition = partition if dim == lead else flat.balanced(lengths[dim])
     return [partition if d == dim else None for d in range(len(lengths))]
+
+
+def _by_name(
+    flat: Partition, lengths: Sequence[Any], mesh: Mesh | AbstractMesh, named: Sequence[Partition]
+) -> list[DimLayout | None]:
+    """Each run-time length gets its own partition, and the longest other the axes that are left."""
+    layout = Layout(mesh, [None] * len(lengths))
+    for dim, length in enumerate(lengths):
+        found = computed.partition_of(length, named) if is_symbolic(length) else None
+        layout = layout.adding(
+            {dim: found if found and set(found.axes) <= set(flat.axes) else None}
+        )
+    left = [axis for axis in flat.axes if axis not in layout.axes]
+    static = {dim: n for dim, n in enumerate(lengths) if not is_symbolic(n)}
+    if left and static:
+        dim = max(static, key=static.__getitem__)
+        sizes = balanced_sizes(static[dim], shard_count(mesh, left))
+        layout = layout.adding({dim: Partition(left, sizes).descending_from(flat)})
+    return list(layout.partitions)
 
 
 def _divided(partition: Partition, inner: int) -> Partition:

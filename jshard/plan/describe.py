@@ -20,6 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard import compat
 from jshard.array.alignment import Factor, Operand, align_factors
+from jshard.exchange.rebind import meshless
 from jshard.layout import Layout, Partition
 from jshard.plan import propagate
 from jshard.plan.emit import Schedule
@@ -66,8 +67,6 @@ class Graph:
         self.effects: list[Node] = []
         # The partitions of the pairwise values of each shape, unless other values have it too.
         self.pairings: dict[Shape, dict[int, Partition] | None] = {}
-        # The loops over tiles that are to be computed.
-        self.streams: list[Any] = []
         # The extremes of pairwise values that are in scope; see `jshard.rules.pairwise.extremes`.
         self.extremes: dict[Any, dict[Value, Value]] = {}
         # The partitions of routed indices, each with that of the rows which they name.
@@ -120,7 +119,7 @@ class Graph:
             if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
                 return array
             if jax.sharding.get_abstract_mesh().empty:
-                return np.asarray(array)
+                return meshless(array)
             # Its type still has the user's Explicit axes, which are Auto during emission.
             return jax.sharding.reshard(array, PartitionSpec())
 

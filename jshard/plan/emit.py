@@ -13,9 +13,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
@@ -24,6 +21,7 @@ from jshard.exchange.convert import convert, fill_padding, gathered_dims
 from jshard.exchange.local import constrain
 from jshard.layout import Compound, Layout
 from jshard.layout.symbols import is_symbolic, names_in
+from jshard.ops.platforms import kept_in_memory
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
 from jshard.plan.policies import Policies, explaining
@@ -157,7 +155,7 @@ class Schedule:
             with context, run_time_errors(site):
                 out = step.fn(*(read(*i) for i in inputs))
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
-                    arrays[key, None] = padded = _stored(padded) if key[0].stored else padded
+                    arrays[key, None] = padded = kept_in_memory(padded) if key[0].stored else padded
                     if explaining.value and isinstance(padded, jax.core.Tracer):
                         _note_block(padded, key[1], site)
                     if not key[1].sharded:
@@ -199,8 +197,15 @@ def report_gathers(
     """Obeys ``on_gather`` for each need that makes whole a dim which the arguments had split."""
     for value, layout, _ in needs:
         for dim in gathered_dims(value.forward, layout)[:1]:
+            held = value.forward.sharded[dim].contiguous()
             with run_time_errors(site):
-                sizes = value.forward.sharded[dim].contiguous().sizes
+                if held.is_dynamic and (kept := [a for a in held.axes if a in layout.axes]):
+                    raise RunTimeSizeError(
+                        f"It would gather dim {dim} of the shape {value.shape} from the mesh axes "
+                        f"{held.axes} onto {tuple(kept)}. Do that step before the reshape that "
+                        "merged those axes, or shard with static sizes in place of jshard.Dynamic."
+                    )
+                sizes = held.sizes
             _warn(
                 f"{site} gathers dim {dim} of {value.label or 'an array'} with shape {value.shape} "
                 f"and sizes {sizes}, so that every device holds it whole. {advice}",
@@ -230,19 +235,6 @@ def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> ja
         made = made.adding(typed).adding(even)
         padded = constrain(padded, made)
     return convert(padded, made, layout, not gathered_dims(value.forward, layout))
-
-
-def _stored(padded: jax.Array) -> jax.Array:
-    """The same array, behind something across which XLA does not fuse."""
-
-    def through_a_loop(x: jax.Array) -> jax.Array:
-        # The CPU compiler drops barriers before it fuses, but cannot drop a loop of unknown length.
-        turns = lax.optimization_barrier(np.int32(0))
-        return lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] * c[1]), (turns, x))[1]
-
-    if not jnp.issubdtype(padded.dtype, np.number) and padded.dtype != bool:
-        return padded
-    return lax.platform_dependent(padded, cpu=through_a_loop, default=lax.optimization_barrier)
 
 
 def _note_block(padded: jax.Array, layout: Layout, site: Site) -> None:

@@ -99,7 +99,7 @@ class Factors:
             if merged:
                 ordered = {d: self.in_order(names[d], p) for d, p in merged.items()}
                 layout = layout.with_partitions(ordered)
-            described.append(Operand(x.label or f"operand {i}", x.shape, layout, names))
+            described.append(Operand(x.label or f"operand {i}", x.shape, layout, names, x.serial))
         return described
 
     def wished(self, wishes: Sequence[Wishes]) -> Split:

@@ -19,7 +19,7 @@ class Lengths:
 
     def __init__(self) -> None:
         # In order of declaration, so the first argument's come first.
-        self._declared: dict[Partition, Any] = {}
+        self.declared: dict[Partition, Any] = {}
         self._unsharded: set[Any] = set()
         # The partitions that declared arrays have on their dims of one length, by (length, count).
         self._squares: dict[tuple[Any, int], set[tuple[Partition | None, ...]]] = {}
@@ -31,7 +31,7 @@ class Lengths:
     def declare(self, layout: Layout, shape: Shape) -> None:
         """Notes a layout that the user stated."""
         for dim, partition in layout.sharded.items():
-            self._declared.setdefault(partition.declared(), shape[dim])
+            self.declared.setdefault(partition.declared(), shape[dim])
         for length in {n for n in shape if n != 1 and shape.count(n) > 1}:
             sides = tuple(p for n, p in zip(shape, layout.declared().partitions) if n == length)
             self._squares.setdefault((length, len(sides)), set()).add(sides)
@@ -59,8 +59,8 @@ class Lengths:
         A run-time length always has one.
         """
         if is_symbolic(length):
-            return computed.partition_of(length, self._declared)
-        found = [p for p, n in self._declared.items() if n == length]
+            return computed.partition_of(length, self.declared)
+        found = [p for p, n in self.declared.items() if n == length]
         if not found or length == 1 or length in self._unsharded:
             return None
         unique = all(map(found[0].same_boundaries, found))
@@ -70,7 +70,7 @@ class Lengths:
         """The most rows that a length may stand for."""
         if not is_symbolic(length):
             return length
-        named = {p.name: p.padded_length for p in self._declared if p.name}
+        named = {p.name: p.padded_length for p in self.declared if p.name}
         return bound(length, named) if named.keys() >= set(names_in(str(length))) else 2**31
 
     def partition_of_dim(self, shape: Shape, dim: int) -> Partition | None:
@@ -89,7 +89,7 @@ class Lengths:
     def at_home(self, layout: Layout) -> Layout:
         """``layout`` with each derived dim in the declared partition of its length that it
         descends from, so that feeding a result back in gives the same program."""
-        layout, order = layout.contiguous(), list(self._declared)
+        layout, order = layout.contiguous(), list(self.declared)
         for dim, p in layout.sharded.items():
             if p.is_dynamic:
                 layout = layout.with_partitions({dim: p.declared()})

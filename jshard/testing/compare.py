@@ -92,14 +92,12 @@ def nudged(tree: Any, seed: int) -> Any:
     return jax.tree.map(nudge, tree)
 
 
-def _tolerances(
-    expected: np.ndarray, rtol: float | None, atol: float | None, least: float = 0
-) -> dict[str, Any]:
+def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) -> dict[str, Any]:
     """By default ``atol`` follows the largest element: a small one may be a difference of large."""
     if not is_inexact(expected):
         return {"rtol": 0, "atol": 0}
     rtol = _TOLERANCES[jnp.finfo(expected.dtype).dtype.itemsize] if rtol is None else rtol
-    return {"rtol": rtol, "atol": rtol * max(_largest(expected), least) if atol is None else atol}
+    return {"rtol": rtol, "atol": rtol * _largest(expected) if atol is None else atol}
 
 
 def _is_rounding_error(actual: np.ndarray, expected: np.ndarray, again: np.ndarray) -> bool:
@@ -133,21 +131,19 @@ def assert_close(
     what: str = "",
     *,
     again: Callable[[int], Any] | None = None,
-    least: float = 0,
 ) -> None:
     """Asserts that two pytrees have one structure, and that `is_close` holds for every leaf.
 
     Args:
       again: computes ``expected`` from inputs `nudged` with a seed. A leaf that this shows to be
         nothing but rounding error has no scale of its own, and is held to the size of that error.
-      least: the least magnitude to which the default ``atol`` is scaled.
     """
     actual, expected = on_host(actual), on_host(expected)
     chex.assert_trees_all_equal_structs(actual, expected)
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected))
     for i, ((path, ours), theirs) in enumerate(pairs):
         a, e = _numbers(ours), _numbers(theirs)
-        tolerances = _tolerances(e, rtol, atol, least)
+        tolerances = _tolerances(e, rtol, atol)
         if is_close(a, e, **tolerances):
             continue
         if again and atol is None and is_inexact(e):

@@ -1,9 +1,11 @@
-"""Sweeps jshard's rules over every kind of layout, and compares each with one device.
+"""Sweeps jshard's rules, or random programs, over every kind of layout, against one device.
 
 python -m jshard.validation --op 'reduce_*,cumsum'
 python -m jshard.validation --all
+python -m jshard.validation --programs 300
 
-The exit status is 1 for a finding with no accepted reason, or a page that --check_docs finds stale.
+The exit status is 1 for a finding with no accepted reason, a program that fails, or a page that
+--check_docs finds stale.
 """
 
 from __future__ import annotations
@@ -17,14 +19,16 @@ from collections.abc import Sequence
 from absl import app, flags, logging
 
 from jshard.validation import sweeping, table
+from jshard.validation.programs.running import sweep_programs
 
 _OP = flags.DEFINE_multi_string("op", [], "Rules to sweep: names or globs, separated by commas.")
 _ALL = flags.DEFINE_bool("all", False, "Sweep every rule and kernel.")
+_PROGRAMS = flags.DEFINE_integer("programs", None, "Run so many random programs.", lower_bound=1)
 _MESH = flags.DEFINE_multi_string("mesh", ["4,2x2,2x2x2"], "Mesh shapes, separated by commas.")
 _INCORRECT_ONLY = flags.DEFINE_bool("incorrect_only", False, "Leave out what is only missing.")
 _REPRO = flags.DEFINE_bool("repro", False, "Print a script that replays the findings.")
 _JSON = flags.DEFINE_bool("json", False, "Print the report as JSON.")
-_SEED = flags.DEFINE_integer("seed", 0, "Draws the values and the combinations.", lower_bound=0)
+_SEED = flags.DEFINE_integer("seed", 0, "Draws the values, or the first program.", lower_bound=0)
 _WRITE_DOCS = flags.DEFINE_string("write_docs", None, "Write the table of operations to this file.")
 _CHECK_DOCS = flags.DEFINE_string("check_docs", None, "Fail if this table of operations is stale.")
 flags.mark_bool_flags_as_mutual_exclusive(["repro", "json"])
@@ -36,8 +40,10 @@ def main(argv: Sequence[str]) -> int:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}. Name rules with --op.", 2)
     if _WRITE_DOCS.value or _CHECK_DOCS.value:
         return _docs(pathlib.Path(_WRITE_DOCS.value or _CHECK_DOCS.value or ""))
-    if _ALL.value == bool(_OP.value):
-        raise app.UsageError("Pass either --all or --op.", 2)
+    if sum(map(bool, (_ALL.value, _OP.value, _PROGRAMS.value))) != 1:
+        raise app.UsageError("Pass one of --all, --op and --programs.", 2)
+    if _PROGRAMS.value:
+        return _programs(_PROGRAMS.value)
     ops, meshes = _entries(_OP.value), _entries(_MESH.value)
     for mesh in meshes:
         if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){0,2}", mesh):
@@ -56,6 +62,15 @@ def main(argv: Sequence[str]) -> int:
     else:
         print(report)
     return int(any(not finding.reason for finding in report.findings))
+
+
+def _programs(count: int) -> int:
+    for flag in (_MESH, _JSON, _INCORRECT_ONLY, _REPRO):
+        if flag.present:
+            raise app.UsageError(f"--{flag.name} is for --all and --op, not for --programs.", 2)
+    report = sweep_programs(count, _SEED.value, progress=_note)
+    print(report)
+    return int(bool(report.failures))
 
 
 def _entries(values: Sequence[str]) -> list[str]:

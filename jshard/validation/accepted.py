@@ -1,7 +1,10 @@
 """The shortcuts that the rules leave out on purpose."""
 
-# The rules, some words of the finding's message, and the reason.
-ACCEPTED = [
+from jshard.validation.shares import MOST, Cost
+
+# The rules; some words of the finding's message, or the most shares that a device may take; and the
+# reason. A bound is about a fifth above what the rule's samples take.
+ACCEPTED: list[tuple[str, str | Cost, str]] = [
     (
         "acosh igamma log log1p log2 log2p1 rsqrt sqrt",
         "resolves",
@@ -51,7 +54,7 @@ ACCEPTED = [
     ),
     (
         "fft sort top_k",
-        "shares of",
+        Cost(memory=3.3, arithmetic=13),
         "Across shards, rows pass through buffers that one device does not need, and are "
         "ordered twice. The compiler's figure for one device leaves out its library's scratch.",
     ),
@@ -62,30 +65,34 @@ ACCEPTED = [
         "no other dim that can take their mesh axes. Split the batch or a spatial dim.",
     ),
     (
-        "conv_general_dilated jshard_resize",
-        "shares of",
-        "Only where one row of the result reaches nearly all rows: a kernel far longer than its "
-        "input, or a million rows resized to a few. Pool first.",
+        "conv_general_dilated",
+        Cost(memory=4, arithmetic=5.3),
+        "Only where a kernel is far longer than its input, so that each row reaches all others.",
+    ),
+    (
+        "jshard_resize",
+        Cost(memory=14, arithmetic=5.6),
+        "Only where a million rows are resized to a few, each of which reaches most. Pool first.",
     ),
     (
         "reduce_prod",
-        "shares of",
+        Cost(memory=4, arithmetic=37),
         "JAX differentiates a product as a tree of strided slices, and each level is an exchange. "
         "A sum of logarithms needs none.",
     ),
     (
         "jshard_attention",
-        "shares of memory",
+        MOST._replace(memory=2.8),
         "A causal ring holds half a block more of each operand, to give all devices equal work.",
     ),
     (
         "random_bits",
-        "shares of arithmetic",
+        MOST._replace(arithmetic=4.8),
         "On CPUs JAX's own hash is a loop, of which the compiler's figure counts one turn in five.",
     ),
     (
         "digamma erf_inv regularized_incomplete_beta",
-        "shares of memory",
+        MOST._replace(memory=2.5),
         "Where the value is also an output, XLA keeps some terms of its series for the gradient.",
     ),
     (

@@ -21,6 +21,7 @@ from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_close, is_inexact
 from jshard.transform.trace import run_traced
 from jshard.validation import shares
+from jshard.validation.compounds import as_compound
 from jshard.validation.data import Trial, read
 from jshard.validation.locality import local_holdings
 from jshard.validation.placements import Case
@@ -110,9 +111,9 @@ class Checker:
             outcomes[0].incorrect = _raised(error)
         return outcomes
 
-    def excesses(self) -> list[str]:
-        """Where, at a large size, a device takes more than its share."""
-        return list(shares.excesses(self.sample, self._both, self._compile))
+    def measure(self) -> list[shares.Measurement]:
+        """How many shares a device takes, at a large size."""
+        return list(shares.measure(self.sample, self._both, self._compile))
 
     def _trace(self, outcomes: Sequence[Outcome], gradients: bool) -> tuple[Any, list[Any]]:
         def program(arguments: Sequence[Any]) -> list[Any]:
@@ -147,7 +148,8 @@ class Checker:
         case = outcome.case
 
         def trace(fn: Any, on_gather: str) -> Any:
-            def noting(*args: Any) -> Any:
+            def noting(*given: Any) -> Any:
+                args = list(map(as_compound, given, case.layouts)) if case.compound else given
                 if not self.reached.issuperset(self.sample.ops.split()):
                     self.reached.update(_primitives(fn.trace(*args).jaxpr))
                 return fn(*args)
@@ -215,7 +217,7 @@ class Checker:
             return "Its gradient gathers, though its value does not."
         alone = case.pending and not case.partitions and len(case.mesh.axis_names) == 1
         resolved = [i for i, kinds in enumerate(outcome.pending) if alone and not kinds]
-        if case.dynamic or not (outcome.gathers or resolved):
+        if case.dynamic or case.compound or not (outcome.gathers or resolved):
             return ""
         # Anything is right locally when one device has all the rows or the only contribution.
         holders = [int(np.count_nonzero(p.sizes)) for _, p in case.partitions]

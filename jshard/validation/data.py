@@ -16,10 +16,11 @@ import numpy as np
 
 from jshard.array import ShardArray
 from jshard.array.relayout import sealed
-from jshard.layout import Layout, Partition
+from jshard.layout import Layout
 from jshard.layout.request import Request
 from jshard.testing.cases import size_patterns
 from jshard.testing.padding import worst
+from jshard.validation.compounds import as_argument
 from jshard.validation.placements import Case
 from jshard.validation.sample import Sample, grid_step
 
@@ -77,7 +78,8 @@ class Trial:
             wanted = Request(layout, sizes)
             fill = _opposite(value.dtype) if self.number % 2 else worst(value.dtype)
             padded = _padded(contributions(value, layout, rng), wanted.static_layout, fill)
-            arrays.append(sealed(jax.device_put(padded, layout.stored_sharding), wanted))
+            entering = Request(as_argument(layout), sizes)
+            arrays.append(sealed(jax.device_put(padded, layout.stored_sharding), entering))
         return self.sample.prepare(*arrays) if self.sample.prepare else arrays
 
 
@@ -124,15 +126,10 @@ def reduced(array: np.ndarray, kind: str) -> np.ndarray:
     return np.asarray(getattr(np, kind)(array, -1)).astype(array.dtype)
 
 
-def _true_rows(p: Partition) -> np.ndarray:
-    return np.flatnonzero(np.arange(p.capacity) < np.array(p.sizes)[:, None])
-
-
 def _padded(array: np.ndarray, layout: Layout, fill: Any) -> np.ndarray:
     for dim, p in layout.sharded.items():
-        shape = (*array.shape[:dim], p.padded_length, *array.shape[dim + 1 :])
-        rows, array = array, np.full(shape, fill, array.dtype)
-        array[(slice(None),) * dim + (_true_rows(p),)] = rows
+        spare = np.full((*array.shape[:dim], 1, *array.shape[dim + 1 :]), fill, array.dtype)
+        array = np.concatenate([array, spare], dim).take(p.rows().ravel(), dim)
     return array
 
 
@@ -149,7 +146,7 @@ def read(x: Any) -> np.ndarray:
         return array
     nonzero, layout = np.count_nonzero(array), x._static_layout
     for dim, p in layout.sharded.items():
-        array = array.take(_true_rows(p), dim)
+        array = array.take(np.flatnonzero(p.rows() >= 0), dim)
     if np.count_nonzero(array) != nonzero:
         raise AssertionError(f"The padding of the result {x} is not zero.")
     for kind in reversed(list(layout.partial.values())):

@@ -6,10 +6,12 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from jshard.layout import Layout
+from jshard.layout import DimLayout, Layout, Partition
+from jshard.layout.compound import Joined, Merged
 from jshard.validation.accepted import ACCEPTED
 from jshard.validation.checker import Outcome
 from jshard.validation.placements import Case
+from jshard.validation.shares import Excess, Measurement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +22,19 @@ class Finding:
     op: str
     message: str
     case: Case | None = None
+    excess: Excess | None = None
 
     @property
     def reason(self) -> str | None:
         """Why a missing shortcut is left out, if that is known."""
-        for ops, words, reason in ACCEPTED if self.kind == "missing" else ():
-            if words in self.message and self.op in ops.split():
+        for ops, what, reason in ACCEPTED if self.kind == "missing" else ():
+            if isinstance(what, str):
+                covered = not self.excess and what in self.message
+            else:
+                covered = bool(
+                    self.excess and self.excess.shares <= getattr(what, self.excess.resource)
+                )
+            if covered and self.op in ops.split():
                 return reason
         return None
 
@@ -42,6 +51,7 @@ class Report:
       ops: the rules that were swept.
       absent: the rules for primitives that this version of JAX lacks.
       outcomes: what became of each case.
+      measurements: the shares that each sample takes at a large size.
     """
 
     seed: int
@@ -49,6 +59,7 @@ class Report:
     absent: list[str]
     outcomes: list[Outcome] = dataclasses.field(default_factory=list, repr=False)
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    measurements: list[Measurement] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def incorrect(self) -> list[Finding]:
@@ -60,6 +71,11 @@ class Report:
         """Where a rule resolves or gathers, though running locally would have been right."""
         return [f for f in self.findings if f.kind == "missing"]
 
+    @property
+    def unmeasured(self) -> list[Measurement]:
+        """The samples whose shares could not be measured, each with the reason."""
+        return [m for m in self.measurements if m.skipped]
+
     def __str__(self) -> str:
         unexplained = [f for f in self.missing if not f.reason]
         lines = [str(f) for f in self.incorrect + unexplained]
@@ -70,6 +86,15 @@ class Report:
         lines += [f"missing, by choice: {', '.join(ops)}\n    {r}" for r, ops in reasons.items()]
         if self.absent:
             lines.append(f"Not in this version of JAX: {', '.join(self.absent)}")
+        skipped: dict[str, list[str]] = {}
+        for m in self.unmeasured:
+            skipped.setdefault(m.skipped, []).append(m.sample.ops.split()[0])
+        for reason, ops in skipped.items():
+            names = ", ".join(dict.fromkeys(ops))
+            lines.append(f"{len(ops)} not measured at a large size, since {reason}: {names}")
+        if self.measurements:
+            count = len(self.measurements)
+            lines.append(f"{count - len(self.unmeasured)} of {count} measured at a large size")
         refused = sum(o.refused for o in self.outcomes)
         pending = sum(any(o.pending) for o in self.outcomes)
         lines.append(
@@ -99,6 +124,11 @@ class Report:
             "incorrect": [*map(entry, self.incorrect)],
             "missing": [*map(entry, self.missing)],
             "absent": self.absent,
+            "measured": len(self.measurements) - len(self.unmeasured),
+            "unmeasured": [
+                {"sample": m.sample.name, "factor": m.factor, "reason": m.skipped}
+                for m in self.unmeasured
+            ],
             "ops": {op: summary(op) for op in self.ops},
         }
 
@@ -114,6 +144,7 @@ class Report:
             "import jax\n\n"
             f'jax.config.update("jax_num_cpu_devices", {devices})\n\n'
             "from jshard import Layout, Partition\n"
+            "from jshard.layout.compound import Joined, Merged\n"
             "from jshard.validation.sweeping import replay\n\n"
             "# For a rule of your own, import the module that registers it here."
         ]
@@ -132,12 +163,16 @@ class Report:
 
 
 def _source(layout: Layout) -> str:
-    partitions = [
-        "None"
-        if p is None
-        else f"Partition.dynamic({p.axes}, {p.shards}, {p.name!r}, {p.capacity})"
-        if p.is_dynamic
-        else f"Partition({p.axes}, {p.sizes})"
-        for p in layout.partitions
-    ]
-    return f"Layout(mesh, [{', '.join(partitions)}], {layout.partial})"
+    return f"Layout(mesh, [{', '.join(map(_dim_source, layout.partitions))}], {layout.partial})"
+
+
+def _dim_source(p: DimLayout | None) -> str:
+    if isinstance(p, Merged):
+        return f"Merged([{', '.join(f'({n}, {_dim_source(part)})' for n, part in p.parts)}])"
+    if isinstance(p, Joined):
+        return f"Joined([{', '.join(map(_dim_source, p.parts))}])"
+    if not isinstance(p, Partition):
+        return "None"
+    if p.is_dynamic:
+        return f"Partition.dynamic({p.axes}, {p.shards}, {p.name!r}, {p.capacity})"
+    return f"Partition({p.axes}, {p.sizes}, {p.capacity})"

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from jshard.layout import Layout, Partition
+from jshard.layout import Compound, DimLayout, Layout, Partition
+from jshard.layout.compound import Joined, Merged
 from jshard.layout.layout import REDUCTIONS, shard_count
 from jshard.testing.cases import make_mesh, size_patterns
 from jshard.validation.sample import COVER, PRODUCT, VARIANT, Sample
@@ -52,10 +53,15 @@ class Case:
         return any(layout.partial for layout in self.layouts)
 
     @property
+    def compound(self) -> bool:
+        """Whether some dim's shards do not hold consecutive rows."""
+        return any(isinstance(p, Compound) for _, p in self.partitions)
+
+    @property
     def must_be_refused(self) -> bool:
-        """Whether two operands are split differently along one factor."""
-        first = dict(self.partitions)
-        misaligned = any(not p.same_boundaries(first[f]) for f, p in self.partitions)
+        """Whether two operands are declared to be split differently along one factor."""
+        declared = [(f, p) for f, p in self.partitions if not p.derived]
+        misaligned = any(not p.same_boundaries(dict(declared)[f]) for f, p in declared)
         return misaligned and not self.sample.lenient
 
     def __str__(self) -> str:
@@ -67,12 +73,18 @@ class Case:
 
 def describe(layout: Layout) -> str:
     """A layout in a few words."""
-    parts = [
-        f"dim {d} {'run-time' if p.is_dynamic else p.sizes} over {','.join(p.axes)}"
-        for d, p in layout.sharded.items()
-    ]
+    parts = [f"dim {d} {_sizes(p)} over {','.join(p.axes)}" for d, p in layout.sharded.items()]
     parts += [f"pending {kind} over {axis}" for axis, kind in layout.partial.items()]
     return " and ".join(parts) or "replicated"
+
+
+def _sizes(p: DimLayout) -> str:
+    if isinstance(p, Merged):
+        return " x ".join(_sizes(part) if part else str(n) for n, part in p.parts)
+    if isinstance(p, Joined):
+        return " + ".join(map(_sizes, p.parts))
+    assert isinstance(p, Partition)
+    return "run-time" if p.is_dynamic else str(p.sizes)
 
 
 def cases(sample: Sample, shape: Sequence[int], seed: int) -> list[Case]:
@@ -82,6 +94,7 @@ def cases(sample: Sample, shape: Sequence[int], seed: int) -> list[Case]:
     mesh = make_mesh(shape, (AxisType.Auto if auto else AxisType.Explicit,) * len(shape))
     lister = _Lister(sample, mesh, rng)
     found = list(dict.fromkeys(lister.one_axis() if len(shape) == 1 else lister.several_axes()))
+    found += lister.compounds() if len(shape) == 2 else []
     return [Case(sample, layouts, keep_partial=i % 2 == 1) for i, layouts in enumerate(found)]
 
 
@@ -208,6 +221,52 @@ class _Lister:
         joint = [move for move in every if sum(p is not None for p in move) > 1]
         most = _COMBINATIONS if len(options) <= 2 else _FEWER_COMBINATIONS
         return moves + [joint[i] for i in self.rng.permutation(len(joint))[:most]]
+
+    def compound(self, factor: str, axes: Sequence[str], merged: bool) -> Compound:
+        """The factor as the merge of two dims, if its length allows, or else as a join of two."""
+
+        def part(axes: Sequence[str], length: int) -> Partition:
+            options = list(size_patterns(length, shard_count(self.mesh, axes)).values())
+            sizes = options[next(self.turns) % len(options)]
+            return Partition(axes, sizes, max(sizes) + 1)
+
+        length = self.sample.lengths[factor]
+        outer = next((n for n in range(length // 2, 1, -1) if length % n == 0), None)
+        if not (merged and outer):
+            return Joined([part(axes, length // 2), part(axes, length - length // 2)])
+        first = part(axes[:-1], outer) if axes[:-1] else None
+        return Merged([(outer, first), (length // outer, part(axes[-1:], length // outer))])
+
+    def compounds(self) -> list[Any]:
+        """A factor in focus merged over both mesh axes. Then it and another factor over one each,
+        where only the first operand that has a factor has it as a compound."""
+        sample, turn, (major, minor) = self.sample, next(self.turns), self.mesh.axis_names
+        factors = [f for f in sample.focused + sample.factors if sample.lengths[f] > 1]
+        if not factors or sample.prepare:
+            return []
+        main, *rest = dict.fromkeys(
+            [factors[turn % min(len(sample.focused), len(factors))], *factors]
+        )
+        both = {main: self.compound(main, (major, minor), merged=True)}
+        each = {main: self.compound(main, [major], merged=turn % 4 < 2)}
+        if rest:
+            other = rest[turn % len(rest)]
+            each[other] = self.compound(other, [minor], merged=True)
+        found = [self.lay_compounds(both, everywhere=True), self.lay_compounds(each, False)]
+        return found if rest and sample.effort != VARIANT else found[turn % 2 :][:1]
+
+    def lay_compounds(self, chosen: Mapping[str, Compound], everywhere: bool) -> Any:
+        layouts = []
+        for i, term in enumerate(self.sample.terms):
+            own = {
+                term.index(f): p
+                if everywhere or self.holders(f)[0] == i
+                else p.balanced().declared()
+                for f, p in chosen.items()
+                if f in term
+            }
+            layouts.append(Layout(self.mesh, [None] * len(term)).with_partitions(own))
+        return tuple(layouts)
 
     def several_axes(self) -> Iterator[Any]:
         sample, count, turn = self.sample, len(self.mesh.axis_names), next(self.turns)

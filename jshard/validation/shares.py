@@ -53,12 +53,36 @@ def shares(sharded: jax.stages.Compiled, whole: jax.stages.Compiled, devices: in
     return Cost(devices * ours.memory / theirs.memory, devices * ours.arithmetic / work)
 
 
-def excesses(
+class Measurement(NamedTuple):
+    """The shares ``taken`` when a factor of a sample is long and split, or why none are known."""
+
+    sample: Sample
+    factor: str
+    taken: Cost | None = None
+    skipped: str = ""
+
+    def excesses(self) -> list[Excess]:
+        """Each resource of which a device takes too much."""
+        counts = zip(Cost._fields, self.taken or (), MOST)
+        return [Excess(resource, count) for resource, count, most in counts if count > most]
+
+
+class Excess(NamedTuple):
+    """A device takes so many ``shares`` of "memory" or "arithmetic"."""
+
+    resource: str
+    shares: float
+
+
+def measure(
     sample: Sample, fn: Any, compile: Callable[[jax.stages.Lowered], jax.stages.Compiled]
-) -> Iterator[str]:
-    """A sentence for each way in which ``fn``, the sample under ``jax.jit``, takes too much."""
+) -> Iterator[Measurement]:
+    """Measures ``fn``, the sample under ``jax.jit``, for each factor in focus."""
     mesh = make_mesh([DEVICES], (AxisType.Auto if sample.auto else AxisType.Explicit,))
-    for factor in sample.focused if not sample.gathers else ():
+    for factor in sample.focused:
+        if sample.gathers:
+            yield Measurement(sample, factor, skipped="a gather is what the sample asks for")
+            continue
         lengths = {**sample.lengths, factor: _ROWS}
         types = [
             jax.ShapeDtypeStruct([lengths[f] for f in term], arg.dtype)
@@ -75,17 +99,12 @@ def excesses(
             with dispatch.inside_program(True):
                 whole = fn.lower(*types)
         except (TypeError, ValueError):
-            # As for the rows of an update, the sample's other lengths bound this one.
+            # As for the rows of an update.
+            yield Measurement(sample, factor, skipped="the sample's other lengths bound this one")
             continue
         try:
             lowered = program.lower(*split)
         except GatherError:
-            # The user is told, and the table of operations says so.
+            yield Measurement(sample, factor, skipped="the rule gathers, and says so")
             continue
-        taken = shares(compile(lowered), compile(whole), DEVICES)
-        for what, count, most in zip(Cost._fields, taken, MOST):
-            if count > most:
-                yield (
-                    f"With {factor} long and split in {sample.name}, a device takes "
-                    f"{count:.1f} shares of {what}."
-                )
+        yield Measurement(sample, factor, shares(compile(lowered), compile(whole), DEVICES))

@@ -20,11 +20,12 @@ from jshard.rules.custom import CLAIMS
 from jshard.testing.cases import request_devices
 from jshard.validation import placements
 from jshard.validation.checker import Checker, Outcome, compile_quickly
+from jshard.validation.compounds import as_compound_p
 from jshard.validation.data import Trial
 from jshard.validation.findings import Finding, Report
 from jshard.validation.sample import Sample, primitives
 from jshard.validation.samples import all_samples
-from jshard.validation.shares import DEVICES
+from jshard.validation.shares import DEVICES, Measurement
 
 MESHES = ((4,), (2, 2), (2, 2, 2))
 # JAX's caches keep compiled programs mapped, and Linux allows a process 65,530 mappings by default.
@@ -87,24 +88,22 @@ def sweep(
         finally:
             turn.acquire()
 
-    def check(sample: Sample) -> tuple[list[Outcome], list[Finding]]:
+    def check(sample: Sample) -> tuple[list[Outcome], list[Finding], list[Measurement]]:
         with turn:
             checker = Checker(sample, seed, compile_meanwhile)
             batches = (placements.cases(sample, shape, seed) for shape in meshes)
             outcomes = [o for cases in batches for o in checker.check(cases)]
             findings = _findings(checker, outcomes)
-            if any(math.prod(shape) >= DEVICES for shape in meshes) and not any(
-                f.kind == "incorrect" for f in findings
-            ):
-                name = sample.ops.split()[0]
-                findings += [Finding("missing", name, text) for text in checker.excesses()]
-        return outcomes, findings
+            large = any(math.prod(shape) >= DEVICES for shape in meshes)
+            correct = all(f.kind != "incorrect" for f in findings)
+            measurements = checker.measure() if large and correct else []
+        return outcomes, findings + _excesses(measurements), measurements
 
     pool = concurrent.futures.ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 6))
     try:
         jobs = {pool.submit(check, sample): sample for sample in samples}
         for i, job in enumerate(concurrent.futures.as_completed(jobs), 1):
-            outcomes, findings = job.result()
+            outcomes, findings, _ = job.result()
             wrong = [f for f in findings if f.kind == "incorrect"]
             if progress:
                 note = f", {len(wrong)} {wrong[0]}" if wrong else ""
@@ -114,9 +113,10 @@ def sweep(
                     jax.clear_caches()
     finally:
         pool.shutdown(cancel_futures=True)
-    for outcomes, findings in (job.result() for job in jobs):
+    for outcomes, findings, measurements in (job.result() for job in jobs):
         report.outcomes += outcomes
         report.findings += findings
+        report.measurements += measurements
     return report
 
 
@@ -129,6 +129,7 @@ def select(ops: Sequence[str | core.Primitive]) -> list[str]:
             raise TypeError(f"Got {op!r}. Pass each name, glob or primitive as its own argument.")
         globs = [glob, f"jshard_{glob}", glob.replace("_", "-"), _ALIASES.get(glob, glob)]
         found = {name for name in RULES if any(fnmatch.fnmatchcase(name, g) for g in globs)}
+        found.discard(as_compound_p.name)
         if not found:
             close = difflib.get_close_matches(glob, [*RULES, *_ALIASES])
             hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
@@ -155,6 +156,20 @@ def _findings(checker: Checker, outcomes: Sequence[Outcome]) -> list[Finding]:
     unreached = [op for op in ops if op not in checker.reached and outcomes and not found]
     message = f"The sample {checker.sample.name} does not reach this rule."
     return found + [Finding("incorrect", op, message) for op in unreached]
+
+
+def _excesses(measurements: Sequence[Measurement]) -> list[Finding]:
+    return [
+        Finding(
+            "missing",
+            m.sample.ops.split()[0],
+            f"With {m.factor} long and split in {m.sample.name}, a device takes "
+            f"{excess.shares:.1f} shares of {excess.resource}.",
+            excess=excess,
+        )
+        for m in measurements
+        for excess in m.excesses()
+    ]
 
 
 def replay(name: str, layouts: Sequence[Layout], keep_partial: bool, seed: int) -> None:

@@ -10,6 +10,7 @@ from jshard.validation import placements
 from jshard.validation.accepted import ACCEPTED
 from jshard.validation.checker import Checker, Outcome
 from jshard.validation.samples import FAMILIES
+from jshard.validation.shares import Cost
 from jshard.validation.sweeping import absent_rules
 
 _INTRODUCTION = """\
@@ -55,10 +56,18 @@ def page(old: str = "") -> str:
                 rows.setdefault(cells, []).append(op)
         lines = [f"| {_names(ops)} | {cells} |" for cells, ops in rows.items()]
         parts.append("\n".join([f"## {title}\n", _HEAD, *lines, ""]))
-    lines = [f"| {_names(ops.split())} | {reason} |" for ops, _, reason in ACCEPTED]
+    lines = [
+        f"| {_names(ops.split())} | {reason}{_bound(what)} |" for ops, what, reason in ACCEPTED
+    ]
     head = "## Shortcuts that are left out\n\nThe validator reports these as missing.\n"
     parts.append("\n".join([head, "| Primitives | Reason |\n|---|---|", *lines, ""]))
     return "\n".join(parts)
+
+
+def _bound(what: str | Cost) -> str:
+    if isinstance(what, str):
+        return ""
+    return f" At most {what.memory} shares of memory and {what.arithmetic} of arithmetic."
 
 
 def _names(ops: Sequence[str]) -> str:

@@ -112,7 +112,7 @@ class MapTest(parameterized.TestCase):
     def test_merging_is_a_reshape_of_each_block(self, kind, seed):
         rng, on = np.random.default_rng(seed), mesh(2, 1, 3)
         flat, lengths = of_kind(kind, rng, on, some_axes(rng, on)), factors(rng, LENGTH, 3)
-        parts = list(zip(lengths, unmerge(flat, lengths)))
+        parts = list(zip(lengths, unmerge(flat, lengths, on, ())))
         merged, layout = merge(parts), Layout(on, [p for _, p in parts])
         self.assertCountEqual(merged.axes, flat.axes)
         padded = stored(np.arange(LENGTH).reshape(lengths), layout, -1)

@@ -17,7 +17,7 @@ from absl.testing import flagsaver, parameterized
 from jax import lax
 
 import jshard
-from jshard.exchange.local import fill_block, local_size
+from jshard.exchange.local import fill_block, local_mask, local_size, where_rows
 from jshard.exchange.window import Window
 from jshard.plan import pending
 from jshard.plan.apply import apply
@@ -30,23 +30,25 @@ from jshard.rules.lax import pooling
 from jshard.rules.lax.pointwise import broadcast_factors
 from jshard.rules.table import rule
 from jshard.validation import __main__ as cli
-from jshard.validation import data, placements, samples, sweeping, table
+from jshard.validation import data, placements, samples, shares, sweeping, table
+from jshard.validation.compounds import as_compound_p
+from jshard.validation.findings import Finding
 from tests.primitives import primitive, restoring_rules
-from tests.support import mesh
+from tests.support import assert_close, mesh
 
 SAMPLES = {sample.name: sample for family in samples.FAMILIES.values() for sample in family}
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "operations.md"
 
 
-def sweep(name, keep=lambda case: True, **options):
+def sweep(name, keep=lambda case: True, shape=(2,), **options):
     """Sweeps one sample on two devices, and only the cases that can show the fault."""
     sample = next(s for s in samples.all_samples() if s.name.startswith(name))
-    chosen = [case for case in placements.cases(sample, (2,), 0) if keep(case)]
+    chosen = [case for case in placements.cases(sample, shape, 0) if keep(case)]
     with (
         mock.patch.object(sweeping, "all_samples", lambda: [sample]),
         mock.patch.object(placements, "cases", lambda *_: chosen),
     ):
-        return jshard.validation.sweep(sample.ops.split()[0], meshes=[(2,)], **options)
+        return jshard.validation.sweep(sample.ops.split()[0], meshes=[shape], **options)
 
 
 def is_split(case):
@@ -115,6 +117,23 @@ class PlantedRulesTest(parameterized.TestCase):
         rule("add")(on_each_contribution)
         report = sweep("add(, )", lambda case: case.pending and not case.layouts[1].partial)
         self.assertEqual([f.case.layouts[0].partial for f in report.incorrect], [{"x": "sum"}])
+
+    def test_a_rule_that_takes_the_padding_to_be_at_the_end_of_a_block(self):
+        @rule("reduce_sum")
+        def _(op, x):
+            def compute(at, padded):
+                held = at.operands[0].sharded[0]
+                true = lambda: jnp.arange(held.capacity) < local_mask(held).sum()
+                return at.local(lambda block: op.bind(where_rows(true(), 0, block, 0)), padded)
+
+            factors = Factors([range(x.ndim)], [range(1, x.ndim)])
+            return apply(op, [x], factors, compute, reduction="sum")
+
+        on_rows = lambda case: not case.pending and list(case.layouts[0].sharded) == [0]
+        with mock.patch.object(SAMPLES["reduce_sum(reduced kept)"], "grad", False):
+            report = sweep("reduce_sum(reduced kept)", on_rows, (2, 2))
+        self.assertEqual({f.case.compound for f in report.incorrect}, {True})
+        self.assertIn("Merged([(2, Partition(", report.repro())
 
     def test_a_local_argmax(self):
         @rule("argmax")
@@ -207,7 +226,7 @@ class CoverageTest(parameterized.TestCase):
     def test_every_rule_has_samples_and_a_row_in_the_manual(self):
         sampled = {op for sample in SAMPLES.values() for op in sample.ops.split()}
         # Other tests, such as those of the manual, may have registered rules.
-        self.assertEqual(sampled, set(RULES) - {p.name for p in CLAIMS})
+        self.assertEqual(sampled, set(RULES) - {p.name for p in (*CLAIMS, as_compound_p)})
         self.assertLen(SAMPLES, sum(map(len, samples.FAMILIES.values())))
         self.assertContainsSubset(sampled, re.findall(r"`([\w-]+)`", PAGE.read_text()))
 
@@ -239,6 +258,34 @@ class CoverageTest(parameterized.TestCase):
             o for o in report.outcomes if all(x.partial == {"x": "max"} for x in o.case.layouts)
         ]
         self.assertEqual([o.pending for o in both], [[{"x": "max"}]])
+
+
+class SharesTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("sort", "arithmetic", 10, True),
+        ("sort", "arithmetic", 20, False),
+        ("sort", "memory", 10, False),
+        ("random_bits", "memory", 2.1, False),
+        ("sin", "memory", 2.1, False),
+    )
+    def test_an_accepted_excess_has_a_bound(self, op, resource, count, accepted):
+        finding = Finding("missing", op, "It resolves.", excess=shares.Excess(resource, count))
+        self.assertEqual(finding.reason is not None, accepted)
+
+    def test_a_sample_that_cannot_be_measured_is_counted(self):
+        sample = next(s for s in SAMPLES.values() if s.ops == "dynamic_update_slice")
+        with (
+            mock.patch.object(sweeping, "all_samples", lambda: [sample]),
+            mock.patch.object(placements, "cases", lambda *_: []),
+        ):
+            report = jshard.validation.sweep(sample.ops, meshes=[(8,)])
+        self.assertEqual([m.factor for m in report.unmeasured], ["written"])
+        self.assertIn("1 of 2 measured at a large size", str(report))
+        self.assertLen(report.as_json()["unmeasured"], 1)
+
+    def test_the_suite_sees_a_lost_gradient_however_small(self):
+        with self.assertRaises(AssertionError):
+            assert_close(np.zeros(3, np.float32), np.full(3, 1e-6, np.float32))
 
 
 class CommandTest(parameterized.TestCase):
@@ -292,7 +339,8 @@ class CommandTest(parameterized.TestCase):
                 self.assertEqual(self.run_main(f"--check_docs={page}")[0], 1)
 
     @parameterized.parameters(
-        ([], "either --all or --op"),
+        ([], "one of --all, --op and --programs"),
+        (["--programs=2", "--mesh=4"], "--mesh is for"),
         (["--op=cumsun"], "Did you mean 'cumsum'"),
         (["--all", "--mesh=2x0"], "--mesh=2x0"),
         (["--all", "sin"], "Unexpected"),

@@ -58,6 +58,9 @@ def _reshape(op: Op, x: Value) -> list[Value]:
     group_of = {d: (old, new) for old, new in pairs for d in new}
     kept = {old[0] for old, new in pairs if len(old) == len(new) == 1}
 
+    def parts(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
+        return unmerge(flat, lengths, op.graph.mesh, op.graph.lengths.declared)
+
     def place(offer: Offer) -> Placement:
         (given,) = offer.layouts
         source = given.with_partitions(dict.fromkeys(lone)) if given.sharded else given
@@ -66,7 +69,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         partitions: list[DimLayout | None] = []
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
-            partitions += unmerge(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
+            partitions += parts(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
         wishes = {
             dim: p
             for dim, p in offer.wishes[0].items()
@@ -77,7 +80,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         before: list[DimLayout | None] = []
         for old, new in pairs:
             own, flat = source.partitions[old.start : old.stop], _flat(shape, final.partitions, new)
-            before += own if any(own) or not flat else unmerge(flat, x.shape[old.start : old.stop])
+            before += own if any(own) or not flat else parts(flat, x.shape[old.start : old.stop])
         need = Layout(given.mesh, before, given.partial)
         return Placement([need], [final], functools.partial(_step, op, pairs, need, final))
 

@@ -43,6 +43,12 @@ def _fft(fn: Any, label: str, dims: str, arg: Arg, **options: Any) -> Sample:
     return Sample("fft", fn, dims, arg, label, focus="transformed", static=static, **options)
 
 
+def _watched(x: jax.Array) -> jax.Array:
+    jax.debug.callback(lambda _: None, x[:2].sum())
+    lax.cond(x.sum() > 1e3, lambda: jax.debug.print("Too large: {}", x.sum()), lambda: None)
+    return jnp.sin(x)
+
+
 SAMPLES = [
     Sample(
         "pure_callback",
@@ -52,6 +58,7 @@ SAMPLES = [
         effort=VARIANT,
         grad=False,
     ),
+    Sample("debug_callback debug_print", _watched, "rows", effort=VARIANT),
     Sample("sort", lambda x: lax.sort(x, 0), "sorted kept", lengths={"kept": 9}),
     Sample(
         "sort",
