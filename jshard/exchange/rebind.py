@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -38,12 +37,9 @@ class Rebinder:
     through a loop or branch that has one in step. They do the same where a callback may raise,
     since a group that went on would wait for the one that stopped. A group that only keeps step
     drops its results, and where its own values could do harm, it borrows another group's.
-
-    ``lazy`` has the function behind each primitive that traces its program only when it is lowered.
     """
 
     axes: tuple[str, ...]
-    lazy: Mapping[core.Primitive, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def run(self, closed: core.ClosedJaxpr | core.Jaxpr, *args: jax.Array) -> ArrayList:
         jaxpr, constvars, consts = compat.open_jaxpr(closed)
@@ -81,11 +77,6 @@ class Rebinder:
         if "call_jaxpr" in params:
             # Derivatives have been taken, so a custom one has no more use.
             return jax.jit(lambda *args: self.run(params["call_jaxpr"], *args))(*args)
-        if eqn.primitive in self.lazy:
-            with eqn.ctx.manager:
-                evaluate = functools.partial(self.lazy[eqn.primitive], **params)
-                opened = jax.make_jaxpr(evaluate)(*(x.aval for x in eqn.invars))
-            return self.run(opened, *args)
         lifted = {key: self._param(value) for key, value in params.items()}
 
         def bind(*args: jax.Array) -> ArrayList:

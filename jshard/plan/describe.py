@@ -71,6 +71,8 @@ class Graph:
         self.extremes: dict[Any, dict[Value, Value]] = {}
         # The partitions of routed indices, each with that of the rows which they name.
         self.routed: dict[Partition, Partition] = {}
+        # The values of the ShardArrays among the constants, by id.
+        self.closed_over: Mapping[int, Value] = {}
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
 
@@ -110,6 +112,8 @@ class Graph:
 
     def constant(self, array: Any, site: Site, aval: Any = None) -> Value:
         """A value that every device has whole from the start."""
+        if id(array) in self.closed_over:
+            return self.closed_over[id(array)]
         array = np.bool_(array) if isinstance(array, bool) else array
 
         def read() -> Any:

@@ -19,11 +19,13 @@ from collections.abc import Sequence
 from absl import app, flags, logging
 
 from jshard.validation import sweeping, table
+from jshard.validation.programs.drawing import RUNS
 from jshard.validation.programs.running import sweep_programs
 
 _OP = flags.DEFINE_multi_string("op", [], "Rules to sweep: names or globs, separated by commas.")
 _ALL = flags.DEFINE_bool("all", False, "Sweep every rule and kernel.")
 _PROGRAMS = flags.DEFINE_integer("programs", None, "Run so many random programs.", lower_bound=1)
+_RUN = flags.DEFINE_enum("run", None, list(RUNS), "How to run the programs; by default, each way.")
 _MESH = flags.DEFINE_multi_string("mesh", ["4,2x2,2x2x2"], "Mesh shapes, separated by commas.")
 _INCORRECT_ONLY = flags.DEFINE_bool("incorrect_only", False, "Leave out what is only missing.")
 _REPRO = flags.DEFINE_bool("repro", False, "Print a script that replays the findings.")
@@ -44,6 +46,8 @@ def main(argv: Sequence[str]) -> int:
         raise app.UsageError("Pass one of --all, --op and --programs.", 2)
     if _PROGRAMS.value:
         return _programs(_PROGRAMS.value)
+    if _RUN.value:
+        raise app.UsageError("--run is for --programs.", 2)
     ops, meshes = _entries(_OP.value), _entries(_MESH.value)
     for mesh in meshes:
         if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){0,2}", mesh):
@@ -68,7 +72,7 @@ def _programs(count: int) -> int:
     for flag in (_MESH, _JSON, _INCORRECT_ONLY, _REPRO):
         if flag.present:
             raise app.UsageError(f"--{flag.name} is for --all and --op, not for --programs.", 2)
-    report = sweep_programs(count, _SEED.value, progress=_note)
+    report = sweep_programs(count, _SEED.value, _RUN.value, _note)
     print(report)
     return int(bool(report.failures))
 

@@ -14,13 +14,13 @@ import numpy as np
 from jax.extend import core
 
 from jshard import compat
-from jshard.array import ShardArray, dispatch
+from jshard.array import dispatch
+from jshard.array.packed import Packed
 from jshard.errors import GatherError, RunTimeSizeError, ShardAlignmentError
 from jshard.plan.policies import Policies
 from jshard.report.hlo import collectives
 from jshard.testing.compare import assert_close, is_close, is_inexact
-from jshard.transform.trace import run_traced
-from jshard.validation import shares
+from jshard.validation import padded, shares
 from jshard.validation.compounds import as_compound
 from jshard.validation.data import Trial, read
 from jshard.validation.locality import local_holdings
@@ -123,10 +123,10 @@ class Checker:
                     results.append(self._attempt(outcome, args, gradients))
             return results
 
-        first = [Trial(self.sample, self.seed, 0).arguments(o.case) for o in outcomes]
+        first = [padded.enter(Trial(self.sample, self.seed, 0).arguments(o.case)) for o in outcomes]
         return jax.jit(program, keep_unused=True).trace(first), first
 
-    def _attempt(self, outcome: Outcome, args: Sequence[Any], gradients: bool) -> Any:
+    def _attempt(self, outcome: Outcome, args: padded.Entered, gradients: bool) -> Any:
         """The traced results, or None if the case does not run."""
         case = outcome.case
         try:
@@ -144,7 +144,7 @@ class Checker:
         outcome.pending = [_pending(y) for y in results[0]]
         return results
 
-    def _results(self, outcome: Outcome, args: Sequence[Any], gradients: bool) -> Any:
+    def _results(self, outcome: Outcome, args: padded.Entered, gradients: bool) -> Any:
         case = outcome.case
 
         def trace(fn: Any, on_gather: str) -> Any:
@@ -158,7 +158,7 @@ class Checker:
             # A sample that asks for a kind of mesh axes names them.
             stated = case.mesh.abstract_mesh if self.sample.auto is not None else None
             with jax.sharding.use_abstract_mesh(stated or jax.sharding.get_abstract_mesh()):
-                return run_traced(noting, options, False, tuple(args), {})
+                return padded.run(noting, options, args)
 
         def gathers(fn: Any) -> bool:
             try:
@@ -189,10 +189,11 @@ class Checker:
         for number in range(max(map(len, rounds.values()))):
             due = {i: own[number] for i, own in rounds.items() if number < len(own)}
             for i, one in due.items() if number else ():
-                arguments[i] = one.arguments(running[i].case)
+                arguments[i] = padded.enter(one.arguments(running[i].case))
             results = jax.block_until_ready(program(arguments))
             for i, one in due.items():
-                running[i].incorrect = running[i].incorrect or self._compare(one, results[i])
+                found = padded.leave(results[i], arguments[i])
+                running[i].incorrect = running[i].incorrect or self._compare(one, found)
         for i in _with_all_gathers(program) & running.keys():
             if not (running[i].gathers or running[i].incorrect or self.sample.gathers):
                 running[i].incorrect = "It has an all-gather, and does not obey on_gather."
@@ -240,7 +241,7 @@ class Checker:
 
 
 def _pending(y: Any) -> dict[str, str]:
-    return dict(y.layout.partial) if isinstance(y, ShardArray) else {}
+    return dict(y.layout.partial) if isinstance(y, Packed) else {}
 
 
 def _raised(error: Exception) -> str:

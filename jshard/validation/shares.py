@@ -17,7 +17,7 @@ from jshard.array.construct import shard
 from jshard.errors import GatherError
 from jshard.plan.policies import Policies
 from jshard.testing.cases import make_mesh
-from jshard.transform.trace import run_traced
+from jshard.validation import padded
 from jshard.validation.sample import Sample
 
 DEVICES = 8
@@ -94,7 +94,7 @@ def measure(
             else x
             for x, term in zip(types, sample.terms)
         ]
-        program = jax.jit(lambda *xs: run_traced(fn, Policies(on_gather="raise"), False, xs, {}))
+        program = jax.jit(lambda xs: padded.run(fn, Policies(on_gather="raise"), xs))
         try:
             with dispatch.inside_program(True):
                 whole = fn.lower(*types)
@@ -103,7 +103,7 @@ def measure(
             yield Measurement(sample, factor, skipped="the sample's other lengths bound this one")
             continue
         try:
-            lowered = program.lower(*split)
+            lowered = program.lower(padded.enter(split))
         except GatherError:
             yield Measurement(sample, factor, skipped="the rule gathers, and says so")
             continue

@@ -30,6 +30,8 @@ from jshard.validation.shares import DEVICES, Measurement
 MESHES = ((4,), (2, 2), (2, 2, 2))
 # JAX's caches keep compiled programs mapped, and Linux allows a process 65,530 mappings by default.
 _SAMPLES_BETWEEN_CLEARS = 64
+# The validator's own rule, and one whose operand is a `Batch`, which has no layout to vary.
+UNSAMPLED = {as_compound_p.name, "jshard_map_samples"}
 # Names by which users know some rules.
 _ALIASES = {
     "maximum": "max",
@@ -129,7 +131,7 @@ def select(ops: Sequence[str | core.Primitive]) -> list[str]:
             raise TypeError(f"Got {op!r}. Pass each name, glob or primitive as its own argument.")
         globs = [glob, f"jshard_{glob}", glob.replace("_", "-"), _ALIASES.get(glob, glob)]
         found = {name for name in RULES if any(fnmatch.fnmatchcase(name, g) for g in globs)}
-        found.discard(as_compound_p.name)
+        found -= UNSAMPLED
         if not found:
             close = difflib.get_close_matches(glob, [*RULES, *_ALIASES])
             hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

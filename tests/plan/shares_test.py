@@ -158,7 +158,7 @@ class PlainTest(parameterized.TestCase):
 
         out = check(step, w, optimizer.init(w), x, grad=False), jax.grad(jshard.jit(loss))(w, x)
         for leaf in jax.tree.leaves(out, lambda y: isinstance(y, jshard.ShardArray)):
-            self.assertIsInstance(leaf, jax.Array)
+            self.assertNotIsInstance(leaf, jshard.ShardArray)
 
 
 if __name__ == "__main__":

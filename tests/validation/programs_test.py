@@ -8,7 +8,6 @@ import runpy
 import tempfile
 from unittest import mock
 
-import jax
 from absl import flags
 from absl.testing import absltest, flagsaver
 
@@ -50,6 +49,7 @@ class DrawingTest(absltest.TestCase):
         self.assertEqual({p.mesh for p in programs}, set(drawing.MESHES))
         for setting in ("auto", "x64", "grad", "optimised", "dtype"):
             self.assertLen({getattr(p, setting) for p in programs}, 2, setting)
+        self.assertEqual({p.run for p in programs}, set(drawing.RUNS))
         self.assertTrue(any(s.dynamic and len(s.axes) > 1 for p in programs for s in p.splits))
 
 
@@ -86,12 +86,13 @@ class RunningTest(absltest.TestCase):
 
             self.assertEqual(running.judge(program).kind, running.HIDES)
 
-    def test_another_way_to_run_a_program(self):
-        def slightly_off(fn):
-            return jshard.jit(lambda x: jax.tree.map(lambda y: y * 1.001, fn(x)))
-
-        program = dataclasses.replace(FLATTENING, grad=False)
-        self.assertEqual(running.judge(program, slightly_off).kind, running.WRONG)
+    def test_programs_run_eagerly_and_under_jax_jit(self):
+        for run in ("eager", "jax.jit"):
+            program = dataclasses.replace(FLATTENING, run=run)
+            self.assertEqual(running.judge(program).kind, running.RIGHT)
+        run_script(running.Verdict(program, running.WRONG).script())
+        with self.assertRaisesRegex(ValueError, "'pmap'"):
+            jshard.validation.sweep_programs(1, run="pmap")
 
     def test_the_command(self):
         def main(*arguments):
@@ -99,9 +100,11 @@ class RunningTest(absltest.TestCase):
             with flagsaver.flagsaver(), contextlib.redirect_stdout(out):
                 return cli.main(flags.FLAGS(["validation", *arguments])), out.getvalue()
 
-        self.assertEqual(main("--programs=2", "--seed=31"), (0, "# 2 programs: 2 right\n"))
+        self.assertEqual(
+            main("--programs=2", "--seed=31", "--run=jshard.jit"), (0, "# 2 programs: 2 right\n")
+        )
         with restoring_rules():
             rule("reshape")(lambda op, x: 1 / 0)
-            status, out = main("--programs=1", "--seed=31")
+            status, out = main("--programs=1", "--seed=31", "--run=jshard.jit")
         self.assertEqual(status, 1)
         self.assertIn("def program(x):", out)

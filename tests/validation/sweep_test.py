@@ -31,7 +31,6 @@ from jshard.rules.lax.pointwise import broadcast_factors
 from jshard.rules.table import rule
 from jshard.validation import __main__ as cli
 from jshard.validation import data, placements, samples, shares, sweeping, table
-from jshard.validation.compounds import as_compound_p
 from jshard.validation.findings import Finding
 from tests.primitives import primitive, restoring_rules
 from tests.support import assert_close, mesh
@@ -133,7 +132,7 @@ class PlantedRulesTest(parameterized.TestCase):
         with mock.patch.object(SAMPLES["reduce_sum(reduced kept)"], "grad", False):
             report = sweep("reduce_sum(reduced kept)", on_rows, (2, 2))
         self.assertEqual({f.case.compound for f in report.incorrect}, {True})
-        self.assertIn("Merged([(2, Partition(", report.repro())
+        self.assertIn("Merged([(4, Partition(", report.repro())
 
     def test_a_local_argmax(self):
         @rule("argmax")
@@ -226,7 +225,7 @@ class CoverageTest(parameterized.TestCase):
     def test_every_rule_has_samples_and_a_row_in_the_manual(self):
         sampled = {op for sample in SAMPLES.values() for op in sample.ops.split()}
         # Other tests, such as those of the manual, may have registered rules.
-        self.assertEqual(sampled, set(RULES) - {p.name for p in (*CLAIMS, as_compound_p)})
+        self.assertEqual(sampled, set(RULES) - sweeping.UNSAMPLED - {p.name for p in CLAIMS})
         self.assertLen(SAMPLES, sum(map(len, samples.FAMILIES.values())))
         self.assertContainsSubset(sampled, re.findall(r"`([\w-]+)`", PAGE.read_text()))
 

@@ -26,6 +26,8 @@ from jshard.testing.cases import size_patterns
 from jshard.validation.programs import steps
 
 MESHES = [(3,), (4,), (8,), (2, 2), (2, 4), (4, 2), (3, 2), (1, 4), (4, 1), (2, 2, 2), (2, 1, 3)]
+# The ways to run a program, with how often each is drawn. Eagerly, each operation is compiled.
+RUNS = {"jshard.jit": 0.8, "jax.jit": 0.12, "eager": 0.08}
 _LENGTHS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 6, 8, 9, 12, 19]
 _MOST_ELEMENTS, _MOST_DIMS = 60_000, 5
 
@@ -58,6 +60,7 @@ class Program:
       auto: whether the mesh axes are Auto, and not Explicit.
       grad: whether it also returns a gradient.
       optimised: whether XLA compiles it as it does by default, and not as quickly as it can.
+      run: how it is run, which is one of `RUNS`.
     """
 
     seed: int
@@ -69,6 +72,7 @@ class Program:
     x64: bool = False
     grad: bool = False
     optimised: bool = False
+    run: str = "jshard.jit"
 
     @property
     def dtype(self) -> str:
@@ -117,6 +121,8 @@ class Program:
         for flag in ("grad", "x64", "optimised", "auto"):
             if getattr(self, flag):
                 yield change(**{flag: False})
+        if self.run != "jshard.jit":
+            yield change(run="jshard.jit")
         yield from (change(steps=fewer) for fewer in _fewer(self.steps))
         for i, s in enumerate(self.splits):
             before, after = self.splits[:i], self.splits[i + 1 :]
@@ -163,7 +169,8 @@ def draw(seed: int) -> Program:
     every = steps.KEEPING_SIZE | steps.CHANGING_SIZE | steps.CALLING
     chain = _chain(rng, steps.RESHAPES if rng.random() < 0.2 else every, 2, 5)
     auto, x64, grad, optimised = (rng.random(4) < [0.5, 0.2, 0.2, 0.08]).tolist()
-    return Program(seed, mesh, tuple(shape), tuple(splits), chain, auto, x64, grad, optimised)
+    run = str(rng.choice(list(RUNS), p=list(RUNS.values())))
+    return Program(seed, mesh, tuple(shape), tuple(splits), chain, auto, x64, grad, optimised, run)
 
 
 def _chain(

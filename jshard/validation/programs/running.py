@@ -7,27 +7,24 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jshard import compat
-from jshard.array import dispatch
 from jshard.errors import GatherWarning, RunTimeSizeError, ShardAlignmentError
 from jshard.report.hlo import collectives
 from jshard.testing.cases import request_devices
 from jshard.testing.compare import assert_close, is_close, nudged
 from jshard.transform import jit
 from jshard.validation.data import read
-from jshard.validation.programs.drawing import IMPORTS, Program, draw
-
-# Turns a function into one that takes a ``ShardArray``, as `jshard.jit` does.
-Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
+from jshard.validation.programs.drawing import IMPORTS, RUNS, Program, draw
 
 RIGHT, GATHERS = "right", "right, with a gather that jshard reports"
 REFUSED, UNSTABLE = "refused with an error of jshard's", "too ill-conditioned to judge"
@@ -46,19 +43,17 @@ class Verdict(NamedTuple):
     message: str = ""
 
     def __str__(self) -> str:
-        return f"program {self.program.seed}: {self.kind}. {textwrap.shorten(self.message, 500)}"
+        message = textwrap.shorten(self.message, 500)
+        return f"program {self.program.seed}, {self.program.run}: {self.kind}. {message}".rstrip()
 
     def script(self) -> str:
         """A script that replays the program, and fails while the fault stands."""
-        check = (
-            "jshard.testing.assert_no_gather(program, x)"
-            if self.kind == HIDES
-            else "jshard.testing.assert_matches_unsharded(\n"
-            '    program, x, check_grads=False, on_gather="allow"\n)'
-        )
-        return (
-            f"{textwrap.indent(textwrap.fill(str(self), 98), '# ')}\n{self.program.script()}{check}"
-        )
+        fn = "jax.jit(program)" if self.program.run == "jax.jit" else "program"
+        option = 'on_gather="allow"' if self.program.run == "jshard.jit" else "jit=False"
+        check = f"assert_matches_unsharded({fn}, x, check_grads=False, {option})"
+        check = "assert_no_gather(program, x)" if self.kind == HIDES else check
+        note = textwrap.indent(textwrap.fill(str(self), 98), "# ")
+        return f"{note}\n{self.program.script()}jshard.testing.{check}"
 
 
 @dataclasses.dataclass
@@ -77,7 +72,7 @@ class ProgramReport:
 def sweep_programs(
     count: int,
     seed: int = 0,
-    transform: Transform = jit,
+    run: str | None = None,
     progress: Callable[[str], Any] | None = None,
 ) -> ProgramReport:
     """Runs random chains of operations on sharded arrays, and compares each with one device.
@@ -87,41 +82,48 @@ def sweep_programs(
     Args:
       count: how many programs to run.
       seed: that of the first program. The next has ``seed + 1``, so any can be run alone.
-      transform: how a program is run, such as ``jax.jit``, or ``lambda fn: fn`` for op by op.
+      run: "jshard.jit", "jax.jit" or "eager". By default each program's seed picks one.
       progress: gets a line of text as each program ends.
 
     Returns:
       A report whose ``failures`` are shrunk, and each have a ``script()``.
     """
+    if run is not None and run not in RUNS:
+        raise ValueError(f"Unknown way to run a program: {run!r}. Use one of {list(RUNS)}.")
     request_devices(8)
     report = ProgramReport()
     for i in range(1, count + 1):
-        verdict = judge(draw(seed + i - 1), transform)
+        program = draw(seed + i - 1)
+        verdict = judge(dataclasses.replace(program, run=run or program.run))
         report.counts[verdict.kind] += 1
         if progress:
             progress(f"[{i}/{count}] {verdict}")
         if verdict.kind in FAULTS:
-            report.failures.append(shrink(verdict, transform))
+            report.failures.append(shrink(verdict))
         if i % _PROGRAMS_BETWEEN_CLEARS == 0:
             jax.clear_caches()
     return report
 
 
-def shrink(failure: Verdict, transform: Transform = jit) -> Verdict:
+def shrink(failure: Verdict) -> Verdict:
     """A program with the same kind of fault, from which nothing more can be left out."""
-    tried = {(failure.program.source, failure.program.x64, failure.program.optimised)}
+
+    def key(program: Program) -> tuple[object, ...]:
+        return program.source, program.x64, program.optimised, program.run
+
+    tried = {key(failure.program)}
     while True:
         for program in failure.program.simpler():
-            if (key := (program.source, program.x64, program.optimised)) not in tried:
-                tried.add(key)
-                if (verdict := judge(program, transform)).kind == failure.kind:
+            if key(program) not in tried:
+                tried.add(key(program))
+                if (verdict := judge(program)).kind == failure.kind:
                     failure = verdict
                     break
         else:
             return failure
 
 
-def judge(program: Program, transform: Transform = jit) -> Verdict:
+def judge(program: Program) -> Verdict:
     """Runs one program."""
     names: dict[str, Any] = {}
     with jax.enable_x64(program.x64), warnings.catch_warnings(record=True) as caught:
@@ -129,16 +131,14 @@ def judge(program: Program, transform: Transform = jit) -> Verdict:
         exec(IMPORTS + program.source, names)
         fn, data, x = names["program"], names["data"], names["x"]
         try:
-            sharded, text = transform(fn), ""
-            if transform is jit:
-                options = None if program.optimised else compat.QUICK_COMPILE
-                sharded = jit(fn).lower(x).compile(options)
-                text = sharded.as_text() or ""
-            results = [read(y) for y in jax.tree.leaves(sharded(x), dispatch.is_sharded)]
+            with _optimising(program.optimised):
+                out, text = _run(program, fn, x)
+            results = list(map(read, jax.tree.leaves(out)))
         except AssertionError as error:
             return Verdict(program, WRONG, f"{error!r}")
         except Exception as error:
-            dynamic = any(s.dynamic for s in program.splits)
+            # Outside jshard.jit, an array with run-time sizes has the length that it has now.
+            dynamic = program.run == "jshard.jit" and any(s.dynamic for s in program.splits)
             allowed = (ShardAlignmentError, RunTimeSizeError) if dynamic else ShardAlignmentError
             kind = REFUSED if isinstance(error, allowed) else RAISES
             return Verdict(program, kind, f"{type(error).__name__}: {error}")
@@ -150,6 +150,25 @@ def judge(program: Program, transform: Transform = jit) -> Verdict:
         for found in (c for c in collectives(text) if c.kind == "all-gather"):
             return Verdict(program, HIDES, f"It has an all-gather in {found.scope}.")
     return Verdict(program, kind, message)
+
+
+def _run(program: Program, fn: Callable[[Any], Any], x: Any) -> tuple[Any, str]:
+    """The results, and the text of the compiled program if there is just one."""
+    if program.run != "jshard.jit":
+        return (jax.jit(fn) if program.run == "jax.jit" else fn)(x), ""
+    compiled = jit(fn).lower(x).compile(None if program.optimised else compat.QUICK_COMPILE)
+    return compiled(x), compiled.as_text() or ""
+
+
+@contextlib.contextmanager
+def _optimising(fully: bool) -> Iterator[None]:
+    option = "jax_disable_most_optimizations"
+    before = jax.config.values[option]
+    jax.config.update(option, not fully)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _compare(

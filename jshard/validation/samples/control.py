@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jshard import compat
 from jshard.array.relayout import align, reshard, unshard
 from jshard.array.validate import validate_aligned_sharding
+from jshard.transform.stencil import map_shards
 from jshard.validation.sample import BOOL, FLOAT, VARIANT, Sample, integers, primitives
 
 
@@ -167,4 +168,11 @@ SAMPLES = [
         effort=VARIANT,
     ),
     Sample("jshard_check", _checked, "rows, rows"),
+    Sample(
+        "jshard_map_shards",
+        lambda x: map_shards(lambda _, u: u[2:] * u[:-2], x, halo={0: 1}, boundary="edge"),
+        "rows columns",
+        effort=VARIANT,
+        static="*",
+    ),
 ]
