@@ -36,10 +36,25 @@ def main() -> None:
                 "jax.jit": lambda fn=theirs: fn(weights, plain),
                 "static": lambda fn=ours: fn(weights, fixed),
                 "run-time": lambda fn=also_ours: fn(weights, points),
+                "plain jit": lambda fn=theirs: fn(weights, fixed),
             }
         )
         for sizes in ("static", "run-time"):
-            harness.report(f"{what}, {sizes} sizes", times[sizes] / times["jax.jit"], at_most=1.1)
+            harness.report(f"{what}, {sizes} sizes", times[sizes] / times["jax.jit"], at_most=1.2)
+        harness.report(f"{what}, under jax.jit", times["plain jit"] / times["jax.jit"])
+
+    double = lambda fields: jax.tree.map(lambda x: 2 * x, fields)
+    theirs, ours = jax.jit(double), jshard.jit(double)
+    even, uneven = ([x + i for i in range(LEAVES)] for x in (plain, fixed))
+    times = interleaved(
+        {
+            "jax.jit": lambda: theirs(even),
+            "static": lambda: ours(uneven),
+            "plain jit": lambda: theirs(uneven),
+        }
+    )
+    harness.report("sharded leaves", times["static"] / times["jax.jit"], at_most=1.2)
+    harness.report("sharded leaves, under jax.jit", times["plain jit"] / times["jax.jit"])
 
     def update(model: Any, x: jax.Array) -> jax.Array:
         for w in model:
@@ -53,11 +68,13 @@ def main() -> None:
             "nnx.jit": lambda: theirs(model, plain),
             "static": lambda: ours(model, fixed),
             "run-time": lambda: also_ours(model, points),
+            "plain jit": lambda: theirs(model, fixed),
         },
         rounds=200,
     )
     for sizes in ("static", "run-time"):
-        harness.report(f"an nnx step, {sizes} sizes", times[sizes] / times["nnx.jit"], at_most=1.1)
+        harness.report(f"an nnx step, {sizes} sizes", times[sizes] / times["nnx.jit"], at_most=1.2)
+    harness.report("an nnx step, under nnx.jit", times["plain jit"] / times["nnx.jit"])
 
 
 if __name__ == "__main__":

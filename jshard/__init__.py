@@ -17,7 +17,7 @@ from jshard.transform.samples import map_samples
 from jshard.transform.stencil import map_shards
 from jshard.validation import validate_aligned_sharding
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

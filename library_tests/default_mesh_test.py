@@ -49,6 +49,13 @@ class LibrariesTest(parameterized.TestCase):
             found = jshard.jit(both, on_gather="raise")(split(X), 0.5)
         assert_close(found, jax.jit(both)(X, 0.5), 1e-3)
 
+    @parameterized.product(fn=[diffusion, conjugate_gradients], wrap=[eqx.filter_jit, lambda f: f])
+    def test_with_no_jit_of_ours(self, fn, wrap):
+        both = wrap(jax.value_and_grad(lambda x, rate: jnp.sin(fn(x, rate)).sum()))
+        loss, gradient = both(split(X), 0.5)
+        self.assertEqual(gradient.sizes(0), split(X).sizes(0))
+        assert_close((loss, gradient), both(jnp.asarray(X), 0.5), 1e-3)
+
 
 class EquinoxTest(parameterized.TestCase):
     def test_a_module_goes_in_and_comes_out_as_under_filter_jit(self):

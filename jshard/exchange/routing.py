@@ -26,11 +26,11 @@ from jshard.source import Site
 def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None = None) -> Any:
     """The same index array, carrying a plan for exchanging the rows of ``into`` that it names.
 
-    Inside `jshard.jit`, ``x[indices]``, ``jnp.take``, ``x.at[indices]`` and the ``segment_sum``
+    Under a jit, ``x[indices]``, ``jnp.take``, ``x.at[indices]`` and the ``segment_sum``
     family then move each remote row once, for any ``x`` that is split like ``into``. An index that
     is computed on may lose its route, and stays right.
 
-    Outside `jshard.jit` the route is made on the host: every process of the mesh makes the call,
+    Outside a jit the route is made on the host: every process of the mesh makes the call,
     and reads only its own indices. Inside, it is made on the devices, for indices that the program
     computes, and is carried through loops and branches. On plain arrays the call does nothing.
 

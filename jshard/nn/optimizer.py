@@ -13,11 +13,11 @@ _Transformation = TypeVar("_Transformation", bound=Any)
 
 
 def wrap_optimizer(transformation: _Transformation) -> _Transformation:
-    """An optax transformation that is right on trees with `ShardArray`s outside `jshard.jit` too.
+    """An optax transformation whose ``init`` and ``update`` each run under `jshard.jit`.
 
-    Its ``init`` and ``update`` run under `jshard.jit`, so they see logical arrays, and not padding
-    or the contributions to a pending sum. Updates are split like the parameters, or like the
-    gradients if there are none, and are never pending.
+    Any transformation is right without it. With it, updates are split like the parameters, or like
+    the gradients if there are none, and are never pending, and all run-time sizes share one
+    compilation.
 
     >>> import optax
     >>> optimizer = jshard.nn.wrap_optimizer(optax.clip_by_block_rms(1.0))

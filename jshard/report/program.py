@@ -22,7 +22,8 @@ from jshard.plan.policies import explaining
 from jshard.report import hlo, targets
 from jshard.report.summary import Argument, Intermediate, Report, Transfer, WholeValue
 from jshard.transform.arguments import labelled_leaves
-from jshard.transform.jit import Jitted, jit
+from jshard.transform.jit import jit
+from jshard.transform.stages import Stage
 
 _LABEL = re.compile(r"jshard\.(step|gather):([\w.~%-]*)")
 _NOTE = re.compile(r"jshard\.note:([\w.~%-]*)")
@@ -42,7 +43,7 @@ def explain(
     table, whatever ``on_gather`` says.
 
     Args:
-      fn: a plain function, or one under `jshard.jit` or `jshard.nn.jit`.
+      fn: a plain function, or one under any jit.
       *args: its arguments. They may be abstract, and their mesh a ``jax.sharding.AbstractMesh``.
       target: chips to compile for in place of the arguments' devices, such as "tpu:v5e:16x16" or
         "gpu:h100:8". It needs their compiler and no chip. The mesh must have as many devices.
@@ -72,8 +73,10 @@ def explain(
                 stack.enter_context(jax.set_mesh(mesh))
         stack.enter_context(explaining(True))
         stack.enter_context(compat.names_in_cache_key())
-        traced = jitted.trace(*args, **kwargs)
-        notes = list(_notes(traced.jaxpr))
+        lowered = jitted.lower(*args, **kwargs)
+        # The jits of flax and equinox wrap JAX's stage.
+        lowered = getattr(lowered, "lowered", lowered)
+        notes = list(_notes(lowered.jaxpr)) if isinstance(lowered, Stage) else []
         device = mesh.devices.flat[0] if mesh else jax.devices()[0]
         report = Report(
             name=getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2],
@@ -86,7 +89,7 @@ def explain(
             device_memory_bytes=chips.memory if chips else _memory_of(device),
         )
         try:
-            compiled = traced.lower().compile()
+            compiled = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
             if not compat.exceeds_device_memory(error):
                 raise
@@ -105,8 +108,7 @@ def explain(
 
 
 def _is_jitted(fn: Any) -> bool:
-    """Whether ``fn`` is under `jshard.jit`, or under `jshard.nn.jit`, which wraps one."""
-    return isinstance(getattr(fn, "pure", fn), Jitted)
+    return callable(getattr(fn, "lower", None))
 
 
 def _placed(mesh: Mesh | AbstractMesh | None, chips: targets.Target | None, name: Any) -> Mesh:

@@ -13,18 +13,19 @@ class Stage:
     """
 
     def __init__(
-        self, stage: Any, out_info: Callable[[Any], Any], call: Callable[..., Any]
+        self, stage: Any, out_info: Callable[[Any], Any], call: Callable[..., Any], jaxpr: Any = None
     ) -> None:
         self._stage, self._out_info, self._call = stage, out_info, call
+        self.jaxpr = stage.jaxpr if jaxpr is None else jaxpr
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
 
     def lower(self, *args: Any, **kwargs: Any) -> Stage:
-        return Stage(self._stage.lower(*args, **kwargs), self._out_info, self._call)
+        return Stage(self._stage.lower(*args, **kwargs), self._out_info, self._call, self.jaxpr)
 
     def compile(self, *args: Any, **kwargs: Any) -> Stage:
-        return Stage(self._stage.compile(*args, **kwargs), self._out_info, self._call)
+        return Stage(self._stage.compile(*args, **kwargs), self._out_info, self._call, self.jaxpr)
 
     @property
     def out_info(self) -> Any:
