@@ -46,6 +46,7 @@ class Handlers(Protocol):
     def trace_jit(self, call: JitCall, args: Any, in_tree: Any, out_tree: Any) -> Any: ...
     def full_like(self, x: Any, fill_value: Any, dtype: Any) -> jax.Array: ...
     def device_put(self, x: Any, device: Any) -> jax.Array: ...
+    def call_exported(self, exported: Any, run: Any, args: Any, kwargs: Any, /) -> Any: ...
     def unshard(self, x: Any, /) -> jax.Array: ...
 
 
@@ -162,6 +163,12 @@ def _device_get(ours: Handlers, theirs: Callable[..., Any], x: Any) -> Any:
     return theirs(jax.tree.map(readable, x))
 
 
+def _call_exported(
+    ours: Handlers, theirs: Callable[..., Any], exported: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return ours.call_exported(exported, functools.partial(theirs, exported), args, kwargs)
+
+
 # Each function's module and name, the parameters that its wrapper relies on, and that wrapper.
 _HOOKS: Sequence[tuple[str, str, str, Callable[..., Any]]] = (
     (
@@ -181,6 +188,7 @@ _HOOKS: Sequence[tuple[str, str, str, Callable[..., Any]]] = (
     ("jax.lax", "full_like", "x fill_value dtype shape sharding", _full_like),
     ("jax", "device_put", "x device may_alias", _device_put),
     ("jax", "device_get", "x", _device_get),
+    ("jax.export", "Exported.call", "args kwargs", _call_exported),
 )
 
 _problems: list[str] = []

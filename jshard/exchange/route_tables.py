@@ -12,12 +12,12 @@ from jshard.layout import Partition, schedule
 
 
 class Tables(NamedTuple):
-    """The rounds, slots and table of a `Route`, and the most rows that one message must hold."""
+    """The rounds, slots and table of a `Route`, and the rows of every round, if they are alike."""
 
     rounds: tuple[GhostRound, ...]
     slots: dict[int, np.ndarray]
     table: np.ndarray
-    largest: int
+    width: int | None
 
 
 def tabulate(
@@ -25,7 +25,7 @@ def tabulate(
     axes: Mapping[str, int],
     rows: Mapping[int, np.ndarray],
     clamping: Sequence[int],
-    width: int | None = None,
+    width: int | Callable[[int], int] | None = None,
     merge: Callable[[np.ndarray], np.ndarray] = lambda x: x,
 ) -> Tables:
     """Plans the exchange that gives each shard the ``rows`` of ``into`` that it names.
@@ -34,7 +34,7 @@ def tabulate(
       axes: the mesh axes that split the indices, with their sizes. They include those of ``into``.
       rows: global rows, all in range, for each shard that this process knows.
       clamping: the shards that may need row 0 too.
-      width: the rows of every round. The rounds then do not depend on ``rows``.
+      width: the rows of every round, or a function that gives them for the largest message.
       merge: the elementwise maximum over all processes.
     """
     own, peers = _peers(into, axes)
@@ -49,6 +49,7 @@ def tabulate(
         counts[user] = np.diff(np.searchsorted(ghosts[user], bounds))
     counts = merge(counts)
     largest = int(counts.max())
+    width = width(largest) if callable(width) else width
     if width is not None and largest > width:
         raise ValueError(
             f"A shard names {largest} rows of one other shard, but ghost_capacity is {width}. "
@@ -73,7 +74,12 @@ def tabulate(
         slots[user] = slot + 1
         table[user, -1] = into.capacity + place[0] if 0 in ghosts[user][:1] else 0
     table = merge(table)
-    return Tables(rounds, slots, np.where(table < 0, into.capacity, table), largest)
+    return Tables(rounds, slots, np.where(table < 0, into.capacity, table), width)
+
+
+def all_pairs(into: Partition, axes: Mapping[str, int], width: int) -> tuple[GhostRound, ...]:
+    """The rounds that `tabulate` gives for a ``width``, whatever the rows are."""
+    return _by_offset(*_peers(into, axes), width)
 
 
 def _peers(into: Partition, axes: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:

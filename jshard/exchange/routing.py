@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import operator
-import warnings
 from typing import Any
 
 import jax
@@ -15,10 +15,12 @@ from jshard.array.alignment import check_meshes
 from jshard.array.construct import shard
 from jshard.array.packed import Packed
 from jshard.array.processes import allgather
+from jshard.array.relayout import abstract
+from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import common_sizes
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.route import Plan, Route
-from jshard.exchange.route_tables import tabulate
+from jshard.exchange.route_tables import all_pairs, tabulate
 from jshard.layout import Layout, Partition
 from jshard.source import Site
 
@@ -40,8 +42,10 @@ def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None =
       dim: the dim of ``into`` that the indices name.
       ghost_capacity: the most distinct rows that a shard may name of any one other shard. The
         plan's shape then does not depend on the indices, so with `Dynamic` sizes a new graph
-        needs no new compilation. Inside `jshard.jit` it is the size of a message, and more rows
-        take more messages.
+        needs no new compilation. With such sizes the default is the next power of two that these
+        indices need. Abstract indices have a route of that capacity, or with none ask for their
+        rows as the program runs, which tells `jshard.explain` what a graph would cost. Inside a jit
+        it is the size of a message, and more rows take more messages.
 
     >>> nodes = jshard.shard(np.arange(17.0) * 10, rows, sizes=(5, 0, 9, 3))
     >>> senders = jshard.route(jshard.shard(np.array([0, 5, 5, 13, 16]), rows), into=nodes)
@@ -58,8 +62,39 @@ def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None =
     ):
         return _marked(indices, into, dim, ghost_capacity)
     target = _target(indices, into, dim)
+    if not indices._is_concrete:
+        return _abstract(indices, target, ghost_capacity)
+    sizes = dict(_unrouted(indices)._sizes)
+    if target.name:
+        both = {"`indices`": _unrouted(indices), "`into`": into}
+        sizes[target.name] = common_sizes(both, Site.here("route")).get(
+            target.name, into.sizes(dim)
+        )
+    return routed(indices, target, sizes, ghost_capacity)
+
+
+def _abstract(indices: ShardArray, target: Partition, ghost_capacity: int | None) -> ShardArray:
+    layout = indices.layout
+    axes = {a: layout.mesh.shape[a] for a in layout.axes}
+    rounds = None if ghost_capacity is None else all_pairs(target, axes, ghost_capacity)
+    plan = Plan(target, layout.axes, rounds and tuple(r for r in rounds if r.rows), ghost_capacity)
+    each = Partition(layout.axes, [plan.table_length] * math.prod(axes.values()))
+    slots = abstract(indices.padded.shape, np.int32, layout, None)
+    table = abstract([each.length], np.int32, Layout(layout.mesh, [each]), None)
+    return ShardArray(indices.padded, layout, {}, Route(slots._packed, table._packed, plan))
+
+
+def _roomy(rows: int) -> int:
+    """A capacity that other graphs like this one are likely to share."""
+    return max(1 << (rows - 1).bit_length(), 8)
+
+
+def routed(
+    indices: ShardArray, target: Partition, sizes: RunTimeSizes, ghost_capacity: int | None
+) -> ShardArray:
+    """The indices with a route to ``target``. ``sizes`` has each name of either."""
     layout, mesh = indices.layout, blocks.concrete_mesh(indices.layout)
-    today = Partition(target.axes, into.sizes(dim), target.capacity)
+    today = Partition(target.axes, sizes[target.name], target.capacity) if target.name else target
     numbers = {
         device: blocks.shard_number(mesh, place, layout.axes)
         for device, place in blocks.local_places(mesh).items()
@@ -80,33 +115,22 @@ def route(indices: Any, into: Any, *, dim: int = 0, ghost_capacity: int | None =
         {a: mesh.shape[a] for a in layout.axes},
         {n: _rows(piece, today.length) for n, piece in pieces.items()},
         [n for n, piece in pieces.items() if piece.min(initial=0) < 0],
-        ghost_capacity,
+        _roomy if sizes and ghost_capacity is None else ghost_capacity,
         merge,
     )
     wild = any(((i < -1) | (i > today.length)).any() for i in map(np.int64, pieces.values()))
     # With a ghost capacity, the plan must not depend on the indices.
-    tame = ghost_capacity is None and not merge(np.array(wild))
+    tame = tables.width is None and not merge(np.array(wild))
     rounds = tuple(r for r in tables.rounds if r.rows)
-    plan = Plan(target, layout.axes, rounds, ghost_capacity, tame)
+    plan = Plan(target, layout.axes, rounds, tables.width, tame)
     table = tables.table
-    if ghost_capacity is None and any(p.is_dynamic for p in (target, *layout.sharded.values())):
-        warnings.warn(
-            "With jshard.Dynamic sizes, a route needs a ghost_capacity; without one, each use asks "
-            f"for its rows. These indices need a ghost_capacity of {tables.largest} or more.",
-            stacklevel=2,
-        )
-        plan, table = Plan(target, layout.axes, None), table[:, -1:]
     slots = blocks.build_padded(
         indices.shape, np.int32, layout, lambda device, _: tables.slots[numbers[device]]
     )
     each = Partition(layout.axes, [table.shape[1]] * len(table))
     sharded_table = shard(table.ravel(), Layout(mesh, [each]))
-    sizes = indices._sizes
-    if target.name:
-        sizes = common_sizes({"`indices`": _unrouted(indices), "`into`": into}, Site.here("route"))
     carried = Route(Packed(slots, layout), sharded_table._packed, plan)
-    names = Packed(None, layout, carried).named
-    return ShardArray(indices.padded, layout, {name: sizes[name] for name in names}, carried)
+    return ShardArray(indices.padded, layout, sizes, carried)
 
 
 def _unrouted(x: ShardArray) -> ShardArray:
@@ -161,11 +185,6 @@ def _target(indices: ShardArray, into: ShardArray, dim: int) -> Partition:
                 f"jshard.route needs a ShardArray as `{name}`, got {type(x).__name__}. Split it "
                 "with jshard.shard first."
             )
-    if not indices._is_concrete:
-        raise TypeError(
-            f"jshard.route reads the indices on the host, but {indices} has no values. Call it on "
-            "concrete arrays, or inside jshard.jit."
-        )
     _check_integers(indices)
     if indices.layout.partial:
         raise ValueError(f"{indices} has a pending reduction. Resolve it with jshard.reshard.")

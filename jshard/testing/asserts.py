@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -15,9 +17,16 @@ from jshard.array import dispatch
 from jshard.array.validate import Dims, validate_aligned_sharding
 from jshard.errors import GatherError, GatherWarning, WrongRuleError
 from jshard.report.hlo import collectives
+from jshard.testing import differences
 from jshard.testing.compare import assert_close, is_inexact, nudged, on_host, with_gradients
 from jshard.testing.padding import poison
 from jshard.transform.jit import Jitted
+
+_JIT_OPTIONS = {
+    *inspect.signature(transform.jit).parameters,
+    *inspect.signature(jax.jit).parameters,
+}
+_JIT_OPTIONS -= {"fn", "fun", "jit_options", "device", "backend", "inline"}
 
 
 def assert_matches_unsharded(
@@ -27,27 +36,31 @@ def assert_matches_unsharded(
     atol: float | None = None,
     check_grads: bool = True,
     jit: bool = True,
-    **jit_options: Any,
+    **kwargs: Any,
 ) -> None:
     """Asserts that ``fn`` gives the same values and gradients on shards as on whole arrays.
 
     The padding of every ``ShardArray`` is poisoned first. Gradients are taken for every
-    floating-point array in ``args``, under a cotangent that differs from element to element.
+    floating-point array in ``args``, under a cotangent that differs from element to element. A
+    failure names the first line of ``fn`` whose value differs.
 
     Args:
       fn: ordinary JAX code. One that is already under `jshard.jit` keeps its own policies.
       *args: pytrees. Leaves that are not arrays are static.
-      rtol: by default 1e-4 for float32, 3e-2 for 16 bits and 1e-10 for float64.
+      rtol: by default that of the narrowest floats in which ``fn`` computes: 1e-4 for float32, 3e-2
+        for 16 bits and 1e-10 for float64.
       atol: by default ``rtol`` times the largest expected magnitude. A result that is only
         rounding error, as is the gradient of a bias that a norm removes, is held to that error.
       check_grads: whether to compare gradients.
       jit: if False, ``fn`` gets the ``ShardArray``s themselves, and ``jax.grad`` runs outside.
-      **jit_options: for `jshard.jit`, such as ``on_gather="raise"``.
+      **kwargs: those that `jshard.jit` has, such as ``on_gather="raise"``, go to it, and all others
+        to ``fn``.
 
     >>> x = jshard.shard(np.arange(17.0), rows, sizes=(5, 0, 9, 3))
     >>> jshard.testing.assert_matches_unsharded(jax.nn.softmax, x)
     """
-    call, arrays = _over_arrays(fn, args)
+    jit_options = {name: kwargs.pop(name) for name in _JIT_OPTIONS & kwargs.keys()}
+    call, arrays = _over_arrays(fn, args, kwargs)
     run = with_gradients(call) if check_grads else lambda *args: (call(*args), [])
     try:
         if jit and not isinstance(fn, Jitted):
@@ -67,13 +80,24 @@ def assert_matches_unsharded(
             return reference(*arrays)
 
     expected = on_one_device(whole)
-    again = functools.cache(lambda seed: on_one_device(nudged(whole, seed)))
-    name = "The sharded value"
-    assert_close(actual[0], expected[0], rtol, atol, name, again=lambda seed: again(seed)[0])
+    again = functools.cache(lambda seed: jax.tree.leaves(on_one_device(nudged(whole, seed))))
+    chex.assert_trees_all_equal_structs(actual[0], expected[0])
+    with dispatch.inside_program(True):
+        limits = [
+            t if rtol is None else rtol
+            for t in differences.tolerances(reference.trace(*whole).jaxpr)
+        ]
     paths = (path for path, x in jax.tree.leaves_with_path(whole) if is_inexact(x))
-    for i, (path, ours, theirs) in enumerate(zip(paths, actual[1], expected[1])):
-        name = f"The sharded gradient for args{jax.tree_util.keystr(path)}"
-        assert_close(ours, theirs, rtol, atol, name, again=lambda seed: again(seed)[1][i])  # noqa: B023
+    names = [f"value{jax.tree_util.keystr(p)}" for p, _ in jax.tree.leaves_with_path(expected[0])]
+    names += [f"gradient for args{jax.tree_util.keystr(path)}" for path in paths]
+    for i, pair in enumerate(zip(jax.tree.leaves(actual), jax.tree.leaves(expected))):
+        try:
+            name = f"The sharded {names[i]}"
+            assert_close(*pair, limits[i], atol, name, again=lambda seed: again(seed)[i])  # noqa: B023
+        except AssertionError as error:
+            site = differences.first(run, poison(arrays), whole, limits[i], atol)
+            where = f"\nThe first value that differs is that of {site}." if site else ""
+            raise AssertionError(f"{error}{where}") from None
 
 
 def assert_aligned(*arrays: Any, dims: Dims = None) -> None:
@@ -108,7 +132,7 @@ def assert_no_gather(
     if max_whole_bytes is not None:
         jit_options["max_whole_bytes"] = max_whole_bytes
     if jit_options or not isinstance(fn, Jitted):
-        fn, args = _over_arrays(fn, args)
+        fn, args = _over_arrays(fn, args, {})
         fn = transform.jit(fn, **{**jit_options, "on_gather": "raise"})
     try:
         with warnings.catch_warnings(action="error", category=GatherWarning):
@@ -123,14 +147,21 @@ def assert_no_gather(
         )
 
 
-def _over_arrays(fn: Callable[..., Any], args: Any) -> tuple[Callable[..., Any], Any]:
-    """``fn`` with all but arrays fixed, and ``args`` with ``None`` in their places."""
-    leaves, treedef = jax.tree.flatten(args)
+def _over_arrays(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Any]:
+    """``fn`` with all but arrays fixed, and its arguments with ``None`` in their places.
+
+    The keyword arguments, if there are any, are the last of those.
+    """
+    leaves, treedef = jax.tree.flatten((*args, kwargs) if kwargs else tuple(args))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
     def call(*given: Any) -> Any:
         arrays = iter(jax.tree.leaves(given))
-        merged = [next(arrays) if isinstance(x, kinds) else x for x in leaves]
-        return fn(*jax.tree.unflatten(treedef, merged))
+        merged = jax.tree.unflatten(
+            treedef, [next(arrays) if isinstance(x, kinds) else x for x in leaves]
+        )
+        return fn(*merged[:-1], **merged[-1]) if kwargs else fn(*merged)
 
     return call, jax.tree.unflatten(treedef, [x if isinstance(x, kinds) else None for x in leaves])

@@ -131,6 +131,14 @@ def made_static(chosen: Collection[Position], args: Args, kwargs: Kwargs) -> tup
     return tuple(Static.of(x) if at(i) else x for i, x in enumerate(args)), named
 
 
+def without_static(skeleton: Skeleton, arrays: Iterable[Any]) -> tuple[Args, Kwargs]:
+    """The arguments as JAX's compiled functions take them, with the static ones left out."""
+    blanks = {i: skeleton if type(x) is Static else None for i, x in skeleton.static.items()}
+    args, kwargs = Skeleton(skeleton.tree, blanks).filled(arrays)
+    named = {name: x for name, x in kwargs.items() if x is not skeleton}
+    return tuple(x for x in args if x is not skeleton), named
+
+
 def within(chosen: Collection[Position], args: Args, kwargs: Kwargs) -> Iterator[bool]:
     """For each leaf of the arguments, whether it lies in one of the ``chosen`` ones."""
     for (side, entry, *_), _ in jax.tree.leaves_with_path((args, kwargs)):

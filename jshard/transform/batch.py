@@ -18,6 +18,7 @@ from jshard.array.packed import Packed
 from jshard.array.processes import from_every_process, together, without_mesh
 from jshard.array.validate import common_sizes
 from jshard.compat import hooks
+from jshard.exchange.routing import routed
 from jshard.layout import Layout
 from jshard.layout.layout import same_mesh
 from jshard.layout.request import mesh_and_axes
@@ -106,7 +107,7 @@ def shard_samples(
       load: ``load(item, mesh)`` gives one sample, as a pytree of ``ShardArray``s on ``mesh`` and of
         plain arrays and numbers. ``mesh`` has one group's devices, and lacks the batch axis. A
         process loads only the samples of its own groups. Lengths that differ between samples need
-        `Dynamic` sizes, and their routes a ``ghost_capacity``.
+        `Dynamic` sizes. Routes get the largest ``ghost_capacity`` that any sample's has.
       items: anything that tells the samples apart, such as file names. Each group takes as many,
         in order.
       sharding: a ``NamedSharding``, or a ``PartitionSpec`` under ``jax.set_mesh``, whose only entry
@@ -134,19 +135,27 @@ def shard_samples(
             "each group as many. To fill a last batch, repeat a sample and give it no weight."
         )
     with together(mesh):
-        first: dict[str, str] = {}
-        stacks = []
+        loaded = {}
         for group in range(groups.count):
             if (own := groups[group]).local_devices:
                 numbers = range(group * each, (group + 1) * each)
                 with together(own), jax.set_mesh(own):
-                    samples = [_checked(load(items[i], own), own, i) for i in numbers]
-                    parts = [_taken_apart(sample, mesh) for sample in samples]
-                for number, sample in zip(numbers, samples):
-                    first = first or _described(sample) | {"": str(number)}
-                    _check_alike(first, _described(sample) | {"": str(number)})
-                tree, inner = jax.tree.structure(samples[0]), jax.tree.structure(parts[0])
-                stacks.append(_stacked(list(map(jax.tree.leaves, parts)), own))
+                    loaded[own] = {i: _checked(load(items[i], own), own, i) for i in numbers}
+    needs = [_ghost_capacities(x) for samples in loaded.values() for x in samples.values()]
+    needs = [need for theirs in from_every_process(needs, mesh).values() for need in theirs]
+    capacities = {label: max(need.get(label, 0) for need in needs) for label in needs[0]}
+    with together(mesh):
+        first: dict[str, str] = {}
+        stacks = []
+        for own in list(loaded):
+            with together(own), jax.set_mesh(own):
+                samples = {i: _with_capacities(x, capacities) for i, x in loaded.pop(own).items()}
+                parts = [_taken_apart(sample, mesh) for sample in samples.values()]
+            for number, sample in samples.items():
+                first = first or _described(sample) | {"": str(number)}
+                _check_alike(first, _described(sample) | {"": str(number)})
+            tree, inner = jax.tree.structure(sample), jax.tree.structure(parts[0])
+            stacks.append(_stacked(list(map(jax.tree.leaves, parts)), own))
     described = list(from_every_process(first, mesh).values())
     for other in described[1:]:
         _check_alike(described[0], other)
@@ -159,6 +168,29 @@ def shard_samples(
 
     arrays, sizes = jax.tree.unflatten(inner, map(joined, *stacks))
     return Batch(arrays, sizes, tree, groups)
+
+
+def _ghost_capacities(sample: Any) -> dict[str, int]:
+    routes = (
+        (_label(path), getattr(x, "_route", None)) for path, x in jax.tree.leaves_with_path(sample)
+    )
+    return {
+        label: r.plan.ghost_capacity
+        for label, r in routes
+        if r and r.plan.ghost_capacity is not None
+    }
+
+
+def _with_capacities(sample: Any, capacities: Mapping[str, int]) -> Any:
+    """``sample`` with routes of the largest ghost capacities that any sample has."""
+    own = _ghost_capacities(sample)
+
+    def leaf(path: Any, x: Any) -> Any:
+        capacity = capacities.get(label := _label(path), 0)
+        is_short = own.get(label, capacity) < capacity
+        return routed(x, x._route.plan.into, x._sizes, capacity) if is_short else x
+
+    return jax.tree.map_with_path(leaf, sample)
 
 
 def _taken_apart(sample: Any, mesh: Mesh) -> tuple[list[Any], dict[str, jax.Array]]:
@@ -237,7 +269,7 @@ def _check_alike(first: dict[str, str], other: dict[str, str]) -> None:
             raise ValueError(
                 f"{key} is {ours} in sample {first['']}, but {other.get(key)} in sample "
                 f"{other['']}. Samples may differ only in run-time sizes and values: shard each "
-                "with the same jshard.Dynamic name and capacity, and route each with the same "
+                "with the same jshard.Dynamic name and capacity, and give each route a "
                 "ghost_capacity."
             )
 

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -17,12 +18,15 @@ import numpy as np
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.array.packed import Packed
 from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import common_sizes
 from jshard.layout import balanced_sizes, computed, symbols
 from jshard.source import Site
+from jshard.transform import inspection
+from jshard.transform.program import Program
 
 _committed = operator.attrgetter("committed")
 
@@ -51,22 +55,29 @@ class Inputs:
 
 
 class Executable:
-    """``run(packed inputs, sizes)`` under ``jax.jit``. It returns packed outputs and a note.
+    """The program of ``plan(packed inputs)`` under ``jax.jit``. ``plan`` also gives a note.
 
-    With ``meshless``, fresh arrays are committed with `no_mesh` and not with the mesh.
+    With ``meshless``, fresh arrays are committed with `no_mesh` and not with the mesh. ``around``
+    gives a context for each trace.
     """
 
     def __init__(
         self,
-        run: Callable[[Sequence[Any], Mapping[str, jax.Array]], tuple[list[Any], Any]],
+        plan: Callable[[Sequence[Any]], tuple[Program, Any]],
         site: Site,
         labels: Sequence[str],
-        donated: Sequence[bool] = (),
-        meshless: bool = False,
-        **jit_options: Any,
+        donated: Sequence[bool],
+        meshless: bool,
+        around: Callable[[], AbstractContextManager[None]],
+        jit_options: Mapping[str, Any],
     ) -> None:
         def padded(sizes: Mapping[str, jax.Array], *inputs: Any) -> tuple[list[Any], Outputs]:
-            outputs, note = run(inputs, sizes)
+            with around():
+                program, note = plan(inputs)
+                if not compat.is_tracing():
+                    # Under `jax.debug_nans`, JAX has found one, and runs this again op by op.
+                    inspection.raise_at_first_nan(program, inputs, sizes)
+                outputs = program.run(inputs, sizes)
             return outputs, Outputs([i for i, y in enumerate(outputs) if type(y) is Packed], note)
 
         padded.__name__ = padded.__qualname__ = site.op

@@ -7,9 +7,10 @@ calls the functions of this module then.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -21,22 +22,22 @@ from jax.tree_util import PyTreeDef
 
 from jshard import compat
 from jshard.array import ShardArray, blocks, dispatch, markers
-from jshard.array.packed import Packed
 from jshard.array.relayout import in_memory, reshard, unshard
 from jshard.compat import hooks
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.layout.request import ambient_mesh, request
 from jshard.plan.policies import Policies
 from jshard.source import Site
-from jshard.transform import contents, derivative, executable, present
+from jshard.transform import contents, derivative, executable, export, present
 from jshard.transform.arguments import Args, Kwargs, Static
 from jshard.transform.derivative import Operation
 from jshard.transform.executable import Executable, Inputs
 from jshard.transform.jit import Jitted
 from jshard.transform.program import Program, stated_mesh
-from jshard.transform.stages import Stage
+from jshard.transform.stages import Stage, refuse_closed_over
 
 is_sharded = dispatch.is_sharded
+call_exported = export.call
 
 _executables: weakref.WeakKeyDictionary[Any, dict[Any, Executable]] = weakref.WeakKeyDictionary()
 
@@ -62,10 +63,12 @@ def trace_jit(call: hooks.JitCall, args: Args, in_tree: PyTreeDef, out_tree: PyT
     def run(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
         return out_tree.unflatten(_run(call, in_tree.flatten_up_to((args, kwargs)), compiled))
 
-    def out_info(abstract: Any) -> Any:
-        return out_tree.unflatten(executable.unpacked(abstract, {})[0])
+    def exported(inputs: Sequence[Any]) -> tuple[Args, Kwargs]:
+        refuse_closed_over(inputs, len(args))
+        return in_tree.unflatten(inputs)
 
-    return Stage(program.trace(program.pack(inputs, Inputs.of(inputs))[0]), out_info, run)
+    traced = program.trace(program.pack(inputs, Inputs.of(inputs))[0])
+    return Stage(traced, traced.jaxpr, exported, out_tree.unflatten, run)
 
 
 def _run(call: hooks.JitCall, args: Args, compiled: Any) -> list[Any]:
@@ -74,7 +77,11 @@ def _run(call: hooks.JitCall, args: Args, compiled: Any) -> list[Any]:
     outputs, meshless = program.call(*program.pack(fixed, Inputs.of(fixed)), compiled)
     outputs = present.named_like(executable.without_meshes(outputs, meshless), inputs)
     if any(call.out_shardings):
-        outputs = [jax.device_put(y, s) if s else y for y, s in zip(outputs, call.out_shardings)]
+        outputs = [
+            # What `out_shardings` can state has no padding.
+            jax.device_put(getattr(y, "padded", y), s) if s else y
+            for y, s in zip(outputs, call.out_shardings)
+        ]
     return outputs
 
 
@@ -87,24 +94,19 @@ def _executable(call: hooks.JitCall) -> Executable:
     names = compat.argument_names(call.jaxpr)
     labels = [f"`{name}`" if name else f"operand {i}" for i, name in enumerate(names)]
 
-    def run(inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> tuple[list[Any], Any]:
+    def plan(inputs: Sequence[Any]) -> tuple[Program, list[int]]:
         jaxpr: Any = source()
         stated = {
             i: request(aval.shape, s).layout if isinstance(s, NamedSharding) else None
             for i, (aval, s) in enumerate(zip(jaxpr.out_avals, shardings))
             if s
         }
-        policies = _together(contents.of(jaxpr).policies)
-        outputs = Program(jaxpr, policies, site, labels, stated).run(inputs, sizes)
-        # What `out_shardings` can state has no padding.
-        outputs = [
-            y.padded if i in stated and type(y) is Packed else y for i, y in enumerate(outputs)
-        ]
+        program = Program(jaxpr, _together(contents.of(jaxpr).policies), site, labels, stated)
         types = enumerate(jaxpr.out_avals)
-        return outputs, [i for i, aval in types if i not in stated and aval.sharding.mesh.empty]
+        return program, [i for i, aval in types if i not in stated and aval.sharding.mesh.empty]
 
-    options = dict(call.compiler_options)
-    made = Executable(run, site, labels, call.donated, meshless=True, compiler_options=options)
+    options = {"compiler_options": dict(call.compiler_options)}
+    made = Executable(plan, site, labels, call.donated, True, contextlib.nullcontext, options)
     return known.setdefault(call[1:], made)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import numbers
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,13 +16,15 @@ from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import check_p
+from jshard.errors import RunTimeSizeError
 from jshard.layout.questions import Ledger, Question
 from jshard.layout.request import ShardingLike
 from jshard.plan.policies import Policies
 from jshard.transform import arguments, executable, guard, present
 from jshard.transform.arguments import Args, Key, Kwargs, Skeleton
 from jshard.transform.executable import Executable, Inputs
-from jshard.transform.stages import Stage
+from jshard.transform.program import Program
+from jshard.transform.stages import Stage, refuse_closed_over
 from jshard.transform.trace import Function, inline
 
 _T = TypeVar("_T")
@@ -74,25 +77,30 @@ class _Specialized:
         return result.filled(outputs)
 
     def trace(self, arrays: list[Any]) -> Stage:
-        def out_info(abstract: Any) -> Any:
-            outputs, (result, _) = executable.unpacked(abstract, {})
-            return result.filled(outputs)
-
         def call(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
             given = [*Skeleton.of((args, kwargs))[0], *closed_over]
             packed, sizes = program.pack(given, Inputs.of(given))
             self._rehearse(given, sizes)
             guard.refuse_wrong_answers(answers, _lengths(sizes))
-            outputs, (result, _) = program.call(packed, sizes, compiled)
-            return result.filled(outputs)
+            return result.filled(program.call(packed, sizes, compiled)[0])
+
+        def exported(inputs: Sequence[Any]) -> tuple[Args, Kwargs]:
+            refuse_closed_over(inputs, len(arrays))
+            for question in answers:
+                raise RunTimeSizeError(
+                    f"Cannot export a function that branches on a run-time length, as at "
+                    f"{question.site}. Use jnp.where, or shard with static sizes."
+                )
+            return arguments.without_static(self.skeleton, inputs)
 
         def traced(program: Executable, packed: Sequence[Any], _: RunTimeSizes) -> Any:
             return program, program.trace(packed), packed[len(arrays) :]
 
         program, stage, extra = self._prepared(traced, arrays)
         closed_over = [ShardArray._around(x, {}) for x in extra]
-        answers = stage.out_info[1].note[1]
-        return Stage(stage, out_info, call)
+        result, asked = stage.out_info[1].note
+        answers = dict(asked)
+        return Stage(stage, stage.jaxpr, exported, result.filled, call)
 
     def _prepared(
         self, action: Callable[[Executable, Sequence[Any], RunTimeSizes], _T], arrays: list[Any]
@@ -108,9 +116,8 @@ class _Specialized:
             token = _sizes.set(sizes)
             try:
                 if self._closes_over_arrays:
-                    found = self._asking(unusual, ledger, self._trace, packed, ledger)[
-                        0
-                    ].closed_over
+                    with self._asking(unusual, ledger):
+                        found = self._trace(packed, ledger)[0].closed_over
                     packed += [present.fixed(x)._packed for x in found]
                 return action(program, packed, sizes)
             except _Again:
@@ -136,23 +143,24 @@ class _Specialized:
             return variant
         ledger = Ledger(unusual)
 
-        def run(inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> tuple[list[Any], Any]:
+        def plan(inputs: Sequence[Any]) -> tuple[Program, Any]:
             program, result = self._trace(inputs, ledger)
             if program.closed_over and not self._closes_over_arrays:
                 # From now on each call first looks up its trace, to pass those as arguments.
                 self._closes_over_arrays = True
                 raise _Again
-            return program.run(inputs, sizes), (result, dict(ledger.answers))
+            return program, (result, ledger.answers)
 
         site, labels, options = self._function.site, self._function.labels, self._jitted.jit_options
-        asking = functools.partial(self._asking, unusual, ledger, run)
-        program = Executable(asking, site, labels, self._donated, self._jitted.eager, **options)
+        asking = functools.partial(self._asking, unusual, ledger)
+        program = Executable(plan, site, labels, self._donated, self._jitted.eager, asking, options)
         return self._variants.setdefault(unusual, (program, ledger))
 
-    def _asking(self, unusual: _Questions, ledger: Ledger, fn: Callable[..., _T], *args: Any) -> _T:
-        """``fn(*args)``, unless it asks a new question to which this call needs another answer."""
+    @contextlib.contextmanager
+    def _asking(self, unusual: _Questions, ledger: Ledger) -> Iterator[None]:
+        """Surrounds a trace, which may ask a new question that this call answers unusually."""
         try:
-            return fn(*args)
+            yield
         finally:
             # Also after an error, which may lie on a branch that this sample does not take.
             self._questions |= frozenset(ledger.answers)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jshard.array import ShardArray
+from jshard.array import ShardArray, dispatch
 from jshard.array.alignment import check_meshes
 from jshard.array.packed import Packed, interned
 from jshard.exchange.scope import program_scope
@@ -51,6 +51,18 @@ class Program:
     def closed_over(self) -> tuple[ShardArray, ...]:
         """The ``ShardArray``s among the constants. As constants, XLA would hold them whole."""
         return contents.of(self.jaxpr).closed_over
+
+    def retraced(self, fn: Callable[..., Any], *more: jax.core.ShapedArray) -> core.ClosedJaxpr:
+        """The jaxpr of ``fn``, which takes this program's arguments and ``more``, traced alike."""
+        avals = [*self.jaxpr.in_avals, *more]
+        types = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding, weak_type=a.weak_type)
+            for a in avals
+        ]
+        mesh = avals[-1].sharding.mesh if avals else jax.sharding.get_abstract_mesh()
+        asking = questions.recording(self.ledger)
+        with dispatch.inside_program(True), jax.sharding.use_abstract_mesh(mesh), asking:
+            return jax.make_jaxpr(fn)(*types)
 
     def run(self, inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> list[Any]:
         """The outputs, each `Packed` if it is sharded or pending.

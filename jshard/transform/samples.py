@@ -24,14 +24,14 @@ from jshard.array import dispatch, markers
 from jshard.array.packed import Packed
 from jshard.exchange.local import all_sizes
 from jshard.exchange.scope import program_scope
-from jshard.layout import Layout, computed, questions, symbols
+from jshard.layout import Layout, computed, symbols
 from jshard.layout.questions import Ledger
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
 from jshard.rules.control.blockwise import one_by_one
 from jshard.rules.fallback import bind_as_typed
 from jshard.rules.table import rule
-from jshard.transform import arguments, derivative, guard
+from jshard.transform import arguments, derivative, guard, nnx_state
 from jshard.transform.arguments import Key, Skeleton, Static
 from jshard.transform.batch import Batch
 from jshard.transform.groups import Groups, in_groups
@@ -49,14 +49,11 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     among its arguments. Other arguments are the same for all samples. A plain result comes back
     stacked along a new first dim, and a sharded one as a ``Batch``. Use it alone, or under
     ``jax.jit``, ``nnx.jit`` and ``jax.grad``. `shard_samples` has an example.
-    """
-    one = transform.jit(fn, **options)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def compiled(tree: Any, static: Key, leaves: list[Any]) -> tuple[list[Any], Skeleton]:
-        hidden, rest = dict(static.values), iter(leaves)
-        given = tree.unflatten(hidden.get(i) or next(rest) for i in range(tree.num_leaves))
-        return _mapped(one, *given)
+    In an nnx model among the arguments, each sample draws from random streams of its own, and the
+    new batch statistics are the mean of the samples'.
+    """
+    plain, with_objects = (_over_batches(f, options) for f in (fn, nnx_state.pure(fn)))
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -65,7 +62,26 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
                 "jshard.map_samples applies jshard.jit to each sample, so it cannot run inside it. "
                 "Compile the code around it with jax.jit or nnx.jit."
             )
-        _common_groups((args, kwargs))
+        first = _first_batch((args, kwargs))
+        if not nnx_state.objects_in(args, kwargs):
+            return plain(*args, **kwargs)
+        numbers = [np.arange(len(first), dtype=np.int32)]
+        batch = Batch(numbers, {}, jax.tree.structure(0), first._groups)
+        return nnx_state.call(with_objects, batch, args, kwargs)
+
+    return mapped
+
+
+def _over_batches(fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    one = transform.jit(fn, **options)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def compiled(tree: Any, static: Key, leaves: list[Any]) -> tuple[list[Any], Skeleton]:
+        hidden, rest = dict(static.values), iter(leaves)
+        given = tree.unflatten(hidden.get(i) or next(rest) for i in range(tree.num_leaves))
+        return _mapped(one, *given)
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
         given = arguments.made_static(one.static, args, kwargs)
         leaves, tree = jax.tree.flatten(given)
         places = (i for i in arguments.static_places(leaves, tree) if not _is_batch(leaves[i]))
@@ -83,7 +99,7 @@ def _is_batch(x: Any) -> bool:
 
 def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
     """The results, each an array or a `Batch`, for arguments that are being traced."""
-    groups = _common_groups((args, kwargs))
+    groups = _first_batch((args, kwargs))._groups
     claims: dict[str, dict[str, jax.Array]] = {}
     for label, x in arguments.labelled_leaves(one.fn, args, kwargs):
         for name, sizes in x._sizes.items() if _is_batch(x) else ():
@@ -185,13 +201,7 @@ class _Mapping:
             found = derivative.pull_back(core.jaxpr_as_fun(jaxpr), args[:count], varied, cotangents)
             return [markers.gradient_of(g, args[i]) for i, g in found.items()]
 
-        types = [
-            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding, weak_type=a.weak_type)
-            for a in (*jaxpr.in_avals, *(jaxpr.out_avals[i] for i in live))
-        ]
-        mesh = jax.sharding.use_abstract_mesh(jaxpr.in_avals[-1].sharding.mesh)
-        with dispatch.inside_program(True), mesh, questions.recording(self.program.ledger):
-            derived = jax.make_jaxpr(pullback)(*types)
+        derived = self.program.retraced(pullback, *(jaxpr.out_avals[i] for i in live))
         own = [i for i in varied if self.stacked[i]]
         program = dataclasses.replace(
             self.program,
@@ -325,7 +335,7 @@ _OVER_THE_BATCH_AXIS = (
 )
 
 
-def _common_groups(arguments: Any) -> Groups:
+def _first_batch(arguments: Any) -> Batch:
     batches = list(filter(_is_batch, jax.tree.leaves(arguments)))
     if not batches:
         raise TypeError("jshard.map_samples got no Batch. Make one with jshard.shard_samples.")
@@ -333,4 +343,4 @@ def _common_groups(arguments: Any) -> Groups:
     for x in batches:
         if (x._groups, len(x)) != (first._groups, len(first)):
             raise ValueError(f"Got {first} and {x}. Give batches of one length, on one mesh.")
-    return first._groups
+    return first

@@ -81,6 +81,18 @@ class RouteTest(parameterized.TestCase):
         shifted = jax.jit(lambda x, i: take(x, jax.tree.map(lambda a: a + 1, i)))(x, i)
         assert_close(shifted, jnp.asarray(normal(17, 3))[INDICES + 1])
 
+    @parameterized.parameters(None, jshard.Dynamic("nodes", 9))
+    def test_abstract_indices_size_a_program_as_real_ones_do(self, sizes):
+        def report(make, **options):
+            x = jshard.shard(make(normal(17, 3)), on(4, "x"), sizes)
+            i = jshard.route(jshard.shard(make(INDICES), on(4, "x")), x, **options)
+            found = jshard.explain(lambda x, i: x[i], x, i)
+            return found.collective_bytes, found.argument_bytes
+
+        abstract = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)
+        self.assertEqual(report(abstract, ghost_capacity=3), report(np.asarray, ghost_capacity=3))
+        self.assertGreater(report(abstract)[0], 0)
+
     def test_two_node_sets_on_part_of_a_mesh(self):
         def fn(grid, cells, senders, receivers):
             return cells.at[:, receivers].add(grid[:, senders].sum(2))
@@ -168,8 +180,8 @@ class RunTimeSizesTest(absltest.TestCase):
             self.sample(32, 32, ghost_capacity=1)
         with self.assertRaisesRegex(ValueError, "integer from 0 up, got -1"):
             self.sample(32, 32, ghost_capacity=-1)
-        with self.assertWarnsRegex(UserWarning, "needs a ghost_capacity"):
-            x, i = self.sample(17, 11)
+        x, i = self.sample(17, 11)
+        self.assertEqual(traffic(lambda x, i: x[i], x, i)["collective-permute"], 3 * 8 * 3 * 4)
         assert_close(x[i], jnp.asarray(normal(17, 3))[np.asarray(i)])
 
 

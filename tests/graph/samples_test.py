@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from absl.testing import parameterized
+from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -123,13 +125,55 @@ class SamplesTest(parameterized.TestCase):
             add(a, b).block_until_ready()
         self.assertEqual(add(a, a).shape, (2,))
 
+    def test_routes_need_no_ghost_capacity(self, auto):
+        def roomy(n, mesh):
+            sample = load(n, mesh, capacity=32, ghosts=None)
+            capacities.append(sample["edges"]._route.plan.ghost_capacity)
+            return sample
+
+        capacities, lengths = [], (3, 32)
+        batch = jshard.shard_samples(roomy, lengths, on((2, 2), "x", auto=auto))
+        self.assertEqual(capacities, [8, 16])
+        found = jshard.map_samples(lambda s: model(W, s)[0])(batch)
+        assert_close(found, np.array(looped(lambda s: model(W, s)[0], lengths)))
+
+    def test_dropout_and_batch_statistics(self, auto):
+        rngs, data = nnx.Rngs(0), [normal(n, 3) + n for n in (9, 9, 5, 12)]
+        norm, drop = nnx.BatchNorm(3, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        net = nnx.Sequential(norm, drop)
+        optimizer = nnx.Optimizer(net, optax.sgd(0.2), wrt=nnx.Param)
+        points = lambda x, _: poison(jshard.shard(x, P("y"), jshard.Dynamic("points", 6)))
+        batch = jshard.shard_samples(points, data, on((2, 2), "x", auto=auto))
+
+        def of_one(net, x):
+            y = net(x)
+            return (y**2).mean(), y == 0
+
+        @nnx.jit
+        def step(net, optimizer, batch):
+            def loss(net):
+                losses, dropped = jshard.map_samples(of_one)(net, batch)
+                return losses.mean(), dropped
+
+            (value, dropped), gradients = nnx.value_and_grad(loss, has_aux=True)(net)
+            optimizer.update(net, gradients)
+            return value, dropped
+
+        first, dropped = step(net, optimizer, batch)
+        assert_close(norm.mean[...], np.mean([x.mean(0) for x in data], 0) / 2)
+        again = step(net, optimizer, batch)[1]
+        self.assertLen({np.asarray(x).tobytes() for x in (dropped[0], dropped[1], again[0])}, 3)
+        self.assertLess([step(net, optimizer, batch) for _ in range(4)][-1][0], first / 4)
+        grow = lambda net, x: net.layers[0].scale.set_value(x.sum(0))
+        with self.assertRaisesRegex(ValueError, "updated an nnx.Param"):
+            jshard.map_samples(grow)(net, batch)
+
     def test_bad_input(self, auto):
         sharding = on((2, 2), "x", auto=auto)
         static = lambda n, mesh: jshard.shard(np.ones(n), P("y"))
         for loader, items, message in [
             (load, [1, 2, 3], "3 samples for the 2 groups"),
             (static, [3, 5], r"\(2, 1\).* in sample 0.*\(3, 2\).* in sample 1.*Dynamic"),
-            (lambda n, mesh: load(3, mesh, ghosts=n), [4, 5], "'edges'.*ghost_capacity=5"),
             (lambda n, mesh: {"a": np.ones(n)}, [3, 5], r"'a'.*float32\[3\]"),
             (lambda n, mesh: jshard.shard(np.ones(n), sharding), [3, 3], "devices of its group"),
             (lambda n, mesh: [1, "name"], [3, 3], r"sample\[1\].* is a str"),

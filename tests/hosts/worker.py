@@ -47,7 +47,7 @@ def own_shards(tree):
             return x.local_shards()
         return [s.data for s in x.addressable_shards] if isinstance(x, jax.Array) else x
 
-    return jax.tree.map(shards, tree, is_leaf=lambda x: isinstance(x, jshard.ShardArray))
+    return jax.tree.map(shards, tree)
 
 
 # One compilation for a whole tree.
@@ -222,7 +222,18 @@ class WorkerTest(unittest.TestCase):
             losses = [step(model, optimizer, x) for _ in range(3)]
             return losses, nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))
 
-        assert_close(train(jshard.nn.jit(step), self.points), train(nnx.jit(step), POINTS))
+        expected = train(nnx.jit(step), POINTS)
+        for jit in (jshard.nn.jit, nnx.jit):
+            assert_close(train(jit(step), self.points), expected)
+
+    def test_eager_code(self):
+        def fn(x):
+            loss = lambda w, x: jnp.tanh(x @ w).mean() + jnp.zeros_like(x).sum()
+            return x.max() - x, jax.vmap(jnp.sum)(x), jax.grad(loss, (0, 1))(jnp.ones((3, 2)), x)
+
+        assert_close(fn(self.points), fn(jnp.asarray(POINTS)))
+        pieces = [shard.data for shard in self.points.addressable_shards]
+        assert_close(pieces, own_pieces(POINTS, LOPSIDED))
 
     def test_checkpoints(self):
         tree = saved_tree(LOPSIDED)
@@ -251,5 +262,4 @@ if __name__ == "__main__":
     if not program.result.wasSuccessful():
         # A normal exit would wait for the other process, which may be inside a collective.
         os._exit(1)
-    # JAX's exit handler would skip this, since one of the programs has raised.
     jax.distributed.shutdown()
