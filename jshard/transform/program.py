@@ -83,7 +83,7 @@ class Program:
                 staged = jax.make_jaxpr(fn)(*types)
             return self._rewritten(staged, most)
 
-        graph = _Graph(mesh, self.options, apply_rule, stage)
+        graph = Graph(mesh, self.options, apply_rule, stage)
         given: dict[Value, Any] = {}
         shapes = [x.shape for x in (*jaxpr.in_avals, *self.closed_over)]
         values = [self._input(graph, given, *x) for x in zip(inputs, labels, shapes, strict=True)]
@@ -153,13 +153,6 @@ class Program:
             value.route = jax.tree.map(enter, x.route, is_leaf=lambda p: isinstance(p, Packed))
             graph.note_route(layout, x.route.plan.into)
         return value
-
-
-class _Graph(Graph):
-    closed_over: Mapping[int, Value] = {}
-
-    def constant(self, array: Any, site: Site, aval: Any = None) -> Value:
-        return self.closed_over.get(id(array)) or super().constant(array, site, aval)
 
 
 def mesh_of(inputs: Sequence[Any], labels: Sequence[str], site: Site) -> Mesh | AbstractMesh | None:
