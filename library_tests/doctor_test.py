@@ -20,7 +20,7 @@ class DoctorTest(absltest.TestCase):
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         self.assertIn("3 x cpu", done.stdout)
-        for kernel in jshard.ops.__all__:
+        for kernel in [*jshard.ops.__all__, "pairwise", "sort", "fft", "reshape", "programs"]:
             self.assertRegex(done.stdout, rf"\| {kernel} +\| xla +\| float32 +\| ok ")
 
     def test_a_worker_is_replaced_when_it_raises_dies_or_hangs(self):

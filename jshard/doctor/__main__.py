@@ -1,4 +1,4 @@
-"""Checks and times every kernel on this machine's devices, and says which implementation to use.
+"""Checks every kernel and some stock programs on this machine's devices, and times them.
 
 python -m jshard.doctor
 python -m jshard.doctor --kernel attention,na2d --dtype float16
@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from absl import app, flags
 
 from jshard.doctor import report
-from jshard.doctor.cases import CASES
+from jshard.doctor.cases import CASES, RANDOM
 from jshard.doctor.isolation import Worker
 
-_KERNEL = flags.DEFINE_list("kernel", [], "The kernels to check. By default, all.")
+_KERNEL = flags.DEFINE_list("kernel", [], "The kernels and programs to check. By default, all.")
 _DTYPE = flags.DEFINE_enum(
     "dtype",
     None,
@@ -27,7 +27,7 @@ _TIMEOUT = flags.DEFINE_float("timeout", 120, "The seconds that one check may ta
 
 
 def main(argv: Sequence[str]) -> int:
-    known = [name for name in CASES if "," not in name]
+    known = [name for name in [*CASES, RANDOM] if "," not in name]
     if unknown := [*argv[1:], *(name for name in _KERNEL.value if name not in known)]:
         raise app.UsageError(f"Unexpected {unknown}. --kernel takes any of {','.join(known)}.", 2)
     # A notebook's own process may hold most of the GPU's memory.

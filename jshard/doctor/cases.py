@@ -1,4 +1,4 @@
-"""What the doctor tries: each kernel, beside plain JAX that gives the same result."""
+"""What the doctor tries: each kernel beside plain JAX that gives its result, and stock code."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard import ops
+from jshard.doctor.stock import PROGRAMS
 
 Function = Callable[..., Any]
 
@@ -21,6 +22,7 @@ class Trial(NamedTuple):
     operands: list[np.ndarray]
     dim: int = 0
     lopsided: bool = False  # Whether the first shard is empty, if there are several.
+    two_axes: bool = False  # Whether the next dim is split too, over a second mesh axis.
 
 
 def _normal(count: int, *shape: int) -> list[np.ndarray]:
@@ -127,6 +129,11 @@ def _resize(large: bool) -> Trial:
     return Trial(ours, stock, _normal(1, 251, _rows(large)))
 
 
+def _stock(large: bool, name: str) -> Trial:
+    fn, operands = PROGRAMS[name], _normal(2, 2003 if large else 251, 24)
+    return Trial(fn, fn, operands, lopsided=name == "indexing", two_axes=name == "reshape")
+
+
 def _case(make: Callable[..., Trial], *args: Any) -> Callable[[bool], Trial]:
     return lambda large: make(large, *args)
 
@@ -154,4 +161,7 @@ CASES = FUSED | {
     "restore_order": _restore_order,
     "resize": _case(_resize),
     "cross": lambda large: Trial(ops.cross, jnp.cross, _normal(2, _rows(large), 3)),
+    **{name: _case(_stock, name) for name in PROGRAMS},
 }
+# The name of the check that runs a few of the validator's random programs.
+RANDOM = "programs"

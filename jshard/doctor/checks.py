@@ -15,9 +15,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 import jshard
-from jshard.doctor.cases import CASES, FUSED
+from jshard.doctor import stock
+from jshard.doctor.cases import CASES, FUSED, RANDOM
 from jshard.ops.fused.entry import DTYPES
 from jshard.testing import compare, poison
+from jshard.validation.programs.running import FAULTS
 
 _ON_PLATFORM = {"gpu": ("xla", "cudnn", "tokamax"), "tpu": ("xla", "pallas")}
 _PACKAGES = ("jshard", "jax", "jaxlib", "flax", "libtpu", "tokamax", "nvidia-cudnn-cu12")
@@ -63,7 +65,7 @@ def choose(kernels: Sequence[str], dtype: str | None) -> list[Check]:
     dtype = dtype or ("float32" if backend == "cpu" else "bfloat16")
     ways = _ON_PLATFORM.get(backend, ("xla",))
     checks = [Check(case, way, dtype) for case in FUSED for way in ways]
-    checks += [Check(case, "xla", "float32") for case in CASES if case not in FUSED]
+    checks += [Check(case, "xla", "float32") for case in [*CASES, RANDOM] if case not in FUSED]
     return [check for check in checks if check.kernel in kernels or not kernels]
 
 
@@ -86,6 +88,9 @@ def run(check: Check) -> Verdict:
         return Verdict("skipped", f"It takes {' or '.join(DTYPES[check.implementation])}.")
     if check.implementation == "tokamax" and not importlib.util.find_spec("tokamax"):
         return Verdict("skipped", "Install jshard's `tokamax` extra, under Python 3.12 or later.")
+    if check.case == RANDOM:
+        faults = [verdict for verdict in stock.random_programs() if verdict.kind in FAULTS]
+        return Verdict("WRONG", faults[0].script()) if faults else Verdict("ok")
     case = CASES[check.case](jax.default_backend() != "cpu")
     chosen = {"implementation": check.implementation} if check.case in FUSED else {}
 
@@ -93,8 +98,11 @@ def run(check: Check) -> Verdict:
         return [x.astype(jnp.dtype(dtype)) if compare.is_inexact(x) else x for x in operands]
 
     operands = cast(case.operands, check.dtype)
-    mesh = jax.make_mesh((jax.local_device_count(),), ("x",), devices=jax.local_devices())
-    rows = NamedSharding(mesh, jax.P(*[None] * case.dim, "x"))
+    count = jax.local_device_count()
+    across = 2 if case.two_axes and count % 2 == 0 else 1
+    shape, axes = ((count // across, across), ("x", "y")) if case.two_axes else ((count,), ("x",))
+    mesh = jax.make_mesh(shape, axes, devices=jax.local_devices())
+    rows = NamedSharding(mesh, jax.P(*[None] * case.dim, *axes))
     sizes = _sizes(operands[0].shape[case.dim], case.lopsided)
     split = poison([jshard.shard(x, rows, sizes) for x in operands])
     step = compare.with_gradients(functools.partial(case.kernel, **chosen))
