@@ -187,6 +187,14 @@ def interruptions(folder):
     own = [fresh(f"disk {r}") for r in range(2)][rank]
     with test.assertRaisesRegex((RuntimeError, ValueError), "do not see the same files"):
         faults.run("new", own, rows)
+    # Plain JAX gives weights that are whole on every device, but on no mesh.
+    step = jax.jit(lambda w, x: w + x.sum())
+    jshard.checkpoint.save(folder / "weights", w := step(np.ones(2, np.float32), x))
+    for like in None, w:
+        restored = jshard.checkpoint.restore(folder / "weights", like)
+        np.testing.assert_array_equal(step(restored, x), 2e6 + 1)
+    jshard.write(folder / "weights.zarr", {"w": w}, dims="n")
+    np.testing.assert_array_equal(zarr.open_group(folder / "weights.zarr")["w"], 1e6 + 1)
     jshard.checkpoint.save(folder / "saved", x)
     no_space = mock.patch.object(arrays, "write", side_effect=OSError("No space") if rank else None)
     with no_space, test.assertRaisesRegex((OSError, ValueError), "No space"):

@@ -5,6 +5,7 @@ import pathlib
 import tempfile
 from unittest import mock
 
+import h5netcdf
 import h5py
 import jax.numpy as jnp
 import netCDF4
@@ -95,7 +96,7 @@ class ReadingTest(StoreTestCase):
     def test_netcdf_and_hdf5_arrive_as_xarray_decodes_them(self):
         weather().to_netcdf(path := self.folder / "a.nc", encoding=encoding("chunksizes"))
         expected = xr.load_dataset(path)
-        for opener in xr.open_dataset, netCDF4.Dataset, h5py.File:
+        for opener in xr.open_dataset, netCDF4.Dataset, h5py.File, h5netcdf.File:
             with opener(path) as file:
                 for name in "t2m", "depth", "cover", "count":
                     x = jshard.shard(file[name], self.rows, SIZES, dims="lat")
@@ -176,7 +177,10 @@ class ReadingTest(StoreTestCase):
             lead=("time", np.array([6, 12], "timedelta64[h]").astype("timedelta64[s]")),
             station=("lat", [f"Ålesund {i}" for i in range(23)]),
             land=("lat", np.arange(23) % 3 == 0),
+            span=(("time", "end"), np.arange(4).reshape(2, 2).astype("datetime64[h]")),
         )
+        dataset["time"] = "time", dataset.span.values[:, 0], {"bounds": "span"}
+        dataset.time.encoding["units"] = "hours since 1970-01-01"
         dataset.to_zarr(self.path, zarr_format=2, encoding=encoding("chunks"))
         dataset.to_netcdf(self.folder / "a.nc", encoding=encoding("chunksizes"))
         dataset.to_netcdf(self.folder / "classic.nc", format="NETCDF3_64BIT")
@@ -217,6 +221,8 @@ class ReadingTest(StoreTestCase):
         for x, options, message in [
             (weather(), {"dims": "latitude"}, "'latitude'.*'time', 'lat', 'lon'"),
             (weather().forcing, {"dims": "lat"}, r"'lat'.*\('time',\)"),
+            (self.path, {}, "Open a file with xarray"),
+            (zarr.group(), {"dims": "lat"}, "got a Group"),
             (weather(), {}, "which of the Dataset's dims"),
             (weather(), {"dims": ("lat", "lon")}, "one name for each entry"),
             (weather(), {"dims": "lat", "sizes": {1: SIZES}}, "key 1"),
@@ -272,6 +278,16 @@ class WritingTest(StoreTestCase):
             jshard.write(target, x, dims=("lat", "lon"), at=np.s_[1, 2:])
             np.testing.assert_array_equal(np.asarray(target[...]), expected)
 
+    def test_a_zip_file_and_attributes_that_make_no_sense(self):
+        x = jshard.shard(np.arange(5), self.rows)
+        with zarr.storage.ZipStore(self.folder / "a.zip", mode="w") as store:
+            attributes = {"missing_value": "n/a", "units": [1, [2]]}
+            zarr.group(store).create_array("old", shape=(5,), dtype="i2", attributes=attributes)
+            jshard.write(store, {"old": x, "new": x})
+        with zarr.storage.ZipStore(self.folder / "a.zip") as store:
+            for _, array in zarr.open_group(store, mode="r").arrays():
+                np.testing.assert_array_equal(array, x)
+
     def test_bad_targets(self):
         x, ints = jshard.shard(np.ones(5), self.rows), jshard.shard(np.arange(5) * 99, self.rows)
         named = zarr.create_array({}, shape=(5,), dtype="f4", dimension_names=["lat"])
@@ -287,6 +303,7 @@ class WritingTest(StoreTestCase):
             (named, x, {"dims": "lon"}, "'lon'.*'lat'"),
             (named, np.ones(5), {}, "needs a ShardArray"),
             (self.path, x, {}, "name: array"),
+            (self.path, {"a": {"b": x}}, {}, "dict in a dict"),
             (self.path, {"x": x}, {"dims": ("a", "b")}, "its own name"),
             (weather().lon[:5], x, {}, "cannot write into a DataArray"),
         ]:

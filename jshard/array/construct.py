@@ -93,7 +93,7 @@ def _in_step(sharding: ShardingLike) -> contextlib.AbstractContextManager[None]:
 
 
 def _resharded(x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None) -> Any:
-    if blocks.memory_kind(x) and isinstance(x, jax.Array):
+    if blocks.memory_kind(x) and not isinstance(x, ShardArray):
         x = jax.device_put(x, x.sharding.with_memory_kind("device"))
     return in_memory(reshard(in_memory(x, None), sharding, sizes), kind)
 

@@ -35,9 +35,9 @@ def _stored_dtype(dtype: np.dtype) -> np.dtype:
 class OwnRows:
     """The pieces of an array that this process writes, on the host."""
 
-    def __init__(self, x: ShardArray | jax.Array | np.ndarray) -> None:
+    def __init__(self, x: jax.Array | np.ndarray) -> None:
         self.shape, self.dtype = x.shape, x.dtype
-        if isinstance(x, jax.Array) and not isinstance(x, ShardArray) and not x.is_fully_replicated:
+        if isinstance(x, jax.Array) and not x.is_fully_replicated:
             x = pieces.as_shard_array(x)
         self.chunk = pieces.chunk_shape(x, _CHUNK_BYTES)
         self.pieces: list[pieces.Piece] = []

@@ -13,7 +13,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils.epath import Path
 
-from jshard.array import ShardArray
 from jshard.checkpoint import functions, manifest
 from jshard.checkpoint.folders import Folder
 from jshard.checkpoint.snapshots import Snapshot
@@ -64,7 +63,7 @@ def _writer(directory: Path, tree: Any) -> Callable[[], None]:
     """Takes the values of ``tree`` now, and gives the function that writes them."""
     # Training goes on meanwhile, and may change a NumPy array in place.
     copied = lambda x: x.copy() if isinstance(x, np.ndarray) else x
-    snapshot = Snapshot(jax.tree.map(copied, tree, is_leaf=lambda x: isinstance(x, ShardArray)))
+    snapshot = Snapshot(jax.tree.map(copied, tree))
 
     def write() -> None:
         root = Folder(directory)

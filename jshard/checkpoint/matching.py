@@ -15,7 +15,6 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey, PyTreeDef
 
-from jshard.array import ShardArray
 from jshard.checkpoint.structure import key_names, label
 
 Path = tuple[str, ...]
@@ -26,9 +25,7 @@ def match(saved: Sequence[Path], like: Any) -> tuple[list[tuple[int | None, Any]
 
     ``None`` is a leaf with no number, which leaves out all that was saved at its place.
     """
-    given, treedef = jax.tree.flatten_with_path(
-        like, lambda x: x is None or isinstance(x, ShardArray)
-    )
+    given, treedef = jax.tree.flatten_with_path(like, lambda x: x is None)
     holes = {key_names(keys): keys for keys, leaf in given if leaf is None}
     numbers, left_out = collections.defaultdict(list), collections.Counter[Path]()
     for number, path in enumerate(saved):

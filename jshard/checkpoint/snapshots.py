@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from jshard.array import ShardArray
 from jshard.array.processes import from_every_process, together, without_mesh
 from jshard.checkpoint import arrays, leaves, structure
 from jshard.checkpoint.folders import Folder
@@ -24,8 +23,7 @@ class Snapshot:
         records, stored = [], {}
         with without_mesh():
             with together():
-                found = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, ShardArray))
-                for number, (keys, leaf) in enumerate(found):
+                for number, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
                     with structure.naming("save", structure.key_names(keys)):
                         record, array = leaves.take_apart(leaf)
                     records.append({"path": structure.key_names(keys), **record})

@@ -11,8 +11,6 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from jshard.array import ShardArray
-
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list}
 _PARSERS: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 _LEAF = jax.tree.structure(0)
@@ -33,7 +31,10 @@ def to_json(value: Any) -> Any:
         return {"dict": [[to_json(k), to_json(v)] for k, v in value.items()]}
     if isinstance(value, type):
         return {"class": [value.__module__, value.__qualname__]}
-    raise TypeError(f"{value!r} is no array, number, string or bytes. Convert it, or leave it out.")
+    raise TypeError(
+        f"A {kind.__name__} is no array, number, string or bytes. Save the values that it is made "
+        "of, or leave it out."
+    )
 
 
 def from_json(data: Any) -> Any:
@@ -79,7 +80,7 @@ def describe(tree: Any) -> Any:
     """The containers of ``tree``, with "leaf" for each leaf."""
     if tree is None:
         return None
-    if isinstance(tree, ShardArray) or jax.tree_util.all_leaves([tree]):
+    if jax.tree_util.all_leaves([tree]):
         return "leaf"
     treedef: Any
     children, treedef = jax.tree.flatten_with_path(tree, lambda x: x is not tree)

@@ -76,8 +76,9 @@ class Encoding:
             ends = found.get("valid_min", -np.inf), found.get("valid_max", np.inf)
             if found.keys() & _VALIDITY:
                 valid = tuple(found.get("valid_range", ends))
-        # A mark that is NaN changes nothing.
+        # A mark that is NaN, or text, matches no number.
         names = [n for n in (*MARKS, *SCALING, "_Unsigned") if n in found]
+        names = [n for n in names if n not in MARKS or not isinstance(found[n], str)]
         attributes = {n: found[n] for n in names if np.any(found[n] == found[n])}
         if str(found.get("dtype")) == "bool":
             attributes["dtype"] = "bool"
@@ -164,8 +165,8 @@ class Encoding:
             details = ", ".join(f"{name}={np.asarray(v).tolist()!r}" for name, v in how.items())
             raise ValueError(
                 f"Cannot write {label}: {values[lost][0]} does not fit the target's {self.dtype}"
-                f"{f' ({details})' * bool(how)}, and would be read as {back[lost][0]}. Round or "
-                "clip the values first, or write into an array that can hold them."
+                f"{f' ({details})' * bool(how)}, and would be read as {back[lost][0]}. Change "
+                "the values first, or write into an array that can hold them."
             )
 
     def _too_far(self, values: np.ndarray, back: np.ndarray) -> np.ndarray | bool:
@@ -248,7 +249,11 @@ def _kind(dtype: np.dtype) -> int:
 
 def _plain(value: object) -> Any:
     """An attribute as xarray has it. HDF5 gives netCDF's text as bytes, and numbers as arrays."""
-    return value.decode() if isinstance(value, bytes) else np.asarray(value).squeeze()[()]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    with contextlib.suppress(ValueError):
+        return np.asarray(value).squeeze()[()]
+    return str(value)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ None of those libraries is needed. An object of theirs exists only if its librar
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jshard.io.chunks import Cuts, cuts_of
@@ -26,6 +28,18 @@ def is_a(x: object, library: str, *classes: str) -> bool:
     """Whether ``x`` is of one of the classes of a library, which this does not import."""
     module = sys.modules.get(library)
     return module is not None and isinstance(x, tuple(getattr(module, c) for c in classes))
+
+
+def unwrapped(x: Any) -> Any:
+    """The array on devices that an xarray variable holds, or else ``x``."""
+    if not is_a(x, "xarray", "DataArray", "Variable"):
+        return x
+    # `data` reads a variable that is in a file, so it is first asked of a part without cells.
+    # Only views of files can fail to give such a part.
+    with contextlib.suppress(Exception):
+        if isinstance(getattr(x, "variable", x)[(slice(0),) * x.ndim].data, jax.Array):
+            return x.data
+    return x
 
 
 def from_zero(x: FileArray) -> FileArray:

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jshard.array import ShardArray, blocks, construct, dispatch, sources
+from jshard.array import blocks, construct, dispatch, sources
 from jshard.io import chunks, formats
 from jshard.io.chunks import Box
 from jshard.io.encoding import MARKS, SCALING, Encoding
@@ -26,7 +26,7 @@ from jshard.layout.request import ShardingLike, Sizes
 
 def is_in_file(x: object) -> bool:
     """Whether ``x`` is an array whose values are best fetched in parts."""
-    if isinstance(x, ShardArray | jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct | np.generic):
+    if isinstance(x, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct | np.generic):
         return False
     if isinstance(x, np.ndarray):
         return isinstance(x, np.memmap)
@@ -112,7 +112,7 @@ def read_sharded(
     x: Any, sharding: ShardingLike, sizes: Sizes, kind: str | None, label: str | None = None
 ) -> Any:
     """One array, from a file or from memory, split over a mesh in the memory of that kind."""
-    if not is_in_file(x):
+    if not is_in_file(x := formats.unwrapped(x)):
         return construct.shard_in(x, sharding, sizes, kind, label or "The array")
     source = Source(x, label)
     if dispatch.inside_program.value:

@@ -21,7 +21,7 @@ import numpy as np
 
 from jshard.io import chunks
 from jshard.io.encoding import MARKS, Encoding, numpy_dtype
-from jshard.io.stores import NewArray, Store, Target, taking_stored_values
+from jshard.io.stores import NewArray, Store, Target, taking_stored_values, targets_of
 
 try:
     import netCDF4
@@ -53,7 +53,7 @@ class NetcdfFile(Store):
         opened: Any = netCDF4.Dataset(self._path) if self._path else contextlib.nullcontext(target)
         with opened as group:
             self._model = group.data_model
-            self.targets = {name: Target.of(x) for name, x in group.variables.items()}
+            self.targets = targets_of(group.variables)
             while group is not None:
                 own = {name: (len(d), d.isunlimited()) for name, d in group.dimensions.items()}
                 self._dims, group = own | self._dims, group.parent

@@ -25,7 +25,7 @@ from jshard.layout.request import request
 Piece = tuple[Box, np.ndarray]
 
 
-def as_shard_array(x: ShardArray | jax.Array) -> ShardArray | jax.Array:
+def as_shard_array(x: jax.Array) -> jax.Array:
     """``x`` as a ``ShardArray``, if it is on a mesh."""
     if isinstance(x, ShardArray) or not isinstance(x.sharding, NamedSharding) or not x.size:
         return x
@@ -74,7 +74,7 @@ def in_tiles(pieces: Sequence[Piece], cuts: Cuts, shape: Sequence[int]) -> Itera
         yield tile, joined
 
 
-def chunk_shape(x: ShardArray | jax.Array | np.ndarray, most_bytes: int) -> list[int]:
+def chunk_shape(x: jax.Array | np.ndarray, most_bytes: int) -> list[int]:
     """The shape for one file to hold: an even shard, or a part of it if that is large."""
     chunk = [max(n, 1) for n in x.shape]
     for dim, p in x.layout.sharded.items() if isinstance(x, ShardArray) else ():

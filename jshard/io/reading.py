@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,6 +53,12 @@ def shard(
     kind = blocks.memory_kind(sharding)
     names = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
     leaves = jax.tree.leaves(x, _is_leaf)
+    is_one = len(leaves) == 1 and leaves[0] is x and not _is_dataset(x)
+    if is_one and not hasattr(x, "shape") and _holds_arrays_by_name(x):
+        raise TypeError(
+            f"jshard.shard takes arrays, but got a {type(x).__name__}. Open a file with xarray and "
+            "pass the Dataset, or pass a dict of the arrays to read."
+        )
     if names is not None or any(map(_is_dataset, leaves)):
         sizes = _check_names(leaves, sharding, sizes, names)
 
@@ -76,9 +83,7 @@ def shard(
             error.add_note(f"jshard.shard was reading {name!r}.")
             raise
 
-    if len(leaves) == 1 and leaves[0] is x and not _is_dataset(x):
-        return one(x, None)
-    return jax.tree.map_with_path(member, x, is_leaf=_is_leaf)
+    return one(x, None) if is_one else jax.tree.map_with_path(member, x, is_leaf=_is_leaf)
 
 
 def from_shards(
@@ -106,9 +111,13 @@ def _is_dataset(x: object) -> bool:
     return formats.is_a(x, "xarray", "Dataset")
 
 
+def _holds_arrays_by_name(x: object) -> bool:
+    """Whether ``x`` is a path, or an open file or group."""
+    return isinstance(x, str | os.PathLike) or hasattr(x, "keys") or hasattr(x, "variables")
+
+
 def _is_leaf(x: object) -> bool:
-    is_array = isinstance(x, ShardArray) or is_in_file(x)
-    return is_array or _is_dataset(x) or _is_list_of_numbers(x)
+    return is_in_file(x) or _is_dataset(x) or _is_list_of_numbers(x)
 
 
 def _is_list_of_numbers(x: Any) -> bool:
@@ -133,7 +142,7 @@ def _is_list_of_numbers(x: Any) -> bool:
 
 
 def _holds_numbers(leaf: Any) -> bool:
-    if isinstance(leaf, ShardArray | jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
+    if isinstance(leaf, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
         return True
     if not hasattr(leaf, "shape"):
         return isinstance(leaf, list | tuple) and len(leaf) > 0

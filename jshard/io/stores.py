@@ -38,6 +38,18 @@ class Target:
         return cls(tuple(x.shape), formats.dim_names(x), cuts, Encoding.of(x))
 
 
+def targets_of(arrays: Mapping[str, FileArray]) -> dict[str, Target]:
+    """The arrays of a group. The bounds of a time coordinate are counted in its units."""
+    targets = {name: Target.of(x) for name, x in arrays.items()}
+    for name, x in arrays.items():
+        if (bounds := str(formats.attributes_of(x).get("bounds"))) in targets:
+            encoding = targets[bounds].encoding
+            units = {**targets[name].encoding.time_units, **encoding.time_units}
+            encoding = dataclasses.replace(encoding, time_units=units)
+            targets[bounds] = dataclasses.replace(targets[bounds], encoding=encoding)
+    return targets
+
+
 @dataclasses.dataclass(frozen=True)
 class NewArray:
     """An array to create. ``dtype`` is that of its values, or ``object`` for strings."""

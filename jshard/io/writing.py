@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import datetime
+import operator
 import os
 import pathlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf")
 
 def write(
     target: Any,
-    x: ShardArray | jax.Array | Mapping[str, Any],
+    x: jax.Array | Mapping[str, Any],
     *,
     dims: Dims | Mapping[str, Dims] | None = None,
     at: At = (),
@@ -116,31 +117,22 @@ def _check_call(target: Any, x: Any, dims: Any, append_dim: str | None) -> None:
             "into a Zarr group or a netCDF file, or to append, pass that and {name: array}; else "
             "pass an open array and a list of names."
         )
-    elif not isinstance(x, ShardArray | jax.Array):
+    elif not isinstance(x, jax.Array):
         raise TypeError(
             f"jshard.write needs a ShardArray or a jax.Array, got {type(x).__name__}. Shard it "
             "first, or assign it to the target yourself."
         )
 
 
-def _unwrapped(x: Any) -> Any:
-    """The array on devices that an xarray variable holds, or else ``x``."""
-    is_wrapped = formats.is_a(x, "xarray", "DataArray", "Variable")
-    return x.data if is_wrapped and isinstance(x.data, ShardArray | jax.Array) else x
-
-
 def _mesh_of(arrays: Iterable[Any]) -> Mesh:
     """A mesh with a device of each process that holds any of the arrays, or else of every one."""
     devices: dict[int, jax.Device] = {}
-    for x in map(_unwrapped, arrays):
-        mesh: object
-        if isinstance(x, ShardArray):
-            mesh = x.layout.mesh
-        else:
-            on_devices = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-            mesh = getattr(x.sharding, "mesh", None) if on_devices else None
-        if isinstance(mesh, Mesh):
-            devices |= {d.process_index: d for d in sorted(mesh.devices.flat, key=lambda d: d.id)}
+    for x in map(formats.unwrapped, arrays):
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+            mesh = getattr(x.sharding, "mesh", None)
+            if isinstance(mesh, Mesh) or (mesh is None and not x.is_fully_addressable):
+                held_by: list[Any] = sorted(x.sharding.device_set, key=operator.attrgetter("id"))
+                devices |= {d.process_index: d for d in held_by}
     devices = devices or {d.process_index: d for d in jax.devices()}
     return Mesh(np.array([devices[process] for process in sorted(devices)]), ("processes",))
 
@@ -148,7 +140,7 @@ def _mesh_of(arrays: Iterable[Any]) -> Mesh:
 def _variable(name: str, x: Any, dims: Any, append_dim: str | None) -> Variable:
     with naming(name):
         own_dims = x.dims if formats.is_a(x, "xarray", "DataArray", "Variable") else None
-        values = _values(_unwrapped(x))
+        values = _values(formats.unwrapped(x))
         names = dims.get(name) if isinstance(dims, Mapping) else dims
         names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
         if names is None or not isinstance(dims, Mapping):
@@ -168,10 +160,12 @@ def _values(x: Any) -> ShardArray | np.ndarray:
     abstract = isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
     if not x._is_concrete if isinstance(x, ShardArray) else abstract:
         raise TypeError(f"jshard.write needs an array with values, got {x}. Write outside jit.")
-    if isinstance(x, ShardArray | jax.Array):
+    if isinstance(x, jax.Array):
         x = pieces.as_shard_array(x)
     if isinstance(x, ShardArray):
         return x
+    if isinstance(x, Mapping):
+        raise TypeError("jshard.write got a dict in a dict. Write each subgroup in its own call.")
     values = sources.unmasked(x)
     if values.dtype == object and values.size:
         first = values.flat[0]

@@ -11,6 +11,7 @@ metadata, which changes in one step, and a journal tells the next append where t
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import pathlib
 import re
@@ -23,7 +24,7 @@ import numpy as np
 
 from jshard.io import formats
 from jshard.io.encoding import numpy_dtype
-from jshard.io.stores import NewArray, Store, Target, taking_stored_values
+from jshard.io.stores import NewArray, Store, Target, taking_stored_values, targets_of
 
 try:
     import zarr
@@ -54,7 +55,7 @@ class ZarrGroup(Store):
             members = () if self._group is None else self._group.members()
         self._members: dict[str, Any] = dict(members)
         self._arrays = {k: v for k, v in self._members.items() if isinstance(v, zarr.Array)}
-        self.targets = {name: Target.of(array) for name, array in self._arrays.items()}
+        self.targets = targets_of(self._arrays)
         # The metadata to store for each array that is new or grows.
         self._planned: dict[str, Any] = {}
         self._append: dict[str, Any] | None = None
@@ -136,7 +137,8 @@ class ZarrGroup(Store):
 
     def plan_growth(self, name: str, shape: tuple[int, ...]) -> None:
         self._planned[name] = self._arrays[name].metadata.update_shape(shape)
-        self.targets[name] = Target.of(self._unlisted(name))
+        grown = Target.of(self._unlisted(name))
+        self.targets[name] = dataclasses.replace(grown, encoding=self.targets[name].encoding)
 
     def check_plan(self) -> None:
         earlier, dim = self._interrupted, self._append and self._append["dim"]
@@ -224,7 +226,7 @@ class ZarrGroup(Store):
         for path in own, *own.parents:
             with contextlib.suppress(FileNotFoundError):
                 options = {"path": str(path)[1:], "zarr_format": self._group.metadata.zarr_format}
-                above = zarr.open_group(self._group.store, mode="r", **options)
+                above = zarr.open_group(self._group.store, mode="r+", **options)
                 if above.metadata.consolidated_metadata is not None:
                     yield (
                         above.path,

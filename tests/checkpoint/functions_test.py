@@ -208,6 +208,15 @@ class RoundTripTest(CheckpointTestCase):
             ocp.PyTreeCheckpointer().restore(self.path / "arrays-1")["0"], X
         )
 
+    def test_weights_that_plain_jax_has_trained(self):
+        step = jax.jit(lambda w, x: w - jax.grad(lambda w: jnp.sin(x @ w).sum())(w))
+        save(self.path, w := step(jnp.ones(3), split(X)))
+        for like in None, w, jnp.zeros(3):
+            np.testing.assert_array_equal(
+                step(restore(self.path, like), split(X)), step(w, split(X))
+            )
+        self.assert_same(restore(self.path, w), w)
+
     def test_a_part_alone(self):
         def state(seed):
             model = nnx.Linear(3, 3, rngs=nnx.Rngs(seed))
@@ -350,6 +359,13 @@ class BadInputTest(CheckpointTestCase):
             restore(self.path)
 
     def test_nothing_is_written_for_a_leaf_that_cannot_be_saved(self):
+        batch = jshard.shard_samples(
+            lambda n, mesh: jshard.shard(np.ones(n), jax.NamedSharding(mesh, jax.P("y"))),
+            [3, 3],
+            on((2, 2), "x"),
+        )
+        with self.assertRaisesRegex(TypeError, "`samples`. A Batch is no array"):
+            save(self.path, {"samples": batch})
         for leaf in (len, np.array(["a"]), jax.ShapeDtypeStruct((), np.float32)):
             with self.assertRaisesRegex(TypeError, "Cannot save `a/1`"):
                 save(self.path, {"a": [X, leaf]})
