@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jshard import compat
+from jshard.compat.lengths import intercept_symbols
 from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
 from jshard.layout.symbols import Length
@@ -59,7 +59,6 @@ class Ledger:
     def __init__(self, unusual: frozenset[Question] = frozenset()) -> None:
         self._unusual = unusual
         self.answers: dict[Question, bool] = {}
-        self._handed_over: frozenset[Question] | None = None
 
     def ask(self, length: Length, equality: bool, usual: bool, site: Site) -> bool:
         """The answer to a `Question` about ``length``."""
@@ -67,16 +66,6 @@ class Ledger:
             return usual
         question = Question(str(length), equality, usual, site)
         return self.answers.setdefault(question, usual != (question in self._unusual))
-
-    def hand_over(self) -> frozenset[Question]:
-        """The questions so far, for the caller to check. A derivative may ask more, later."""
-        self._handed_over = frozenset(self.answers)
-        return self._handed_over
-
-    def unchecked(self, guarded: bool) -> dict[Question, bool]:
-        """The answers that the program must check itself: all, if its caller has no sizes."""
-        checked = self.answers if self._handed_over is None else self._handed_over
-        return {q: a for q, a in self.answers.items() if guarded or q not in checked}
 
 
 # The ledger of the trace in progress. It is part of the key of JAX's tracing caches, so an inner
@@ -165,4 +154,4 @@ def _overrule(method: str, caller: types.FrameType, answer: Any, a: Length, b: A
     return answer if ledger.ask(lead, False, True, Site.here(f"{method}({a}, {b})")) else other
 
 
-compat.intercept_symbols([*_COMPARISONS, "__bool__", "__rpow__"], _overrule)
+intercept_symbols([*_COMPARISONS, "__bool__", "__rpow__"], _overrule)

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jshard.compat import lengths
+
 # An int, or one of JAX's symbolic expressions, whose class is private.
 Length: TypeAlias = Any
 _Number = TypeVar("_Number")
@@ -42,6 +44,7 @@ _formulas: dict[str, Length] = {}
 @functools.cache
 def scope() -> jax.export.SymbolicScope:
     """The scope of all of jshard's symbols, and of no one else's."""
+    lengths.install()
     return jax.export.SymbolicScope()
 
 

@@ -95,7 +95,7 @@ class TracedIndicesTest(parameterized.TestCase):
 
         long, pooled, inserted = check(fn, split(normal(11, 3), EDGES), split(INDICES, EDGES))
         self.assertEqual((long.sizes(0), inserted.sizes(0)), ((8, 8, 7, 7), (3, 3, 3, 3)))
-        self.assertIsInstance(pooled, jax.Array)
+        self.assertNotIsInstance(pooled, jshard.ShardArray)
 
     def test_embedding_table_stays_plain(self):
         def lookup(table, tokens):
@@ -105,7 +105,7 @@ class TracedIndicesTest(parameterized.TestCase):
             return table - jax.grad(lambda t: jnp.sin(lookup(t, tokens)).sum())(table)
 
         args = normal(17, 3), split(np.stack([INDICES, INDICES // 2]), EDGES, dim=1)
-        self.assertIsInstance(check(step, *args, grad=False), jax.Array)
+        self.assertNotIsInstance(check(step, *args, grad=False), jshard.ShardArray)
         self.assertEmpty(traffic(lookup, *args))
         self.assertEqual(traffic(step, *args), {"all-reduce": 17 * 3 * 4})
         pending = jshard.jit(jax.grad(lambda *a: lookup(*a).sum()), keep_partial=True)(*args)

@@ -184,18 +184,18 @@ class CostTest(parameterized.TestCase):
     def test_independent_reductions_share_a_loop(self):
         x, y = split(X), split(Y, OTHER)
         self.assertEqual(loops(programs.chamfer, x, y), 1)
-        # The maximum, the sum, the result, and two for the three gradients.
-        self.assertEqual(loops(with_gradients(programs.stock_attention), x, y), 5)
+        # One for the result, and two for the three gradients.
+        self.assertEqual(loops(with_gradients(programs.stock_attention), x, y), 3)
 
     def test_only_large_blocks_are_tiled_and_masked_tiles_are_skipped(self):
         causal = lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True)
         small, big = (
             str(jshard.jit(causal).trace(large(n, 2, 8, dim=1)).jaxpr) for n in (80, 80_000)
         )
-        self.assertEqual((small.count("scan["), small.count("cond[")), (3, 1))
-        # One branch only chooses by platform how the searched tile is kept in memory.
-        # On CPUs each of the three loops has one more branch, round its tile.
-        self.assertEqual((big.count("scan["), big.count("cond[")), (9, 7))
+        self.assertEqual((small.count("scan["), big.count("scan[")), (1, 3))
+        # One branch is for masked tiles, and on CPUs one more goes round each tile.
+        choices = [text.count("cond[") - text.count("branches_platforms=") for text in (small, big)]
+        self.assertEqual(choices, [0, 2])
 
     def test_explain_names_what_is_stored(self):
         def loss(x, remat):

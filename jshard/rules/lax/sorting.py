@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard import compat
+from jshard.compat.lengths import intercept_shuffles
 from jshard.exchange.bits import from_total_order, in_total_order
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.ring import reduce_shards
@@ -126,7 +126,7 @@ def _shuffle(key: jax.Array, x: jax.Array, axis: int) -> jax.Array | None:
     return lax.scan(turn, [key, x], jnp.asarray(enough))[0][1]
 
 
-compat.intercept_shuffles(_shuffle)
+intercept_shuffles(_shuffle)
 
 
 def sortable(x: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ from jshard.plan.graph import (
     Value,
     next_serial,
 )
-from jshard.rules.pairwise import extremes, picks
+from jshard.rules.pairwise import extremes, online, picks
 from jshard.rules.pairwise.folds import Fold, Search, Top
 from jshard.rules.pairwise.forms import SCATTERS, Form, form_of
 from jshard.rules.pairwise.pins import Record, Wanted
@@ -76,6 +76,11 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     partitions = rows, columns.descending_from(columns)
     if extreme or op.name in ("argmax", "argmin", "top_k"):
         return _search(op, made, partitions)
+    summed = [f for f in sides if f not in form.result]
+    if form.fold == "sum" and len(summed) == 1 and op.graph.extremes:
+        add_loop = lambda fold: _fold(op, fold, partitions)
+        if results := online.as_online_sum(made, summed[0], add_loop):
+            return results
     results = _fold(op, Fold(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
 
@@ -89,7 +94,7 @@ def _fold(op: Op, fold: Fold, sides: tuple[Partition, ...]) -> list[Value]:
 def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
     """The results of an extreme, of its index or of ``top_k``, which are parts of a `Record`."""
     graph, x, top = op.graph, made.operands[0].value, op.name == "top_k"
-    fold = (Top if top else Search)(made, Wanted(not op.name.endswith("min")))
+    fold = (Top if top else Search)(made, Wanted(not op.name.endswith("min"), top))
     dim, count = fold.dim, fold.lengths[0]
     if twin := extremes.replacing_twin(graph, x, dim, fold.wanted.largest, count):
         record, wanted = twin.record, twin.wanted
@@ -186,7 +191,7 @@ def _store(op: Op, y: Value) -> None:
 def _stream(
     graph: Graph, sides: tuple[Partition, ...], exit: Fold | Term, anchor: Side | None = None
 ) -> Stream:
-    roots = [exit] if isinstance(exit, Term) else exit.recipe.operands
+    roots = [exit] if isinstance(exit, Term) else exit.roots
     recipes, leaves = behind(roots, sides)
     if anchor is None and (stored := [x for x in leaves if not x.is_thin]):
         held = {x.labels[d] for x in stored for d in x.value.forward.sharded}
@@ -201,6 +206,7 @@ def _add(op: Op, stream: Stream, results: list[Value]) -> None:
     layouts = [stream.layout(x.labels) for x in stream.leaves]
 
     def step(operands: Sequence[Value]) -> Step:
+        extremes.note_pins(stream.recipes)
         return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
 
     at = Placement(layouts, stream.results, step)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from jshard.plan.describe import Graph, Op
 from jshard.plan.graph import Value
 from jshard.rules.pairwise.forms import REARRANGING, UNCHANGING, form_of
 from jshard.rules.pairwise.pins import MOST_TIES, Record, Wanted, pin_p
+from jshard.rules.pairwise.region import Recipe, Term
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Each element of their results is an element of an operand, but for its sign or its dtype.
@@ -113,7 +114,7 @@ def same(graph: Graph, a: Value, b: Value) -> bool:
         seen.add(pair)
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return False
-        if a.equation and b.equation:
+        if a.equation and b.equation and (a.ndim or not a.known):
             ours, theirs = (
                 (e.op.primitive, e.place, len(e.operands), e.op.params)
                 for e in (a.equation, b.equation)
@@ -154,14 +155,14 @@ def replacing_twin(graph: Graph, x: Value, dim: int, largest: bool, count: int) 
 
 def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     """The operands, made from pinned values wherever one of them depends on an extreme."""
-    graph, known, compares = op.graph, op.graph.extremes, op.name in _COMPARISONS
+    graph, known = op.graph, op.graph.extremes
     # The operations that pin a value depend on its extreme themselves.
     graph.extremes = {}
     try:
         for extreme, made in reversed(known.items()):
-            stale, wanted = _stale(graph, extreme, made, operands), extreme.wanted
+            stale = _stale(graph, extreme, made, operands)
             differs = stale or any(made.get(x, x) is not x for x in operands)
-            if not ((differs or (compares and wanted.bound)) and extreme.reaches(operands)):
+            if not (differs and extreme.reaches(operands)):
                 continue
             for x, source in stale.items():
                 made[x] = y = _made_again(extreme, made, x, source)
@@ -169,14 +170,23 @@ def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
                 for other in known.values():
                     if other is made or other.get(x) is x:
                         other[y] = y
-            # A smooth function hardly cares which of several near ties count as ties.
-            ties = min(MOST_TIES if compares else 2, extreme.record.places.shape[extreme.dim])
-            wanted.places = max(wanted.places, ties)
-            wanted.bound = True
             operands = [made.get(x, x) for x in operands]
     finally:
         graph.extremes = known
     return operands
+
+
+def note_pins(recipes: Mapping[Term, Recipe]) -> None:
+    """Has the records hold what the pins of a loop read, now that the loop is sure to run."""
+    behind: dict[Term, set[Wanted]] = {}
+    for term, made in recipes.items():
+        behind[term] = set().union(*(behind.get(x, ()) for x in made.operands))
+        if made.op.primitive is pin_p:
+            behind[term].add(wanted := made.op.params["wanted"])
+            # A smooth function hardly cares which of several near ties count as ties.
+            wanted.places, wanted.bound = max(wanted.places, 2), True
+        for wanted in behind[term] if made.op.name in _COMPARISONS else ():
+            wanted.places = wanted.places if wanted.ranked else MOST_TIES
 
 
 def _stale(

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.reduce import all_reduce, identity
+from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.exchange.ring import reduce_shards
+from jshard.plan.factors import Names
 from jshard.rules.lax.sorting import sortable, unsorted
 from jshard.rules.pairwise.pins import MOST_TIES, Wanted
 from jshard.rules.pairwise.region import Label, Recipe, Term
@@ -38,6 +39,11 @@ class Fold:
     """A sum, a product, a bitwise reduction, or an extreme of exact numbers."""
 
     recipe: Recipe
+
+    @property
+    def roots(self) -> Sequence[Term]:
+        """The terms whose tiles `part` takes."""
+        return self.recipe.operands
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -76,6 +82,66 @@ class Fold:
 
 def _full(shape: Sequence[int], fill: object, dtype: jax.typing.DTypeLike) -> jax.Array:
     return jnp.full(shape, np.asarray(fill).astype(dtype), dtype)
+
+
+@dataclasses.dataclass
+class Rescaled(Fold):
+    """A sum whose terms each have a factor ``exp(scale * (x - level))``; see `online`.
+
+    In a tile, ``level`` is the maximum of ``x`` there, and its dims have the sum's ``names``. In
+    the result, it is the maximum of all. The state is a sum and its level.
+    """
+
+    level: Term
+    names: Names
+    scale: float
+
+    @property
+    def roots(self) -> Sequence[Term]:
+        return [*self.recipe.operands, self.level]
+
+    @property
+    def avals(self) -> Sequence[jax.core.ShapedArray]:
+        (aval,) = self.recipe.op.avals
+        return [jax.core.ShapedArray(aval.shape, self._dtype(aval.dtype))]
+
+    def _dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+    def start(self, shape: Sequence[int]) -> State:
+        dims = zip(shape, self.recipe.form.result, self.labels)
+        own = [n if f in self.names or label is not None else 1 for n, f, label in dims]
+        return *super().start(shape), _full(own, -np.inf, self._dtype(self.level.value.dtype))
+
+    def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
+        level = as_result(widened(operands[-1]), self.names, self.recipe.form.result)
+        return *super().part(operands[:-1], tile), level
+
+    def combine(self, a: State, b: State) -> State:
+        level = jnp.maximum(a[1], b[1])
+
+        def rescaled(total: jax.Array, own: jax.Array) -> jax.Array:
+            # A sum with a level of -inf is zero, and must stay so at any other level.
+            gap = jnp.where(own < np.inf, own, 0) - finite_or_zero(level)
+            return total * jnp.exp(gap * self.scale).astype(total.dtype)
+
+        return rescaled(*a) + rescaled(*b), level
+
+    def finish(self, state: State, axes: Sequence[str]) -> list[jax.Array]:
+        level = all_reduce(state[1], axes, "max")
+        return [all_reduce(self.combine(state, (jnp.zeros_like(state[0]), level))[0], axes)]
+
+
+def finite_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def as_result(x: jax.Array, names: Names, result: Names) -> jax.Array:
+    """``x`` with the dims of a result, by their factors. Its other dims have length 1."""
+    dims = [list(names).index(f) for f in result if f is not None and f in names]
+    x = lax.transpose(x, [*dims, *(d for d in range(x.ndim) if d not in dims)])
+    x = lax.squeeze(x, range(len(dims), x.ndim))
+    return lax.expand_dims(x, [d for d, f in enumerate(result) if f is None or f not in names])
 
 
 @dataclasses.dataclass
@@ -134,8 +200,11 @@ class Search(Fold):
         return state[: 3 if self.wanted.bound else 2 if self.wanted.places else 1]
 
     def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
-        x = tile.filled(operands[0], self.searched.labels, self.recipe.reduced, self._worst())
-        return self._found(x, lambda tied: jnp.where(tied, self._rows(tile), _NO_ROW), [])
+        x = tile.searched(operands[0], self.searched.labels, self.dim, self._worst())
+        rows = self._rows(tile)
+        if x.shape[self.dim] == 1:
+            return self._found(x, lambda _: rows, [])
+        return self._found(x, lambda tied: jnp.where(tied, rows, _NO_ROW), [])
 
     def combine(self, a: State, b: State) -> State:
         def rows(tied: jax.Array) -> jax.Array:
@@ -153,6 +222,7 @@ class Search(Fold):
             return (best,)
         tied = lambda: (x == best) | (x != x)
         places = _least(lambda: rows(tied()), self.dim, self.wanted.places)
+        places = jnp.broadcast_to(places, self._resized(best.shape, self.wanted.places))
         if not self.wanted.bound:
             return best, places
         bound = self._best(jnp.where(tied(), self._worst(), x))

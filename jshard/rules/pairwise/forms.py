@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
@@ -22,6 +23,10 @@ SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-max
 REARRANGING = ("broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose")
 UNCHANGING = ("copy", "name", "stop_gradient")
 _REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or", "xor")]
+
+# In each tile, the maximum of the tile's true elements along `dim`. Only `online` makes use of it.
+tile_max_p = core.Primitive("jshard_tile_max")
+tile_max_p.def_abstract_eval(lambda x, dim: x)
 
 
 class Form(NamedTuple):
@@ -58,6 +63,8 @@ def form_of(op: Op, operands: Sequence[Value]) -> Form | None:
     if name in (*_REDUCTIONS, "argmax", "argmin"):
         kept = [d for d in dims if d not in params["axes"]]
         return Form([dims], kept, name.removeprefix("reduce_"))
+    if op.primitive is tile_max_p:
+        return Form([dims], dims)
     if op.primitive is pin_p:
         return Form([dims, *[[None if d == params["dim"] else d for d in dims]] * 3], dims)
     if name == "top_k":

@@ -45,10 +45,15 @@ class Record(NamedTuple, Generic[_Array]):
 class Wanted:
     """What the program reads of a `Record`, which is all that its loop has to find.
 
-    It grows while the program is described. Without ``bound``, nothing is pinned to the record.
+    Attributes:
+      largest: whether larger values are better.
+      ranked: whether it is that of a ``top_k``, with a value for each place.
+      places: how many places are read. It grows until all the program's loops are known.
+      bound: whether any value is pinned to it.
     """
 
     largest: bool
+    ranked: bool
     places: int = 0
     bound: bool = False
 

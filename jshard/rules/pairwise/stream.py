@@ -23,6 +23,7 @@ from jshard.plan.describe import Graph
 from jshard.plan.graph import Step, elements
 from jshard.rules.pairwise import tile as tiles
 from jshard.rules.pairwise.folds import Fold, Search, State
+from jshard.rules.pairwise.forms import tile_max_p
 from jshard.rules.pairwise.region import Label, Recipe, Side, Term
 from jshard.rules.pairwise.tile import Tile
 
@@ -110,7 +111,7 @@ def _shapes(exit: Fold | Term) -> list[tuple[Any, ...]]:
 
 
 def _roots(exit: Fold | Term) -> Sequence[Term]:
-    return [exit] if isinstance(exit, Term) else exit.recipe.operands
+    return [exit] if isinstance(exit, Term) else exit.roots
 
 
 class _Loop:
@@ -123,6 +124,9 @@ class _Loop:
         self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
         self.on_cpu = mesh_platform(stream.graph.mesh) == "cpu"
         self.kept = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
+        self.kept |= {
+            r.operands[0] for r in stream.recipes.values() if r.op.primitive is tile_max_p
+        }
         self.lengths = self._tile_lengths()
         self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
         worth_it = math.prod(self.lengths) >= _LEAST_AREA

@@ -67,6 +67,14 @@ class Tile:
                     x = where_rows(mask, labels.index(label), x, fill)
         return x
 
+    def searched(self, x: jax.Array, labels: Sequence[Label], dim: int, fill: Any) -> jax.Array:
+        """`filled` along one dim, for an extreme. Where ``x`` does not vary, one element serves."""
+        label = labels[dim]
+        assert label is not None
+        if x.shape[dim] == self.length(label):
+            return self.filled(x, labels, [label], fill)
+        return x if (mask := self.mask(label)) is None else jnp.where(mask.any(), x, fill)
+
 
 def pruned(
     recipes: Recipes, roots: Iterable[Term], assumed: Assumption | None
@@ -149,7 +157,7 @@ def evaluate(
             tiles[term] = tiles[way]
         else:
             tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
-        if term in kept and isinstance(way, Recipe):
+        if term in kept:
             tiles[term] = order.restored(kept_in_memory(order.prepared(tiles[term], term)), term)
     return tiles
 
@@ -182,6 +190,9 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
         total = all_reduce(reduced(recipe, operands, tile), axes, str(recipe.form.fold))
         return total.astype(term.value.dtype)
     indices = {d: tile.indices(k) for d, k in enumerate(labels) if k is not None}
+    if op.primitive is forms.tile_max_p:
+        dim = op.params["dim"]
+        return tile.searched(operands[0], labels, dim, -np.inf).max(dim, keepdims=True)
     if op.primitive is pins.pin_p:
         (x, *record), dim = operands, op.params["dim"]
         rest = [None if d == dim else k for d, k in enumerate(labels)]
