@@ -62,7 +62,8 @@ class RunTimeTest(absltest.TestCase):
     def test_sampling_without_replacement(self):
         def fn(x, _):
             key = random.key(0)
-            return [random.choice(key, x, (4,), False, p) for p in (None, abs(x[:, 0]))]
+            rows = [random.choice(key, x, (4,), False, p) for p in (None, abs(x[:, 0]))]
+            return rows, random.choice(key, x.shape[0], (64,), replace=False)
 
         step = jshard.jit(fn, on_gather="raise")
         # JAX sorts twice from 1,626 rows on.
@@ -77,6 +78,15 @@ class RunTimeTest(absltest.TestCase):
         for sizes in [(0, 0, 0, 0), (0, 0, 1, 0)]:
             x, whole = points(sizes)
             assert_close(jshard.jit(fn)(x), fn(jnp.asarray(whole)))
+
+    def test_an_empty_sample_raises_where_one_device_does(self):
+        x, whole = points((0, 0, 0, 0))
+        for fn in (lambda x: x[0], jnp.argmax, lambda x: x.min(0), lambda x: (x @ x.T).max(1)):
+            with self.assertRaises((IndexError, ValueError)) as raised:
+                fn(jnp.asarray(whole))
+            self.assertRaises(type(raised.exception), jshard.jit(fn), x)
+        fn = lambda x: (x.max(0, initial=-1), x[jnp.argsort(x[:, 0])], jax.nn.softmax(x @ x.T) @ x)
+        assert_close(jshard.jit(fn)(x), fn(jnp.asarray(whole)))
 
     def test_under_x64(self):
         def fn(x, _):

@@ -87,6 +87,13 @@ class SortTest(parameterized.TestCase):
 
         self.assertLess(lines(256), 2 * lines(4))
 
+    def test_a_key_that_is_made_under_a_mesh_and_closed_over(self):
+        x = split(normal(17, 3))
+        with jax.set_mesh(x.sharding.mesh):
+            key = jax.random.key(0)
+            shuffled = jshard.jit(lambda x: jax.random.permutation(key, x))(x)
+        np.testing.assert_array_equal(shuffled, jax.random.permutation(jax.random.key(0), whole(x)))
+
 
 if __name__ == "__main__":
     absltest.main()

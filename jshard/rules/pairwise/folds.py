@@ -201,32 +201,31 @@ class Search(Fold):
 
     def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
         x = tile.searched(operands[0], self.searched.labels, self.dim, self._worst())
-        rows = self._rows(tile)
-        if x.shape[self.dim] == 1:
-            return self._found(x, lambda _: rows, [])
-        return self._found(x, lambda tied: jnp.where(tied, rows, _NO_ROW), [])
-
-    def combine(self, a: State, b: State) -> State:
-        def rows(tied: jax.Array) -> jax.Array:
-            pairs = zip(jnp.split(tied, 2, self.dim), (a[1], b[1]))
-            return jnp.concatenate([jnp.where(*pair, _NO_ROW) for pair in pairs], self.dim)
-
-        return self._found(jnp.concatenate([a[0], b[0]], self.dim), rows, [*a[2:], *b[2:]])
-
-    def _found(
-        self, x: jax.Array, rows: Callable[[jax.Array], jax.Array], bounds: Sequence[jax.Array]
-    ) -> State:
-        """The state for the elements ``x``, where ``rows(tied)`` numbers those that are tied."""
-        best = self._best(x)
+        best, rows = self._best(x), self._rows(tile)
         if not self.wanted.places:
             return (best,)
-        tied = lambda: (x == best) | (x != x)
-        places = _least(lambda: rows(tied()), self.dim, self.wanted.places)
+        # A CPU reduces floats far faster than integers, and they number a tile's rows exactly.
+        order = lax.broadcasted_iota(np.float32, rows.shape, self.dim)
+        order = jnp.where(rows < _NO_ROW, order, np.inf)
+        if x.shape[self.dim] > 1:
+            order = jnp.where(_ties(x, best), order, np.inf)
+        order = _least(order, self.dim, self.wanted.places, np.inf)
+        places = rows.ravel().at[order.astype(np.int32)].get(mode="clip")
+        places = jnp.where(order < np.inf, places, _NO_ROW)
         places = jnp.broadcast_to(places, self._resized(best.shape, self.wanted.places))
-        if not self.wanted.bound:
-            return best, places
-        bound = self._best(jnp.where(tied(), self._worst(), x))
-        return best, places, self._best(jnp.concatenate([bound, *bounds], self.dim))
+        return best, places, *self._bound(x, best)
+
+    def combine(self, a: State, b: State) -> State:
+        best = self._best(x := jnp.concatenate([a[0], b[0]], self.dim))
+        if not self.wanted.places:
+            return (best,)
+        rows = [jnp.where(_ties(own[0], best), own[1], _NO_ROW) for own in (a, b)]
+        places = _least(jnp.concatenate(rows, self.dim), self.dim, self.wanted.places, _NO_ROW)
+        return best, places, *self._bound(jnp.concatenate([x, *a[2:], *b[2:]], self.dim), best)
+
+    def _bound(self, x: jax.Array, best: jax.Array) -> State:
+        wanted = self.wanted.bound
+        return (self._best(jnp.where(_ties(x, best), self._worst(), x)),) if wanted else ()
 
     def finish(self, state: State, axes: Sequence[str]) -> list[jax.Array]:
         if len(state) == 1:
@@ -239,28 +238,30 @@ class Search(Fold):
         return [state[0], places, state[2] if len(state) > 2 else state[0]]
 
 
-def _least(rows: Callable[[], jax.Array], dim: int, count: int) -> jax.Array:
-    """The ``count`` least of the distinct ``rows()`` along ``dim``, in order."""
+def _ties(x: jax.Array, best: jax.Array) -> jax.Array:
+    return (x == best) | (x != x)
 
-    def after(last: jax.Array | int) -> jax.Array:
-        return jnp.where(rows() > last, rows(), _NO_ROW).min(dim, keepdims=True)
 
-    found = [after(-1)]
-    found += [after(found[0])] if count > 1 else []
+def _least(x: jax.Array, dim: int, count: int, none: float) -> jax.Array:
+    """The ``count`` least of the distinct numbers along ``dim``, in order, and then ``none``."""
+
+    def after(last: jax.Array) -> jax.Array:
+        return jnp.where(x > last, x, none).min(dim, keepdims=True)
+
+    first = x.min(dim, keepdims=True)
     if count <= 2:
-        return jnp.concatenate(found, dim)
+        return first if count == 1 else jnp.concatenate([first, after(first)], dim)
 
     # Ties are rare, so the search ends when no row has another.
     def goes_on(state: State) -> jax.Array:
-        return (state[0] < count) & (state[1] < _NO_ROW).any()
+        return (state[0] < count) & (state[1] < none).any()
 
     def add(state: State) -> State:
         i, last = state[0], after(state[1])
         return i + 1, last, lax.dynamic_update_slice_in_dim(state[2], last, i, dim)
 
-    first = jnp.concatenate([found[0], *[found[1]] * (count - 1)], dim)
-    first = jnp.where(lax.broadcasted_iota(np.int32, first.shape, dim) < 2, first, _NO_ROW)
-    start: State = jnp.int32(2), found[1], first
+    found = jnp.concatenate([first, *[jnp.full_like(first, none)] * (count - 1)], dim)
+    start: State = jnp.int32(1), first, found
     return lax.while_loop(goes_on, add, start)[2]
 
 

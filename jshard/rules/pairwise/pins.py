@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -61,27 +61,47 @@ class Wanted:
 def pinned(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wanted) -> jax.Array:
     """``x`` in agreement with ``record``. ``index`` numbers ``dim``, where ``x`` may not vary."""
     signed = jnp.asarray if wanted.largest else jnp.negative
-    given, x, values, bound = x, signed(x), signed(record.values), signed(record.bound)
+    values, bound = signed(record.values), signed(record.bound)
     first, last = (lax.index_in_dim(values, i, dim) for i in (0, -1))
-    # Ties past the recorded places are known by being nearer to the last value than to the bound.
-    tied = (x >= last) | (x - bound > last - x)
-    if x.shape[dim] < len(index):
-        # A tile that a mask rules out stays cheap only if nothing in it varies along the dim.
-        y = jnp.where(tied, jnp.clip(x, last, first), jnp.minimum(x, bound))
-        return jnp.where((y == x) | jnp.isnan(last), given, signed(y))
+    # Beside a NaN, nothing is known of the other elements.
+    bound = jnp.where(jnp.isnan(last), np.inf, bound)
     index = jnp.expand_dims(index, [d for d in range(x.ndim) if d != dim])
-    tied &= index > lax.index_in_dim(record.places, wanted.places - 1, dim)
-    y = jnp.where(jnp.isnan(last), x, jnp.where(tied, last, jnp.minimum(x, bound)))
+
+    def place(i: jax.Array | int) -> jax.Array:
+        return lax.dynamic_index_in_dim(record.places, i, dim)
+
+    def is_tied(x: jax.Array) -> jax.Array:
+        """Ties past the places are known by being nearer to the last value than to the bound."""
+        return (x >= last) | (x - bound > last - x)
 
     def write(i: jax.Array | int, y: jax.Array) -> jax.Array:
-        value = first if values.shape[dim] == 1 else lax.dynamic_index_in_dim(values, i, dim)
-        return jnp.where(index == lax.dynamic_index_in_dim(record.places, i, dim), value, y)
+        value = lax.dynamic_index_in_dim(values, i, dim) if wanted.ranked else first
+        return jnp.where(index == place(i), value, y)
 
-    if wanted.places > MOST_TIES:
-        y = lax.fori_loop(0, wanted.places, write, y, unroll=MOST_TIES)
-    else:
-        y = functools.reduce(lambda y, i: write(i, y), range(wanted.places), y)
-    return jnp.where(y == x, given, signed(y))
+    def with_ties(x: jax.Array) -> jax.Array:
+        y = jnp.where(is_tied(x) & (index > place(wanted.places - 1)), last, jnp.minimum(x, bound))
+        if wanted.places > MOST_TIES:
+            return lax.fori_loop(0, wanted.places, write, y, unroll=MOST_TIES)
+        return functools.reduce(lambda y, i: write(i, y), range(wanted.places), y)
+
+    def without_ties(x: jax.Array) -> jax.Array:
+        return write(0, jnp.minimum(x, bound))
+
+    def unvarying(x: jax.Array) -> jax.Array:
+        return jnp.where(is_tied(x), jnp.clip(x, last, first), jnp.minimum(x, bound))
+
+    def by(way: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        # An element that is equal already keeps the sign of its zero.
+        return jnp.where((y := signed(way(signed(x)))) == x, x, y)
+
+    if x.shape[dim] < index.shape[dim]:
+        # A tile that a mask rules out stays cheap only if nothing in it varies along the dim.
+        return by(unvarying)
+    if wanted.ranked or wanted.places < MOST_TIES:
+        return by(with_ties)
+    # Most tiles hold no row with a tie, and are spared a comparison for each place.
+    tied = (place(1) < np.iinfo(np.int32).max).any()
+    return lax.cond(tied, lambda: by(with_ties), lambda: by(without_ties))
 
 
 def _on_whole(x: jax.Array, *record: jax.Array, dim: int, wanted: Wanted) -> jax.Array:
