@@ -58,7 +58,9 @@ def by_index(x, y):
 def masked_rows(x, y):
     bias = jnp.where(jnp.arange(len(x)) % 3, 0, -1e9)[:, None]
     attend = lambda x, y: jax.nn.softmax((x @ y.T + bias) / 0.07) @ y
-    return attend(x / 9, y), jax.grad(lambda y: attend(x / 9, y).sum())(y)
+    # These values are not ready until another loop has ended.
+    later = jax.nn.softmax((x @ y.T / 9 + bias) / 0.07) @ (y * jnp.tanh(y @ y.T).mean(1)[:, None])
+    return attend(x / 9, y), later, jax.grad(lambda y: attend(x / 9, y).sum())(y)
 
 
 def gradients(x, y):

@@ -228,3 +228,17 @@ class KnownIndicesTest(absltest.TestCase):
 
         out = check(fn, split(normal(170, 8), self.SIZES), grad=False)
         self.assertEqual(out[-1].sizes(0), (100,) * 4)
+
+
+class InPlaceTest(absltest.TestCase):
+    def test_an_update_that_reads_other_rows_of_its_target(self):
+        def sliced(x):
+            y, one = jnp.sin(x.reshape(-1)).reshape(3, -1), jax.lax.optimization_barrier(1)
+            return jax.lax.dynamic_update_slice_in_dim(y, -y[:2], one, 0).reshape(-1)
+
+        def scattered(x):
+            y = jnp.sin(x.reshape(-1)).reshape(3, -1)
+            return y.at[1:].set(y[:-1] + 1).reshape(-1)
+
+        for fn in (sliced, scattered):
+            check(fn, split(normal(3, 6), (1, 1, 1, 1, 1, 1, 0, 0), 1), grad=False)

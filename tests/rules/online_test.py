@@ -48,6 +48,10 @@ class OnlineTest(parameterized.TestCase):
     def test_one_loop(self, fn):
         self.assertEqual(loops(fn, split(X), split(Y, OTHER)), 1)
 
+    def test_one_loop_for_each_layer(self):
+        layer = lambda x: x + jax.nn.softmax(jnp.sin(x) @ x.T) @ jnp.cos(x)
+        self.assertEqual(loops(lambda x: layer(layer(x)), split(X)), 2)
+
     def test_values_and_gradients(self):
         fn = together(down_the_columns, soft_minimum, some_rows_have_no_keys, not_linear)
         check(fn, split(X), split(Y, OTHER), tol=1e-4)

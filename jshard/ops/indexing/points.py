@@ -15,6 +15,7 @@ from jax import lax
 from jshard.exchange.local import local_mask, local_offset, local_rows, local_size
 from jshard.layout import Layout
 from jshard.ops.indexing.access import Access
+from jshard.ops.platforms import apart_from_its_target
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
@@ -158,6 +159,9 @@ class Points:
     def write(self, scatter: Any, block: jax.Array, coordinates: jax.Array, values: Any) -> Any:
         """One of ``lax``'s scatters into ``block``. Coordinates outside it are dropped."""
         numbers = lax.ScatterDimensionNumbers(*self._numbers)
+        if coordinates.size == coordinates.shape[-1]:
+            # XLA makes the write of one window into that of a slice.
+            values = apart_from_its_target(values)
         return scatter(block, coordinates, values, numbers, mode=_DROP)
 
 

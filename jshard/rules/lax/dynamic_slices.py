@@ -15,6 +15,7 @@ from jshard.exchange.slide import rows_at, share, slide
 from jshard.layout import Partition
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
+from jshard.ops.platforms import apart_from_its_target
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
@@ -113,6 +114,7 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
         def write(block: jax.Array, patch: jax.Array, *starts: jax.Array) -> jax.Array:
+            patch = apart_from_its_target(patch) if at.results[0].axes else patch
             places, masks = [jnp.int32(0)] * x.ndim, {}
             for d in cut:
                 own, held = at.results[0].partitions[d], at.operands[1].partitions[d]

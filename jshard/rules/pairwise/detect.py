@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -77,10 +78,9 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     if extreme or op.name in ("argmax", "argmin", "top_k"):
         return _search(op, made, partitions)
     summed = [f for f in sides if f not in form.result]
-    if form.fold == "sum" and len(summed) == 1 and op.graph.extremes:
-        add_loop = lambda fold: _fold(op, fold, partitions)
-        if results := online.as_online_sum(made, summed[0], add_loop):
-            return results
+    shifted = form.fold == "sum" and len(summed) == 1 and op.graph.extremes
+    if shifted and (sums := online.as_online_sum(made, summed[0], functools.partial(_fold, op))):
+        return sums
     results = _fold(op, Fold(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
 
@@ -97,11 +97,13 @@ def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
     fold = (Top if top else Search)(made, Wanted(not op.name.endswith("min"), top))
     dim, count = fold.dim, fold.lengths[0]
     if twin := extremes.replacing_twin(graph, x, dim, fold.wanted.largest, count):
-        record, wanted = twin.record, twin.wanted
+        found = dataclasses.replace(twin, searched=x)
     else:
-        record, wanted = Record(*_fold(op, fold, sides)), fold.wanted
+        record = Record(*_fold(op, fold, sides))
+        found = extremes.Extreme(x, dim, record, fold.wanted, graph.extremes, x, sides)
+    record, wanted = found.record, found.wanted
     if extremes.is_float(x) and extremes.is_rounded(x):
-        graph.extremes[extremes.Extreme(x, dim, record, wanted, graph.extremes)] = {}
+        graph.extremes[found] = {}
     if top:
         wanted.places = count
         cut = lambda *both: [lax.slice_in_dim(y, 0, count - 1, axis=dim) for y in both]
@@ -210,6 +212,8 @@ def _add(op: Op, stream: Stream, results: list[Value]) -> None:
         return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
 
     at = Placement(layouts, stream.results, step)
-    op.graph.add(Node(op.site, [x.value for x in stream.leaves], results, lambda _: at))
+    op.graph.add(
+        Node(op.site, [x.value for x in stream.leaves], results, lambda _: at, {"loop": stream})
+    )
     for y in results:
         y.free = False

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jshard.layout import Partition
 from jshard.plan.describe import Graph, Op
 from jshard.plan.graph import Value
 from jshard.rules.pairwise.forms import REARRANGING, UNCHANGING, form_of
@@ -38,7 +39,10 @@ _CHOOSING = (
 class Extreme:
     """The ``record`` of the best elements of ``searched`` along ``dim``.
 
-    ``scope`` is the ``graph.extremes`` of the program or the body that it was found in.
+    Attributes:
+      scope: the ``graph.extremes`` of the program or the body that it was found in.
+      first: the value that the record's loop makes. A later search of its like shares the record.
+      sides: the partitions of that loop.
     """
 
     searched: Value
@@ -46,6 +50,8 @@ class Extreme:
     record: Record[Value]
     wanted: Wanted
     scope: object
+    first: Value
+    sides: tuple[Partition, ...]
 
     @functools.cached_property
     def sources(self) -> dict[Value, tuple[Value, int] | None]:

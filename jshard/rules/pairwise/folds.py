@@ -6,7 +6,7 @@ A state is a tuple of arrays with the dims of the reduction's results.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp

@@ -9,7 +9,7 @@ the online softmax of flash attention, for any sum that is linear in such an exp
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ import numpy as np
 
 from jshard.array.alignment import Factor
 from jshard.exchange.reduce import widened
+from jshard.layout import Partition
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Equation, Value
@@ -62,7 +63,7 @@ class _Shifted:
 
 
 def as_online_sum(
-    made: Recipe, side: Factor, add_loop: Callable[[Rescaled], list[Value]]
+    made: Recipe, side: Factor, add_loop: Callable[[Rescaled, tuple[Partition, ...]], list[Value]]
 ) -> list[Value] | None:
     """The results of a sum along ``side``, if it is linear in an exponential that is so shifted."""
     op, kept = made.op, made.form.result
@@ -76,6 +77,8 @@ def as_online_sum(
     outside = [k for k in links if k.other and extreme.reaches([k.other.value])]
     masks = [k for k in links if k.equation.op.name == "select_n"]
     constant = [exponent.shift, *(k.other for k in outside if k.other)]
+    inside = [x.value for i, x in enumerate(operands) if i != place]
+    inside += [k.other.value for k in links if k.other and k not in outside]
     summed = [f for f in exponent.x.names if f not in (None, *kept)]
     if (
         summed != [side]
@@ -84,7 +87,8 @@ def as_online_sum(
         or any(k in outside for k in masks)
         or len(masks) > 1
         or not all(is_float(k.other.value) for k in outside if k.other)
-        or extreme.reaches([x.value for i, x in enumerate(operands) if i != place])
+        or extreme.scope is not op.graph.extremes
+        or _waits_longer(inside, extreme.first)
     ):
         return None
     sign = 1 if extreme.wanted.largest else -1
@@ -95,7 +99,7 @@ def as_online_sum(
         y = jnp.exp((x - finite_or_zero(level)) * abs(exponent.scale))
         return as_result(y, exponent.x.names, exponent.names), level
 
-    y, level = op.expand(by_tile, exponent.x.value)
+    y, level = op.expand(by_tile, extreme.first)
     for (link, given, _), i, _ in (k for k in reversed(links) if k not in outside):
         (y,) = link.expand(link.bind, *given[:i], y, *given[i + 1 :])
     terms = [x._replace(value=y) if i == place else x for i, x in enumerate(made.operands)]
@@ -122,8 +126,32 @@ def as_online_sum(
     more = [k.other.value for k in (*outside, *masks) if k.other]
     with jax.numpy_dtype_promotion("standard"):
         return op.expand(
-            finish, *add_loop(fold), extreme.record.values, exponent.shift.value, *more
+            finish,
+            *add_loop(fold, extreme.sides),
+            extreme.record.values,
+            exponent.shift.value,
+            *more,
         )
+
+
+def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
+    """Whether any of ``values`` waits for a loop that ``searched`` does not.
+
+    The sum would then have a loop of its own, whose maxima need not be those of the search.
+    """
+    ours, theirs = set(values) - {searched}, {searched}
+    while ours:
+        x = max(ours | theirs, key=lambda x: x.serial)
+        made = x.equation if x.pairing or x.node is not x.maker else x.node
+        operands = {y for y in made.operands if y.pairing or not y.free} if made else set()
+        if x in theirs:
+            theirs = theirs - {x} | operands
+        elif not x.pairing and x.node and "loop" in x.node.params:
+            return True
+        else:
+            ours |= operands
+        ours -= theirs | {x}
+    return False
 
 
 def _operands(y: _Named) -> list[_Named]:
