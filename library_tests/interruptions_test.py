@@ -161,19 +161,18 @@ class AnyFormatTest(StoreTestCase):
         self.assertTrue(faults.check_what_is_left("new", path))
         self.assertEqual(list(self.folder.iterdir()), [path])
 
-    @parameterized.parameters(3, None)
-    def test_of_two_appends_that_overlap_one_raises(self, version):
-        path, pending = self.create(version), [True]
-        write_rows = writing._write_rows
+    @parameterized.product(version=[3, None], moment=["_turns", "_write_rows"], task=TASKS[:2])
+    def test_of_two_writes_that_overlap_one_raises(self, version, moment, task):
+        path, pending, original = self.create(version), [True], getattr(writing, moment)
 
         def after_another(*args):
             if pending and pending.pop():
-                faults.run("append", path, self.rows)
-            write_rows(*args)
+                faults.run(task, path, self.rows)
+            return original(*args)
 
-        with mock.patch.object(writing, "_write_rows", after_another):
-            self.assertRaisesRegex(RuntimeError, "Another", faults.run, "append", path, self.rows)
-        self.assertTrue(faults.check_what_is_left("append", path))
+        with mock.patch.object(writing, moment, after_another):
+            self.assertRaisesRegex(RuntimeError, "Another", faults.run, task, path, self.rows)
+        self.assertTrue(faults.check_what_is_left(task, path))
 
     def test_programs_that_write_different_arrays_leave_each_other_alone(self):
         faults.create(self.path, consolidated=False)

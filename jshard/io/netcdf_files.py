@@ -48,6 +48,7 @@ class NetcdfFile(Store):
         self._grown: list[str] = []
         self._marked: list[str] = []
         self._append_dim: Hashable = None
+        self._planned_for = self._version()
         if self._path and not self._path.exists():
             return
         opened: Any = netCDF4.Dataset(self._path) if self._path else contextlib.nullcontext(target)
@@ -57,6 +58,15 @@ class NetcdfFile(Store):
             while group is not None:
                 own = {name: (len(d), d.isunlimited()) for name, d in group.dimensions.items()}
                 self._dims, group = own | self._dims, group.parent
+
+    def _version(self) -> tuple[int, int] | None:
+        """What changes when the file is replaced or written to."""
+        found = self._path.stat() if self._path and self._path.exists() else None
+        return found and (found.st_ino, found.st_mtime_ns)
+
+    def _check_unchanged(self) -> None:
+        if self._version() != self._planned_for:
+            raise RuntimeError(f"Another program has just written {self._path}. Write again.")
 
     def append_at(self, dim: Hashable, labels: np.ndarray | None) -> int:
         length, can_grow = self._dims.get(dim, (0, True))
@@ -121,6 +131,7 @@ class NetcdfFile(Store):
             pattern = f".{glob.escape(self._path.name)}.{'[0-9a-f]' * len(token)}.partial"
             for other in set(self._copy.parent.glob(pattern)) - {self._copy}:
                 other.unlink(missing_ok=True)
+            self._check_unchanged()
             if self._path.exists():
                 shutil.copy(self._path, self._copy)
             else:
@@ -167,6 +178,7 @@ class NetcdfFile(Store):
                     file[name].delncattr("missing_value")
             return
         try:
+            self._check_unchanged()
             with self._copy.open("r+b") as copy:
                 os.fsync(copy.fileno())
             self._copy.replace(self._path)

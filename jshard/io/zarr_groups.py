@@ -59,6 +59,7 @@ class ZarrGroup(Store):
         # The metadata to store for each array that is new or grows.
         self._planned: dict[str, Any] = {}
         self._append: dict[str, Any] | None = None
+        self._token = uuid.uuid4().hex
         self._interrupted = self._interrupted_append()
 
     def _open(self, mode: Any) -> None:
@@ -155,11 +156,14 @@ class ZarrGroup(Store):
     def begin(self) -> str:
         if self._group is None:
             self._open("a")
-        self.abandon()
-        token = uuid.uuid4().hex
         for name in self._marked():
-            self._set(f"{name}/{_TOKEN}", token.encode())
-        return token
+            self._clear_leftovers(name)
+            self._set(f"{name}/{_TOKEN}", self._token.encode())
+            # From here on the token guards the array. Until now, another program was free to write.
+            if _shape_in(self._group, name) != getattr(self._arrays.get(name), "shape", None):
+                sync((self._group.store_path / name / _TOKEN).delete())
+                raise RuntimeError(f"Another program has just written {name!r}. Write it again.")
+        return self._token
 
     @contextlib.contextmanager
     def opened(self, token: str) -> Iterator[Mapping[str, Any]]:
@@ -200,10 +204,14 @@ class ZarrGroup(Store):
 
     def abandon(self) -> None:
         for name in self._marked() if self._group is not None else ():
-            # Another program may have made an array of that name since this write was planned.
-            keys = [] if name in self._arrays else self._keys(name)
-            if keys and all(map(_LEFTOVER.fullmatch, keys)):
-                sync((self._group.store_path / name).delete_dir())
+            if self._get(f"{name}/{_TOKEN}") == self._token.encode():
+                self._clear_leftovers(name)
+
+    def _clear_leftovers(self, name: str) -> None:
+        """Deletes the chunks of an array that has no metadata."""
+        keys = [] if name in self._arrays else self._keys(name)
+        if keys and all(map(_LEFTOVER.fullmatch, keys)):
+            sync((self._group.store_path / name).delete_dir())
 
     def _marked(self) -> list[str]:
         return list(self._planned) if self._group.store.supports_deletes else []
