@@ -26,11 +26,12 @@ source_info_util.register_exclusion(__file__)
 
 
 class JitCall(NamedTuple):
-    """What ``jax.jit`` is about to compile. ``out_shardings`` has ``None`` where none was given."""
+    """What ``jax.jit`` is about to compile. A sharding is ``None`` where none was given."""
 
     jaxpr: core.ClosedJaxpr
     name: str
     donated: tuple[bool, ...]
+    in_shardings: tuple[jax.sharding.Sharding | None, ...]
     out_shardings: tuple[jax.sharding.Sharding | None, ...]
     compiler_options: tuple[tuple[str, Any], ...]
 
@@ -68,9 +69,12 @@ def _jit(ours: Handlers, theirs: Callable[..., Any], *args: Any, **params: Any) 
 
 
 def _jit_call(params: Mapping[str, Any]) -> JitCall:
-    given = (s if isinstance(s, jax.sharding.Sharding) else None for s in params["out_shardings"])
+    ins, outs = (
+        tuple(s if isinstance(s, jax.sharding.Sharding) else None for s in params[side])
+        for side in ("in_shardings", "out_shardings")
+    )
     donated, options = tuple(params["donated_invars"]), params["compiler_options_kvs"]
-    return JitCall(params["jaxpr"], params["name"], donated, tuple(given), options)
+    return JitCall(params["jaxpr"], params["name"], donated, ins, outs, options)
 
 
 def _primitive(
@@ -174,7 +178,7 @@ _HOOKS: Sequence[tuple[str, str, str, Callable[..., Any]]] = (
     (
         "jax._src.pjit",
         "_pjit_call_impl_python",
-        "args jaxpr name donated_invars out_shardings compiler_options_kvs",
+        "args jaxpr name donated_invars in_shardings out_shardings compiler_options_kvs",
         _jit,
     ),
     ("jax._src.core", "EvalTrace.process_primitive", "primitive args params", _primitive),

@@ -19,7 +19,7 @@ from jax.extend.sharding import GSPMDSharding
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jshard import compat
-from jshard.array import ShardArray, dispatch
+from jshard.array import ShardArray, blocks, dispatch
 from jshard.array.packed import Packed
 from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import common_sizes
@@ -165,7 +165,7 @@ def without_meshes(arrays: Sequence[Any], places: Sequence[int]) -> list[Any]:
     for i in places if jax.sharding.get_abstract_mesh().empty else ():
         sharding = getattr(arrays[i], "sharding", None)
         named = isinstance(sharding, NamedSharding) and not dispatch.is_sharded(arrays[i])
-        if named and arrays[i].is_fully_replicated:
+        if named and arrays[i].is_fully_replicated and not blocks.memory_kind(sharding):
             chosen[i] = no_mesh(sharding.mesh)  # type: ignore[union-attr]
     moved = jax.device_put([arrays[i] for i in chosen], list(chosen.values())) if chosen else ()
     for i, x in zip(chosen, moved):

@@ -58,7 +58,7 @@ def run_jit(call: hooks.JitCall, args: Sequence[Any]) -> list[Any]:
 def trace_jit(call: hooks.JitCall, args: Args, in_tree: PyTreeDef, out_tree: PyTreeDef) -> Stage:
     """The padded program of a call of ``jax.jit``, for its ``lower``."""
     program = _executable(call)
-    inputs = list(map(present.fixed, [*args, *contents.of(call.jaxpr).closed_over]))
+    inputs = list(map(present.fixed, _inputs(call, args)))
 
     def run(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
         return out_tree.unflatten(_run(call, in_tree.flatten_up_to((args, kwargs)), compiled))
@@ -71,8 +71,21 @@ def trace_jit(call: hooks.JitCall, args: Args, in_tree: PyTreeDef, out_tree: PyT
     return Stage(traced, traced.jaxpr, exported, out_tree.unflatten, run)
 
 
+def _inputs(call: hooks.JitCall, args: Args) -> list[Any]:
+    """The arguments, and the arrays that are closed over. A ``ShardArray`` brings its layout."""
+
+    def placed(x: Any, sharding: Sharding | None) -> Any:
+        if sharding is None or is_sharded(x):
+            return x
+        is_abstract = isinstance(x, jax.ShapeDtypeStruct)
+        return x.update(sharding=sharding) if is_abstract else jax.device_put(x, sharding)
+
+    given = map(placed, args, call.in_shardings) if any(call.in_shardings) else args
+    return [*given, *contents.of(call.jaxpr).closed_over]
+
+
 def _run(call: hooks.JitCall, args: Args, compiled: Any) -> list[Any]:
-    inputs = [*args, *contents.of(call.jaxpr).closed_over]
+    inputs = _inputs(call, args)
     program, fixed = _executable(call), list(map(present.fixed, inputs))
     outputs, meshless = program.call(*program.pack(fixed, Inputs.of(fixed)), compiled)
     outputs = present.named_like(executable.without_meshes(outputs, meshless), inputs)

@@ -183,6 +183,12 @@ class ArrayTest(parameterized.TestCase):
         self.assertEqual((even.sharding, uneven.sizes(0)), (on(4, "x"), (5, 0, 9, 2)))
         assert_close((even, x.is_deleted()), (normal(16, 3) + 1, True))
 
+        columns = on((2, 2), None, "y", auto=True)
+        x = jshard.shard(X, on((2, 2), "x", auto=True), (12, 5))
+        y, w = jax.jit(lambda x, w: (x @ w, 2 * w), in_shardings=(None, columns))(x, W)
+        self.assertEqual(w.sharding, columns)
+        assert_close(y, X @ W)
+
     def test_misalignments_raise_and_gathers_warn(self):
         a, b = split(X), jshard.shard(X, on(4, "x"))
         for add in (jnp.add, lax.add, jax.jit(lambda a, b: a + b), jax.vmap(jnp.add)):
