@@ -6,6 +6,7 @@ import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import xarray as xr
 from absl.testing import parameterized
 
@@ -57,6 +58,22 @@ class SaversTest(StoreTestCase):
     def test_those_that_take_the_whole_array(self, through):
         for number, x in enumerate(jax.tree.leaves(arrays())):
             np.testing.assert_array_equal(through(self.folder / str(number), x), X)
+
+    @parameterized.parameters(
+        (ocp.StandardCheckpointHandler, ocp.args.StandardSave),
+        (ocp.PyTreeCheckpointHandler, ocp.args.PyTreeSave),
+    )
+    def test_orbax(self, handler, args):
+        (even, uneven), saver = arrays(), ocp.Checkpointer(handler())
+        saver.save(self.folder / "even", args=args(even))
+        like = ocp.args.StandardRestore([np.zeros_like(X)] * len(even))
+        found = ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(
+            self.folder / "even", like
+        )
+        np.testing.assert_array_equal(found, [X] * len(even))
+        for number, x in enumerate(uneven):
+            with self.assertRaisesRegex(ValueError, r"jshard\.checkpoint"):
+                saver.save(self.folder / str(number), args=args([x]))
 
 
 class LabelledArraysTest(StoreTestCase):

@@ -148,7 +148,7 @@ class ArrayMethods(dispatch.Sharded, jax.Array):
     def nonzero(self, **options: Any) -> Any:
         return jnp.nonzero(self, **options)
 
-    def repeat(self, *args: Any, **options: Any) -> jax.Array:
+    def repeat(self, *args: Any, **options: Any) -> Any:
         return jnp.repeat(self, *args, **options)
 
     def compress(self, condition: Any, *args: Any, **options: Any) -> jax.Array:

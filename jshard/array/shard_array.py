@@ -21,6 +21,7 @@ from jshard.array import blocks, dispatch, markers, pickling
 from jshard.array.methods import ArrayMethods
 from jshard.array.packed import Packed, interned
 from jshard.array.processes import without_mesh
+from jshard.array.sharding import UnevenSharding
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
 from jshard.source import running_statement
@@ -172,7 +173,10 @@ class ShardArray(ArrayMethods):
     @property
     def sharding(self) -> NamedSharding:
         """The mesh, the mesh axes of each dim, and the kind of memory. See also `sizes`."""
-        return blocks.stored_sharding(self.layout.with_partial(None), blocks.memory_kind(self))
+        even = blocks.stored_sharding(self.layout.with_partial(None), blocks.memory_kind(self))
+        if not self._has_sizes or all(len(set(self.sizes(d))) == 1 for d in self.layout.sharded):
+            return even
+        return UnevenSharding.of(even, self._static_layout.with_partial(None), self.shape)
 
     @property
     def device(self) -> NamedSharding:
@@ -225,7 +229,7 @@ class ShardArray(ArrayMethods):
         jax.block_until_ready(self.padded)
         return self
 
-    def to_device(self, device: Any, *, stream: Any = None) -> jax.Array:
+    def to_device(self, device: Any, *, stream: Any = None) -> Any:
         return jax.device_put(self, device)
 
     def __array__(  # type: ignore[override]
@@ -261,7 +265,7 @@ class ShardArray(ArrayMethods):
             raise TypeError("len() of a 0-d array")
         return sum(self.sizes(0))
 
-    def __iter__(self) -> Iterator[jax.Array]:
+    def __iter__(self) -> Iterator[Any]:
         # An index that is an array is traced, so one program serves every row.
         return (self[np.asarray(i, np.int32)] for i in range(len(self)))
 

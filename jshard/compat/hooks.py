@@ -40,6 +40,7 @@ class Handlers(Protocol):
     """What takes over from JAX. `jshard.transform.interception` is the one implementation."""
 
     def is_sharded(self, x: object, /) -> bool: ...
+    def is_uneven(self, sharding: object) -> bool: ...
     def needs_planning(self, jaxpr: core.ClosedJaxpr) -> bool: ...
     def run_jit(self, call: JitCall, args: Sequence[Any]) -> list[Any]: ...
     def run_primitive(self, primitive: core.Primitive, args: Any, params: Any) -> Any: ...
@@ -146,13 +147,16 @@ def _full_like(
 def _device_put(
     ours: Handlers, theirs: Callable[..., Any], x: Any, device: Any = None, **options: Any
 ) -> Any:
-    if not any(ours.is_sharded(beneath(leaf)) for leaf in jax.tree.leaves(x)):
+    is_ours = lambda x: ours.is_sharded(beneath(x)) or ours.is_uneven(x)
+    if not any(map(is_ours, jax.tree.leaves((x, device)))):
         return theirs(x, device, **options)
 
     def put(target: Any, leaf: Any) -> Any:
-        if not ours.is_sharded(beneath(leaf)):
+        if not (is_ours(leaf) or is_ours(target)):
             return theirs(leaf, target, may_alias=False if copies else None)
-        return ours.device_put(leaf.copy() if copies else leaf, target)
+        return ours.device_put(
+            jax.numpy.copy(leaf) if copies and isinstance(leaf, jax.Array) else leaf, target
+        )
 
     copies = False in jax.tree.leaves(options.get("may_alias"))
     put_all = lambda target, part: jax.tree.map(functools.partial(put, target), part)

@@ -22,9 +22,12 @@ from jax.tree_util import PyTreeDef
 
 from jshard import compat
 from jshard.array import ShardArray, blocks, dispatch, markers
+from jshard.array.construct import shard_in
 from jshard.array.relayout import in_memory, reshard, unshard
+from jshard.array.sharding import UnevenSharding
 from jshard.compat import hooks
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
+from jshard.layout import Layout
 from jshard.layout.request import ambient_mesh, request
 from jshard.plan.policies import Policies
 from jshard.source import Site
@@ -40,6 +43,10 @@ is_sharded = dispatch.is_sharded
 call_exported = export.call
 
 _executables: weakref.WeakKeyDictionary[Any, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+
+
+def is_uneven(sharding: object) -> bool:
+    return type(sharding) is UnevenSharding
 
 
 def needs_planning(jaxpr: core.ClosedJaxpr) -> bool:
@@ -188,7 +195,15 @@ def full_like(x: Any, fill_value: Any, dtype: Any) -> jax.Array:
 
 
 def device_put(x: Any, device: Any) -> jax.Array:
-    """``jax.device_put``. An array keeps its boundaries for as long as its spec stays the same."""
+    """``jax.device_put``. An array keeps its boundaries, unless it is given another array's."""
+    if isinstance(device, UnevenSharding):
+        dims = device.layout.sharded
+        if np.ndim(x) <= max(dims) or any(np.shape(x)[d] != device.shape[d] for d in dims):
+            return jax.device_put(x, device.even)
+        layout = Layout(device.mesh, [dims.get(d) for d in range(np.ndim(x))])
+        if is_sharded(x) and x._static_layout == layout:
+            return in_memory(x, blocks.memory_kind(device))
+        return shard_in(x, layout, None, blocks.memory_kind(device))
     held = hooks.beneath(x)
     if isinstance(device, jax.memory.Space):
         return in_memory(x, "pinned_host" if device == jax.memory.Space.Host else None)

@@ -169,6 +169,12 @@ class ArrayTest(parameterized.TestCase):
     def test_device_put(self):
         x = split(X)
         self.assertEqual(device_put(x, x.sharding).sizes(0), LOPSIDED)
+        for other in (X[:, 0], jnp.asarray(X), jshard.reshard(x)):
+            self.assertEqual(device_put(other, x.sharding).sizes(0), LOPSIDED)
+        self.assertEqual(device_put(np.ones(8), x.sharding).sharding.shard_shape((8,)), (2,))
+        self.assertEqual((x.sharding, hash(x.sharding)), (on(4, "x"), hash(on(4, "x"))))
+        self.assertEqual(x.sharding.devices_indices_map((17, 3))[jax.devices()[2]][0], slice(5, 14))
+        self.assertRaisesRegex(ValueError, "jshard.checkpoint", x.sharding.shard_shape, (17, 3))
         moved = device_put({"x": x, "w": np.ones(2)}, on((2, 2), "y"))
         self.assertEqual((moved["x"].sizes(0), moved["w"].sharding), ((9, 8), on((2, 2), "y")))
         for target in (on(4), jax.devices()[5]):
