@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jshard import compat
 from jshard.array import blocks
+from jshard.exchange.scope import spanning
 
 ArrayList = list[jax.Array]
 _CALLBACKS = {"pure_callback", "debug_callback"}
@@ -133,7 +134,7 @@ class Rebinder:
         return list(mapped(*args))
 
     def _in_any_group(self, flag: jax.Array) -> jax.Array:
-        return lax.pmax(jnp.asarray(flag, np.int32), self.axes) > 0
+        return lax.pmax(jnp.asarray(flag, np.int32), spanning(self.axes)) > 0
 
     def _while(self, args: ArrayList, **params: Any) -> ArrayList:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -174,7 +175,7 @@ class Rebinder:
     def _borrowed(self, operands: ArrayList, mine: jax.Array) -> ArrayList:
         """``operands`` where ``mine``, and elsewhere those of a group in which it is true."""
         place = _on_each_device(lambda: [lax.axis_index(self.axes)])()[0]
-        lender = place == lax.pmax(jnp.where(mine, place, -1), self.axes)
+        lender = place == lax.pmax(jnp.where(mine, place, -1), spanning(self.axes))
 
         def borrow(x: jax.Array) -> jax.Array:
             x = jnp.asarray(x)
@@ -183,7 +184,7 @@ class Rebinder:
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
             wide = np.float32 if jnp.issubdtype(x.dtype, np.inexact) else np.int32
             lent = jnp.where(lender, x.astype(wide) if x.dtype.itemsize < 4 else x, 0)
-            return lax.select(mine, x, lax.psum(lent, self.axes).astype(x.dtype))
+            return lax.select(mine, x, lax.psum(lent, spanning(self.axes)).astype(x.dtype))
 
         return list(map(borrow, operands))
 

@@ -90,7 +90,7 @@ def reduce_scatter(
 
     def local(block: jax.Array) -> jax.Array:
         packed = widened(_pack(block, dim, new, new.shards))
-        if extreme or bits.is_wide(block.dtype) or _through_gloo():
+        if extreme or new.shards == 1 or bits.is_wide(block.dtype) or _through_gloo():
             # JAX has a reduce-scatter for sums only, and a TPU for narrow ones.
             # This moves the same bytes.
             swap = lambda x: lax.all_to_all(x, new.axes, dim + 1, 0, tiled=True)

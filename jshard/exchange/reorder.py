@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.exchange.local import all_sizes, local_mask, local_rows, shard_index, true_rows
+from jshard.exchange.scope import spanning
 from jshard.exchange.stretches import Stretches, chunk_rows, send
 from jshard.layout import DimLayout, Partition
 from jshard.layout.compound import Joined, Merged
@@ -27,7 +28,7 @@ def reorder(block: jax.Array, dim: int, old: DimLayout, new: DimLayout) -> jax.A
     rows = jnp.moveaxis(block, dim, 0).at[sent].get(mode="promise_in_bounds")
     empty = jnp.zeros((new.capacity, *rows.shape[1:]), rows.dtype)
     chunk = chunk_rows(min(old.capacity, new.capacity), old.shards)
-    others = [axis for axis in new.axes if axis not in old.axes]
+    others = spanning(axis for axis in new.axes if axis not in old.axes)
     (rows,) = send([rows], leaving, arriving, [empty], old.axes, chunk, others)
     rows = empty.at[received].set(rows, mode="promise_in_bounds", unique_indices=True)
     return jnp.moveaxis(rows, 0, dim)

@@ -44,6 +44,14 @@ def spare_axes() -> frozenset[str]:
     return _current().spare_axes
 
 
+def spanning(axes: Iterable[str]) -> tuple[str, ...]:
+    """Those of ``axes`` that have several devices, which are all that an all-reduce may name.
+
+    XLA cannot compile one inside a ``shard_map`` whose manual axes all have size 1.
+    """
+    return tuple(axis for axis in axes if jax.lax.axis_size(axis) > 1)
+
+
 def remember(key: Hashable, make: Callable[[], Any], *keep_alive: Any) -> Any:
     """``make()``, once for each ``key`` and trace. ``keep_alive`` pins the ids in the key."""
     memory = _current().memory

@@ -17,6 +17,7 @@ from jax import lax
 
 from jshard.exchange import bits
 from jshard.exchange.local import all_offsets, all_sizes, shard_index, where_rows
+from jshard.exchange.scope import spanning
 from jshard.exchange.slide import rows_at
 from jshard.layout import Partition
 from jshard.layout.derived import ceil_div
@@ -71,7 +72,7 @@ def send(
         messages = (swap(x.at[sources].get(mode="clip"), axes) for x in blocks)
         return [y.at[places].set(x, mode="drop") for x, y in zip(messages, into)]
 
-    longest = lax.pmax(counts.max(), (*axes, *batch))
+    longest = lax.pmax(counts.max(), (*spanning(axes), *batch))
     return lax.fori_loop(np.int32(0), (longest + (chunk - 1)) // chunk, one_round, into)
 
 

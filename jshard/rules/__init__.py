@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jshard.plan.describe import Op
 from jshard.plan.graph import Equation, Value, next_serial
 from jshard.rules.indexing import columns, joins, routes
+from jshard.rules.lax.slices import pads_as_join
 from jshard.rules.opening import open_or_gather
 from jshard.rules.pairwise.detect import intercept
 from jshard.rules.table import RULES
@@ -22,6 +23,8 @@ def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     first = next_serial()
     results = intercept(op, operands) or joins.in_place(op, operands)
     results = results or columns.taken_back(op, operands)
+    if op.name == "add_any":
+        results = results or pads_as_join(op, *operands)
     results = results or RULES.get(op.name, open_or_gather)(op, *operands)
     for place, y in enumerate(results):
         if y.serial > first and not y.equation:

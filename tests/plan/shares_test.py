@@ -105,7 +105,7 @@ class SharesTest(parameterized.TestCase):
 
     def test_a_value_stays_where_an_all_to_all_left_it(self):
         fn = jshard.jit(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * 2))
-        self.assertEqual(str(fn.trace(abstract(721, 1440)).jaxpr).count("all_to_all["), 2)
+        self.assertEqual(fn.lower(abstract(721, 1440)).as_text().count("stablehlo.all_to_all"), 2)
 
 
 class NamesTest(absltest.TestCase):

@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import jshard
 from jshard.testing import poison
 from tests import swin
-from tests.support import assert_close, check, moved, normal, on
+from tests.support import assert_close, check, moved, normal, on, traffic
 
 WINDOW = (2, 4)
 
@@ -63,6 +63,13 @@ class SwinTest(parameterized.TestCase):
     @parameterized.parameters(((2, 4), False, False), ((1, 8), True, True))
     def test_a_shifted_block(self, mesh, fsdp, auto):
         self.assert_matches(block_loss, mesh, fsdp, auto)
+
+    def test_a_shifted_block_and_its_gradient_move_only_halos(self):
+        window, shape = (6, 12), jax.ShapeDtypeStruct((2, 181, 360, 192), np.float32)
+        weights = swin.block_weights(np.random.default_rng(0), 192, window)
+        step = jax.value_and_grad(functools.partial(block_loss, window=window), (0, 1))
+        bytes_ = traffic(step, weights, jshard.shard(shape, on((2, 4), "x", "y")))
+        self.assertLess(sum(bytes_.values()), 10 * 2**20)
 
     @parameterized.product(mesh=[(2, 4), (1, 8), (2, 2, 2)], fsdp=[False, True])
     @pytest.mark.slow

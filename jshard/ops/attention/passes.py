@@ -13,6 +13,7 @@ from jax import lax
 
 from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
+from jshard.exchange.scope import spanning
 from jshard.ops.attention import higher
 from jshard.ops.attention.blockwise import BlockKernel, reciprocal
 from jshard.ops.attention.division import Division
@@ -141,7 +142,7 @@ def _forward(x: Arrays, division: Division, options: AttentionOptions) -> Arrays
     sums = _sum_blocks(_kernel("forward", options), x, empty_softmax(x), division, options)
     out, peak, total = sums["out"], sums["peak"], sums["total"]
     if axes := division.axes_to_sum("out"):
-        ours, peak = peak, lax.pmax(peak, axes)
+        ours, peak = peak, lax.pmax(peak, spanning(axes))
         decay = jnp.exp(ours - peak)
         out, total = all_reduce(out * decay[..., None], axes), all_reduce(total * decay, axes)
     return {"out": out * reciprocal(total)[..., None], "peak": peak, "total": total}

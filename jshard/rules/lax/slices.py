@@ -133,6 +133,34 @@ def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
     return apply(op, [x, fill], linked(x.ndim, links, 1), compute, passing=passing)
 
 
+def pads_as_join(op: Op, a: Value, b: Value) -> list[Value] | None:
+    """For a sum of two arrays that zeros pad to either end of a sharded dim: their concatenation.
+
+    That is how JAX writes the gradient of a roll. As a sum, one term would have to move to the
+    other's boundaries, zeros and all.
+    """
+    pieces, ends = [], []
+    for y in (a, b):
+        if not y.equation or y.equation.op.name != "pad" or not y.forward.sharded:
+            return None
+        (x, fill), config = y.equation.operands, y.equation.op.params["padding_config"]
+        if not fill.known or op.graph.contents(fill) != 0:
+            return None
+        pieces.append(x)
+        ends.append(
+            {d: tuple(edges) for d, edges in enumerate(config) if any(n != 0 for n in edges)}
+        )
+    for dim in a.forward.sharded if not any(map(is_symbolic, op.shape)) else ():
+        # A sum of cotangents moves misaligned operands, and a concatenation refuses them.
+        if len({y.forward.with_partitions({dim: None}).declared() for y in (a, b)}) > 1:
+            continue
+        for (first, second), (before, after) in [(pieces, ends), (pieces[::-1], ends[::-1])]:
+            m, n = first.shape[dim], second.shape[dim]
+            if (before, after) == ({dim: (0, n, 0)}, {dim: (m, 0, 0)}):
+                return op.expand(lambda *xs, dim=dim: lax.concatenate(xs, dim), first, second)
+    return None
+
+
 def _spread(
     block: jax.Array, dim: int, old: Partition, new: Partition, low: int, step: int, fill: Any
 ) -> jax.Array:

@@ -133,7 +133,8 @@ def judge(program: Program) -> Verdict:
         try:
             with _optimising(program.optimised):
                 out, text = _run(program, fn, x)
-            results = list(map(read, jax.tree.leaves(out)))
+            # An argument that comes back untouched still has its poison.
+            results = [np.asarray(y) if y is x else read(y) for y in jax.tree.leaves(out)]
         except AssertionError as error:
             return Verdict(program, WRONG, f"{error!r}")
         except Exception as error:
@@ -143,7 +144,10 @@ def judge(program: Program) -> Verdict:
             kind = REFUSED if isinstance(error, allowed) else RAISES
             return Verdict(program, kind, f"{type(error).__name__}: {error}")
         whole = jax.jit(fn).lower(data).compile(compat.QUICK_COMPILE)
-        kind, message = _compare(results, lambda x: jax.device_get(jax.tree.leaves(whole(x))), data)
+        kind, message = _compare(results, whole, data)
+        if kind == WRONG and _compare(results, fn, data)[0] == RIGHT:
+            # XLA has miscompiled the reference, and op by op one device agrees with the shards.
+            kind, message = RIGHT, ""
     if kind == RIGHT and any(w.category is GatherWarning for w in caught):
         return Verdict(program, GATHERS)
     if kind == RIGHT and "all-gather" in text:
@@ -172,8 +176,11 @@ def _optimising(fully: bool) -> Iterator[None]:
 
 
 def _compare(
-    results: list[np.ndarray], whole: Callable[[np.ndarray], list[np.ndarray]], data: np.ndarray
+    results: list[np.ndarray], fn: Callable[[jax.Array], Any], data: np.ndarray
 ) -> tuple[str, str]:
+    def whole(x: np.ndarray) -> list[np.ndarray]:
+        return jax.device_get(jax.tree.leaves(fn(jax.device_put(x))))
+
     expected = whole(data)
     for i, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         try:
