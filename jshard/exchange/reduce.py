@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange import bits
+from jshard.exchange.scope import spanning
 
 
 def identity(kind: str, dtype: Any) -> Any:
@@ -40,7 +41,7 @@ def widened(x: jax.Array) -> jax.Array:
 
 def all_reduce(x: jax.Array, axes: Sequence[str], kind: str = "sum") -> jax.Array:
     """Inside `on_shards`: the "sum", "mean", "max" or "min" of ``x`` over mesh ``axes``."""
-    if not axes:
+    if not (axes := spanning(axes)):
         return x
     if jnp.iscomplexobj(x) and kind in ("sum", "mean"):
         return lax.complex(*all_reduce(jnp.stack([x.real, x.imag]), axes, kind))
@@ -87,7 +88,7 @@ def from_owner(x: jax.Array, owner: jax.Array | bool, axes: Sequence[str]) -> ja
         words = jax.random.key_data(x)
         owner = lax.broadcast_in_dim(jnp.broadcast_to(owner, x.shape), words.shape, range(x.ndim))
         return jax.random.wrap_key_data(from_owner(words, owner, axes), impl=jax.random.key_impl(x))
-    x = jnp.where(owner, x, jnp.zeros_like(x))
+    x, axes = jnp.where(owner, x, jnp.zeros_like(x)), spanning(axes)
     return bits.from_words(lax.psum(bits.to_words(x), tuple(axes)), x.dtype) if axes else x
 
 
@@ -95,7 +96,7 @@ def signed_sum(x: jax.Array, axes: Sequence[str]) -> jax.Array:
     """Inside `on_shards`: the sum over ``axes``, which is -0 where all its terms are."""
     if jnp.iscomplexobj(x):
         return lax.complex(*signed_sum(jnp.stack([x.real, x.imag]), axes))
-    if not (axes and jnp.issubdtype(x.dtype, np.floating)):
+    if not ((axes := spanning(axes)) and jnp.issubdtype(x.dtype, np.floating)):
         return all_reduce(x, axes)
     negative = (x == 0) & jnp.signbit(x.astype(np.float32))
     negative = lax.pmin(negative.astype(np.uint8), tuple(axes)) > 0

@@ -18,6 +18,7 @@ from jshard.exchange.bits import in_total_order
 from jshard.exchange.local import all_offsets, local_mask, local_rows, where_rows
 from jshard.exchange.reduce import identity
 from jshard.exchange.ring import scan_shards
+from jshard.exchange.scope import spanning
 from jshard.exchange.stretches import Stretches, chunk_rows, send, swap
 from jshard.layout import Partition
 
@@ -98,7 +99,7 @@ def _cuts(
             low, high = _narrow(word, len(key), low, high, ranks, axes)
     # The rows between them are all equal, so they go in the order of the shards.
     ties = high - low
-    before = lax.psum(low, tuple(axes)) + scan_shards(jnp.add, ties, axes) - ties
+    before = lax.psum(low, spanning(axes)) + scan_shards(jnp.add, ties, axes) - ties
     return low + jnp.clip(ranks - before, 0, ties)
 
 
@@ -121,7 +122,7 @@ def _narrow(
 
         ends = tuple(jnp.broadcast_to(end[:, None], probes.shape) for end in (low, high))
         places = lax.fori_loop(0, rows.bit_length(), halve, ends)[0]
-        passed = lax.psum(places, tuple(axes)) <= ranks[:, None]
+        passed = lax.psum(places, spanning(axes)) <= ranks[:, None]
         known |= passed.sum(1, dtype=dtype) << shift
         low, high = jnp.where(passed, places, ends[0]), jnp.where(passed, ends[1], places)
         return known, low.max(1), high.min(1)

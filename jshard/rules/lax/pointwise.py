@@ -18,6 +18,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
+from jshard.rules.lax.constraints import constrained
 from jshard.rules.table import RULES, rule
 
 _UNCHANGING = "copy name stop_gradient random_clone"
@@ -106,7 +107,8 @@ def _reinterpret(op: Op, x: Value) -> list[Value]:
 def _constraint(op: Op, x: Value) -> list[Value]:
     """The user's word to XLA, which holds for the dims and mesh axes that no partition has."""
     sharding = op.params.get("sharding") or op.params["dst_sharding"]
-    return _identity(op, x, getattr(sharding, "spec", None))
+    spec = getattr(sharding, "spec", None)
+    return _identity(op, constrained(op, x, spec) if op.name == "sharding_constraint" else x, spec)
 
 
 @rule("device_put")
