@@ -87,6 +87,7 @@ class Layout:
     """
 
     mesh: Mesh | AbstractMesh
+    # Inside a program an entry may also be a `Compound`, which raises if it is asked for sizes.
     partitions: tuple[Partition | None, ...]
     partial: Mapping[str, str]
 

@@ -137,6 +137,7 @@ SAMPLES = [
         "psum_invariant pvary reduce_scatter",
         _by_hand,
         "rows 4",
+        gathers=True,
         grad=False,
         auto=True,
         static="*",
