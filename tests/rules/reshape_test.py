@@ -32,6 +32,11 @@ class MergeTest(parameterized.TestCase):
 
         check(reshapes, *(poison(jshard.shard(x, on(mesh, "x", "y", auto=auto))) for x in arrays))
 
+    def test_a_mesh_axis_of_size_one_beside_split_weights(self):
+        x = jshard.shard(normal(3, 8), on((1, 8), "x", auto=True))
+        w = jax.device_put(normal(8, 8), on((1, 8), ("x", "y"), auto=True))
+        check(lambda w, x: ((x @ w)[1] @ w, jshard.unshard(x @ w)), w, x, gathers=True)
+
 
 def block_loss(weights, x, window=WINDOW):
     return (swin.block(weights, x, window, shifted=True) ** 2).mean()

@@ -1,0 +1,50 @@
+"""``with_sharding_constraint`` inside a program."""
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest
+from jax import lax
+
+import jshard
+from jshard.testing import poison
+from tests.support import assert_close, moved, normal, on, whole
+
+
+def constrain(x, *spec):
+    return lax.with_sharding_constraint(x, on((4, 2), *spec, auto=True))
+
+
+class ConstraintTest(absltest.TestCase):
+    def run_with(self, fn):
+        """The result for a field that is split over "y", which must match the one-device result."""
+        x = poison(jshard.shard(normal(17, 6), on((4, 2), "y", auto=True), (11, 6)))
+        compiled = jshard.jit(lambda x: fn(x, constrain), on_gather="raise").lower(x).compile()
+        assert_close(out := compiled(x), fn(jnp.asarray(whole(x)), lambda x, *_: x))
+        return out, moved(compiled)
+
+    def test_an_ensemble_is_split_over_its_own_axis_too(self):
+        def ensemble(x, constrain):
+            noise = jax.random.normal(jax.random.key(0), (7, *x.shape))
+            return jnp.sin(constrain(x + noise, "x", "y")), x * constrain(noise, "x", "y")
+
+        outputs, traffic = self.run_with(ensemble)
+        self.assertEqual([y.layout.spec for y in outputs], [jax.P("x", "y", None)] * 2)
+        self.assertEqual([y.sizes(1) for y in outputs], [(11, 6)] * 2)
+        self.assertEqual(traffic, {})
+
+    def test_a_mesh_axis_moves_to_another_dim(self):
+        out, traffic = self.run_with(lambda x, constrain: constrain(jnp.sin(x), None, "y"))
+        self.assertEqual((out.layout.spec, list(traffic)), (jax.P(None, "y"), ["all-to-all"]))
+
+    def test_it_never_gathers(self):
+        outputs, traffic = self.run_with(lambda x, constrain: (constrain(x), constrain(x, "x")))
+        self.assertEqual([y.sizes(0) for y in outputs], [(11, 6)] * 2)
+        self.assertEqual(traffic, {})
+
+    def test_the_gradient(self):
+        def gradient(x, constrain):
+            members = lambda x: constrain(x * jnp.arange(7.0)[:, None, None], "x", "y")
+            return jax.grad(lambda x: jnp.sin(members(x)).var(0).mean())(x)
+
+        out, traffic = self.run_with(gradient)
+        self.assertEqual((out.sizes(0), list(traffic)), ((11, 6), ["all-reduce"]))
