@@ -20,10 +20,10 @@ def bytes_sent(fn: Callable[..., Any], *args: Any) -> tuple[int, Any]:
     sizes: collections.deque[int] = collections.deque()
     permute = lax.ppermute
 
-    def counted(tree: Any, *args: Any) -> Any:
+    def counted(tree: Any, *args: Any, **kwargs: Any) -> Any:
         nbytes = sum(x.nbytes for x in jax.tree.leaves(tree))
         jax.debug.callback(lambda: sizes.append(nbytes))
-        return permute(tree, *args)
+        return permute(tree, *args, **kwargs)
 
     # A cached trace would lack the counter, or keep it.
     jshard.exchange.demand._fetch.clear_cache()

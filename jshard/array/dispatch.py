@@ -63,6 +63,11 @@ def run(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _transform[0].run_function(fn, args, kwargs)
 
 
+def run_method(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`run`, at the present lengths where run-time sizes do not allow one program for all."""
+    return _transform[0].run_method(fn, args, kwargs)
+
+
 def accepts_shard_arrays(fn: Callable[_P, Any]) -> Callable[_P, Any]:
     """Has ``fn`` run as one program, and not operation by operation, on ``ShardArray``s."""
 

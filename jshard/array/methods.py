@@ -93,13 +93,17 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
             return NotImplemented
         # An integer exponent stays static: JAX then multiplies, which is right for negative bases.
         other = other if name == "pow" and isinstance(other, int) else _traced(other)
-        return dispatch.run(fn, other, self) if reflected else dispatch.run(fn, self, other)
+        return (
+            dispatch.run_method(fn, other, self)
+            if reflected
+            else dispatch.run_method(fn, self, other)
+        )
 
     return method
 
 
 def _method(fn: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: dispatch.run(fn, *first, self, *args, **kwargs)
+    return lambda self, *args, **kwargs: dispatch.run_method(fn, *first, self, *args, **kwargs)
 
 
 def _attribute(name: str, x: Any) -> Any:
@@ -118,7 +122,7 @@ class _Indexed:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _UPDATES.split():
             raise AttributeError(f"`.at[]` has no method {name!r}. It has: {_UPDATES}.")
-        return lambda *args, **kwargs: dispatch.run(
+        return lambda *args, **kwargs: dispatch.run_method(
             _at, name, self._array, self._index, *map(_traced, args), **kwargs
         )
 
@@ -132,7 +136,7 @@ class ArrayMethods(dispatch.Sharded, jax.Array):
         return _Indexed(self)
 
     def __getitem__(self, index: Any) -> Any:
-        return dispatch.run(_at, "item", self, _freeze(index))
+        return dispatch.run_method(_at, "item", self, _freeze(index))
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError("JAX arrays are immutable. In place of `x[i] = y`, use `x.at[i].set(y)`.")

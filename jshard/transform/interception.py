@@ -168,20 +168,24 @@ _method = Jitted(method, Policies(), {}, eager=True)
 
 
 def run_function(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """``fn(*args, **kwargs)`` as one program, for all run-time sizes if it can be."""
+    """``fn(*args, **kwargs)`` as one program, in which all but arrays are static."""
 
     def hidden(x: Any) -> Any:
         return x if isinstance(x, jax.Array | np.ndarray) else Static.of(x)
 
     args, kwargs = jax.tree.map(hidden, (args, kwargs))
+    return _method(*args, Static.of(fn), **kwargs)
+
+
+def run_method(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """The same. A method must work wherever the ``jnp`` function does, which sees no symbols."""
     try:
-        return _method(*args, Static.of(fn), **kwargs)
+        return run_function(fn, args, kwargs)
     except (RunTimeSizeError, ShardAlignmentError):
         inputs = jax.tree.leaves((args, kwargs))
         if not any(isinstance(x, ShardArray) and x._sizes for x in inputs):
             raise
-    args, kwargs = jax.tree.map(present.fixed, (args, kwargs))
-    out, tree = jax.tree.flatten(_method(*args, Static.of(fn), **kwargs))
+    out, tree = jax.tree.flatten(run_function(fn, *jax.tree.map(present.fixed, (args, kwargs))))
     return jax.tree.unflatten(tree, present.named_like(out, inputs))
 
 

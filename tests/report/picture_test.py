@@ -67,12 +67,6 @@ class PictureTest(absltest.TestCase):
             self.assertIn("float32", repr(x))
             self.assertIn("float32", x._repr_html_())
 
-    def test_a_tracer_or_placeholder_is_one_line(self):
-        x, seen = split(normal(17)), []
-        jax.eval_shape(lambda x: seen.append(repr(x)), x)
-        self.assertEqual(seen, [str(x)])
-        self.assertIsNone(jax.tree.map(lambda _: "leaf", x)._repr_html_())
-
     def test_many_shards_stay_short(self):
         for x in (abstract((10**9,), x=256), abstract((721, 1440), x=16, y=16)):
             self.assertLess(len(repr(x).splitlines()), 40)

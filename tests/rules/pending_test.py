@@ -165,12 +165,11 @@ class RulesTest(testing.ShardedTestCase):
         for kind in ("max", "min"):
             self.assertTrue(np.isnan(float(-jshard.from_shards(pieces, on(4), {"x": kind}))))
 
-    def test_tree_map_outside_jit_is_right_or_raises(self):
+    def test_tree_map_outside_jit_is_right(self):
         x, value = pending("sum", 3), normal(4, 3).sum(0)
         assert_close(jax.tree.map(lambda a, b: a / 8 + b, x, x), value * 1.125)
         for fn in (jnp.square, lambda a: a + 1):
-            with self.assertRaisesRegex(ValueError, "each contribution"):
-                jshard.unshard(jax.tree.map(fn, x))
+            assert_close(jax.tree.map(fn, x), fn(value))
 
     @hypothesis.settings(max_examples=10, deadline=None, derandomize=True, database=None)
     @hypothesis.given(st.sampled_from(KINDS), st.lists(st.integers(0, 7), min_size=2, max_size=5))

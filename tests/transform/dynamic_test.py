@@ -62,8 +62,8 @@ class RunTimeSizesTest(parameterized.TestCase):
     def test_a_name_against_static_sizes_is_misaligned(self):
         a, b = points(normal(17, 3)), jshard.shard(normal(17, 3), on(4, "x"))
         with self.assertRaisesRegex(jshard.ShardAlignmentError, "'points'"):
-            jshard.jit(jshard.ops.cross)(a, b)
-        # Outside jshard.jit only today's boundaries count.
+            jshard.ops.cross(a, b)
+        # To an operator only today's boundaries count.
         assert_close(a * b, normal(17, 3) ** 2)
 
     def test_one_name_with_different_sizes(self):
