@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 
@@ -44,6 +45,7 @@ class SegmentsTest(parameterized.TestCase):
         points, queries, *ids = placed
         assert_same(knn(points, queries, 5, segment_ids=tuple(ids)), cloud_by_cloud(*arrays, 5))
 
+    @pytest.mark.slow
     def test_trees_in_a_periodic_box(self):
         arrays = sample(0, 403, 211)
         points, queries, *ids = map(split, arrays, [(300, 0, 102, 1), (1, 90, 0, 120)] * 2)
@@ -73,6 +75,7 @@ class SegmentsTest(parameterized.TestCase):
         assert_same([x[0] for x in best[::-1]], cloud_by_cloud(points, points, ids, ids, 3))
         self.assertLen(tiles, 8)
 
+    @pytest.mark.slow
     def test_gradients_of_a_batch_on_two_axes_under_x64(self):
         def dense(x, ids):
             squares = ((x[:, :, None] - x[:, None]) ** 2).sum(-1)
@@ -105,6 +108,7 @@ class SegmentsTest(parameterized.TestCase):
 
 
 class ExportTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_one_export_serves_every_size(self):
         def fn(points, queries, ours, theirs):
             loss = lambda q: knn(points, q + 0.25, 1)[1].sum()

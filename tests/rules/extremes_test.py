@@ -6,6 +6,7 @@ import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -111,11 +112,20 @@ class RoundingTest(parameterized.TestCase):
     def check(self, fn, *args):
         assert_close(jshard.jit(fn, on_gather="raise")(*args), on_one_device(fn, *args), 1e-4)
 
-    @parameterized.parameters(
-        differences, written_twice, through_masks_and_signs, by_index, masked_rows, gradients
-    )
+    @parameterized.parameters(differences, by_index, gradients)
     def test_agreement(self, fn):
         self.check(fn, split(X), split(Y, OTHER))
+
+    @pytest.mark.slow
+    def test_agreement_of_what_is_made_from_it(self):
+        for fn in (written_twice, through_masks_and_signs, masked_rows):
+            self.check(fn, split(X), split(Y, OTHER))
+
+    @pytest.mark.slow
+    def test_a_gradient_from_outside(self):
+        fn, args = lambda x, y: scores(x, y).min(1).sum(), (split(X), split(Y, OTHER))
+        for jit in (jshard.jit, jax.jit):
+            assert_close(jax.grad(jit(fn), (0, 1))(*args), jax.grad(fn, (0, 1))(X, Y))
 
     def test_without_pins_this_rounding_shows(self):
         with mock.patch.object(extremes, "agreeing", lambda _, operands: operands):

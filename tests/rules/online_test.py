@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jshard
@@ -52,6 +53,7 @@ class OnlineTest(parameterized.TestCase):
         layer = lambda x: x + jax.nn.softmax(jnp.sin(x) @ x.T) @ jnp.cos(x)
         self.assertEqual(loops(lambda x: layer(layer(x)), split(X)), 2)
 
+    @pytest.mark.slow
     def test_values_and_gradients(self):
         fn = together(down_the_columns, soft_minimum, some_rows_have_no_keys, not_linear)
         check(fn, split(X), split(Y, OTHER), tol=1e-4)
@@ -72,6 +74,7 @@ class OnlineTest(parameterized.TestCase):
         self.assertEqual(out.dtype, np.float16)
         np.testing.assert_allclose(whole(out), 20_000, rtol=1e-3)
 
+    @pytest.mark.slow
     def test_run_time_sizes_and_keys_on_more_axes(self):
         x = jshard.shard(X, on((4, 2), "x"), jshard.Dynamic("n", 9, LOPSIDED))
         y = jshard.shard(Y, on((4, 2), ("x", "y")))

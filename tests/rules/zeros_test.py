@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -48,6 +49,7 @@ class ZerosTest(parameterized.TestCase):
         placed = [poison(jshard.shard(a, on((2, 2), axis))) for a, axis in zip(args, "xxy")]
         assert_same_bits(jshard.jit(fn)(*placed), jax.jit(fn)(*args))
 
+    @pytest.mark.slow
     def test_a_float64_as_a_tpu_keeps_it(self):
         x = np.array(
             [-np.inf, -1 - 2**-40, -1, -1 + 2**-40, -0.0, 0, 3 - 2**-30, 3, np.inf, np.nan]
