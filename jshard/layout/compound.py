@@ -3,7 +3,8 @@
 Flattening a batch of 2 whose 3 rows are split as (2, 1) interleaves the shards' rows. Padding,
 shown as -1, then lies between true rows:
 
->>> Merged([(2, None), (3, Partition("x", (2, 1)))]).rows().tolist()
+>>> from jshard.layout.compound import Merged
+>>> Merged([(2, None), (3, jshard.Partition("x", (2, 1)))]).rows().tolist()
 [[0, 1, 3, 4], [2, -1, 5, -1]]
 
 Such a layout has no sizes or offsets, so code that is written for consecutive rows cannot take it

@@ -3,6 +3,7 @@
 A step is a kind and a seed, and becomes code only once the shape before it is known. So any step
 can be left out, and what remains is still a valid program.
 
+>>> from jshard.validation.programs.drawing import draw
 >>> "def program(x):" in draw(0).script()
 True
 """

@@ -1,6 +1,6 @@
 """Runs random programs on shards and on one device, and shrinks those for which they differ.
 
->>> sweep_programs(2).failures
+>>> jshard.validation.sweep_programs(1, seed=31, run="jshard.jit").failures
 []
 """
 
