@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,21 +16,27 @@ from jax.interpreters import ad
 from jshard.array.dispatch import accepts_shard_arrays
 from jshard.errors import RunTimeSizeError
 from jshard.layout.symbols import is_symbolic, names_in
+from jshard.ops.exported import is_exported
 from jshard.ops.primitive import AnyArray, Kernel, Lowering
 
+# NumPy's arrays, or JAX's where a length is symbolic.
+_Table = Any
 
-def _cubic(a: float, x: np.ndarray) -> np.ndarray:
+
+def _cubic(a: float, x: _Table) -> _Table:
+    xp = x.__array_namespace__()
     near, far = ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4)
-    return np.where(x < 1, near, np.where(x < 2, far, 0))
+    return xp.where(x < 1, near, xp.where(x < 2, far, 0))
 
 
-def _lanczos(radius: int, x: np.ndarray) -> np.ndarray:
-    return np.where(x < radius, np.sinc(x) * np.sinc(x / radius), 0)
+def _lanczos(radius: int, x: _Table) -> _Table:
+    xp = x.__array_namespace__()
+    return xp.where(x < radius, xp.sinc(x) * xp.sinc(x / radius), 0)
 
 
 # Each filter's radius, and its weight at a distance.
-_FILTERS: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
-    "LINEAR": (1, lambda x: np.maximum(1 - x, 0)),
+_FILTERS: dict[str, tuple[int, Callable[[_Table], _Table]]] = {
+    "LINEAR": (1, lambda x: (1 - x).clip(0)),
     "CUBIC": (2, functools.partial(_cubic, -0.5)),
     "CUBIC_PYTORCH": (2, functools.partial(_cubic, -0.75)),
     "LANCZOS3": (3, functools.partial(_lanczos, 3)),
@@ -75,24 +80,31 @@ class Resampling(NamedTuple):
 
     def _entries(self) -> tuple[np.ndarray, ...]:
         """The result row, source row and weight of each entry that is not zero."""
-        step = self.old / self.new
-        stretch = max(step, 1) if self.antialias or self.method == "AREA" else 1
+        sources, weights = self.taps()
+        used = weights.nonzero()
+        return used[0], np.clip(sources, 0, self.old - 1)[used], weights[used]
+
+    def taps(self) -> tuple[_Table, _Table]:
+        """For each new row: consecutive old rows, still to be clipped, and their weights."""
+        xp: Any = jnp if is_exported(self.old, self.new) else np
+        step, stretch = self.old / self.new, 1
         radius, weigh = _FILTERS.get(self.method, _FILTERS["LINEAR"])
-        reach = math.ceil(radius * stretch)
+        reach = radius
+        if self.antialias or self.method == "AREA":
+            stretch = xp.maximum(step, 1)
+            reach = jax.core.max_dim((radius * self.old + self.new - 1) // self.new, radius)
         # JAX places the samples in its default precision, whose rounding shows in long dims.
-        rows = np.arange(self.new, dtype=jax.dtypes.canonicalize_dtype(float))[:, None]
+        rows = xp.arange(self.new, dtype=jax.dtypes.canonicalize_dtype(float))[:, None]
         centres = (rows + 0.5) * step - 0.5
-        sources = np.floor(centres).astype(int) + np.arange(-reach, reach + 2)
+        sources = xp.floor(centres).astype(int) + (xp.arange(2 * reach + 2) - reach)[None]
         if self.method == "AREA":
-            overlap = np.minimum(rows * step + step, sources + 1) - np.maximum(rows * step, sources)
-            weights = np.maximum(overlap, 0)
+            overlap = xp.minimum(rows * step + step, sources + 1) - xp.maximum(rows * step, sources)
+            weights = xp.maximum(overlap, 0)
         else:
             weights = weigh(abs(centres - sources) / stretch)
-        inside = np.clip(sources, 0, self.old - 1)
         if self.method != "CUBIC_PYTORCH":
-            weights = weights * (inside == sources)
-        used = weights.nonzero()
-        return used[0], inside[used], (weights / weights.sum(1, keepdims=True))[used]
+            weights = weights * ((sources >= 0) & (sources < self.old))
+        return sources, weights / weights.sum(1, keepdims=True)
 
 
 def resize(
@@ -130,6 +142,8 @@ def _resize(x: Any, shape: tuple[int, ...], method: str | ResizeMethod, antialia
     if not jnp.issubdtype(x.dtype, np.inexact):
         x = x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
     changed = [d for d in range(x.ndim) if shape[d] != x.shape[d]]
+    exported = [d for d in changed if is_exported(shape[d], x.shape[d])]
+    changed = [d for d in changed if d not in exported]
     for length in filter(is_symbolic, (n for d in changed for n in (shape[d], x.shape[d]))):
         raise RunTimeSizeError(
             f"resize needs the length of the partition {names_in(str(length))[0]!r}, which is "
@@ -139,6 +153,10 @@ def _resize(x: Any, shape: tuple[int, ...], method: str | ResizeMethod, antialia
     for dim in sorted(changed, key=lambda d: shape[d] / x.shape[d]):
         resampling = Resampling(x.shape[dim], shape[dim], name, antialias)
         x = _KERNEL(x, dim=dim, resampling=resampling)
+    for dim in exported:
+        with jax.numpy_dtype_promotion("standard"):
+            sources, weights = Resampling(x.shape[dim], shape[dim], name, antialias).taps()
+        x = weigh_rows(x, dim, sources[:, 0].astype(np.int32), weights)
     return x
 
 
@@ -146,7 +164,7 @@ def weigh_rows(
     block: jax.Array, dim: int, first: jax.Array | np.ndarray, weights: jax.Array | np.ndarray
 ) -> jax.Array:
     """The kernel on one device: row ``i`` weighs the block's rows from ``first[i]`` on."""
-    taps = first[:, None] + np.arange(weights.shape[1], dtype=np.int32)[None]
+    taps = first[:, None] + jnp.arange(weights.shape[1], dtype=np.int32)[None]
     rows = jnp.take(block, taps, axis=dim, mode="clip")
     wide = jnp.promote_types(block.dtype, np.float32)
     weights = jax.lax.broadcast_in_dim(jnp.asarray(weights, wide), rows.shape, (dim, dim + 1))

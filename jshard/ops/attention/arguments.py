@@ -13,6 +13,7 @@ from jshard.layout.layout import entry_axes, shard_count
 from jshard.ops import fused
 from jshard.ops.attention.operands import DIMS, AttentionOptions
 from jshard.ops.derivatives import Arrays
+from jshard.ops.exported import is_exported
 from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.primitive import AnyArray
 
@@ -187,6 +188,12 @@ def options(
         raise ValueError(
             f"implementation={implementation!r} has no dropout that is the same in every layout, "
             f"got dropout_rate={rate}. Use implementation='xla'."
+        )
+    lengths = x["query"].shape[-3], x["key"].shape[-3]
+    if implementation not in (None, "xla") and is_exported(*lengths):
+        raise ValueError(
+            f"implementation={implementation!r} needs static lengths, but there are {lengths[0]} "
+            f"queries and {lengths[1]} keys. Export with implementation='xla'."
         )
     # The kernel is traced later, perhaps outside the caller's `jax.default_matmul_precision`.
     precision = jax.default_matmul_precision.value if precision is None else precision

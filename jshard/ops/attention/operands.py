@@ -19,6 +19,7 @@ from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
 from jshard.ops.derivatives import Arrays, Types, primal_of
+from jshard.ops.exported import is_exported
 
 Index = int | np.integer | jax.Array  # a position or a count, static or traced
 Dim = int | str  # a batch dim's position, or a letter
@@ -89,7 +90,7 @@ def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
 
 def as_int32(n: Index) -> Index:
     """A static number stays static."""
-    return n.astype(jnp.int32) if isinstance(n, jax.Array) else np.int32(n)
+    return jnp.int32(n) if isinstance(n, jax.Array) or is_exported(n) else np.int32(n)
 
 
 def is_always(x: Index | np.ndarray, value: int) -> bool:

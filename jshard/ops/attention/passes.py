@@ -46,7 +46,7 @@ def _kernel(kind: str, options: AttentionOptions) -> BlockKernel:
 def _limit(x: Arrays, side: str, offset: Index, size: Index, division: Division) -> Any:
     """The "query_limit" or "key_limit" of a block. It stays a NumPy array if it is static."""
     dims = dims_of(f"{side}_limit", x["query"].ndim - 4 + len(DIMS[f"{side}_limit"]))
-    limit: np.ndarray | jax.Array = np.ones([1] * len(dims), np.int32) * size
+    limit: np.ndarray | jax.Array = np.ones([1] * len(dims), np.int32) * as_int32(size)
     if (lengths := x.get(f"{side}_lengths")) is not None:
         lengths = jnp.expand_dims(lengths, range(lengths.ndim, len(dims)))
         limit = jnp.clip(lengths - offset, 0, limit)

@@ -1,7 +1,8 @@
 """The loops over the tiles of one block of queries and one block of keys.
 
 CPUs and TPUs loop over just the tiles in which some pair may attend. A GPU would wait for the host
-at each turn of such a loop, so its tiles are listed beforehand, from what is static.
+at each turn of such a loop, so its tiles are listed beforehand, from what is static. With
+symbolic lengths there is no such list, and it has to wait.
 """
 
 import math
@@ -16,12 +17,15 @@ from jax import lax
 from jshard.ops.attention.operands import AttentionOptions, Dim, Index, Place, as_int32, letters_of
 from jshard.ops.attention.tiles import Columns, Rows, ScoreTile, TileLengths, TileStep
 from jshard.ops.derivatives import Arrays, primal_of
+from jshard.ops.exported import is_exported, stand_in
 from jshard.ops.primitive import Platform
 
 # (queries a tile, scores a tile). A CPU's tile stays in its L2 cache. An accelerator's is large
 # enough to fill the chip, and to hide the cost of launching a loop's step.
 _CPU_TILE = (448, 448 * 256)
 _ACCELERATOR_TILE = (2048, 2**24)
+# A symbolic sequence gets the tiles of one this long.
+_TYPICAL_LENGTH = 1 << 14
 
 
 def _split(length: int, most: int, multiple: int) -> int:
@@ -34,8 +38,9 @@ def _split(length: int, most: int, multiple: int) -> int:
     return min(sizes, key=lambda size: -(-length // size) * (size + multiple // 8))
 
 
-def choose_tile(extent: TileLengths, options: AttentionOptions, platform: Platform) -> TileLengths:
+def choose_tile(whole: TileLengths, options: AttentionOptions, platform: Platform) -> TileLengths:
     """The tile's length along each dim. Short sequences share a tile among heads and batches."""
+    extent = {d: stand_in(n, _TYPICAL_LENGTH if d in ("t", "s") else 1) for d, n in whole.items()}
     rows, scores = _CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE
     multiple = 16 if platform == "cpu" else 128
     mesh = jax.sharding.get_abstract_mesh()
@@ -57,12 +62,13 @@ def choose_tile(extent: TileLengths, options: AttentionOptions, platform: Platfo
         columns = min(columns, max(rows, rows * rows // extent["t"]))
     tile: TileLengths = {"t": _split(extent["t"], rows, multiple)}
     tile["s"] = _split(extent["s"], columns, 1 if platform == "cpu" else multiple)
+    sequences = {dim: jax.core.min_dim(whole[dim], size) for dim, size in tile.items()}
     if all_heads:
-        return tile | heads
+        return sequences | {dim: whole[dim] for dim in heads}
     for dim in reversed(heads):
         room = max(1, min(extent[dim], scores // math.prod(tile.values())))
         tile[dim] = next(size for size in range(room, 0, -1) if extent[dim] % size == 0)
-    return tile
+    return tile | sequences
 
 
 def sweep(
@@ -113,7 +119,7 @@ def sweep(
             rows = Rows(ours, tile, first, place, options)
             return _sweep_keys(begin(rows), rows, sums, turn)
 
-        if platform == "gpu":
+        if platform == "gpu" and not is_exported(queries, keys):
             firsts, turns = jnp.asarray(_listed_tiles(extent, sizes, place, options))
             rest = repeat(len(firsts), lambda i, s: visit_rows(firsts[i], s, turns[i]), sums | cut)
         else:
@@ -194,7 +200,8 @@ def _sweep_keys(step: TileStep, rows: Rows, sums: Arrays, turn: jax.Array | None
         columns = Columns(rows, jnp.minimum(first, keys - size), first)
         running, parts = step(columns, running)
         shared = {name: columns.tile.add(name, x, parts[name]) for name, x in shared.items()}
-        return next_wanted(first + size), running, shared
+        # XLA takes a loop for empty if a constant step passes a constant end at the first turn.
+        return next_wanted(jnp.minimum(first + size, stop)), running, shared
 
     shared = {name: x for name, x in sums.items() if "s" in letters_of(name)}
     old = {name: rows.tile.read(name, x) for name, x in sums.items() if name not in shared}

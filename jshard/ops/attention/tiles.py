@@ -47,7 +47,7 @@ class ScoreTile:
         """Dims that broadcast, or that are already cut, stay whole."""
         box = [
             (self.starts[dim], self.sizes[dim])
-            if dim in self.starts and self.sizes[dim] < length
+            if dim in self.starts and length not in (1, self.sizes[dim])
             else (np.int32(0), length)
             for dim, length in zip(dims_of(name, x.ndim), x.shape, strict=True)
         ]

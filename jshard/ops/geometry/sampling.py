@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.exported import is_exported
 from jshard.ops.primitive import AnyArray
 from jshard.ops.search import functions
 
@@ -21,7 +22,7 @@ def farthest_points(points: AnyArray, count: int, *, start: ArrayLike = 0) -> An
 
     Args:
       points: ``[n, dims]``, or ``[*batch, n, dims]`` for several clouds.
-      count: a Python integer.
+      count: a Python integer, or under `jax.export` a symbolic one.
       start: the index of the first, or ``[*batch]`` of them. It may be traced.
 
     The result is ``[*batch, count]``, whole on each device. The lower index wins a tie, and none
@@ -39,7 +40,7 @@ def farthest_points(points: AnyArray, count: int, *, start: ArrayLike = 0) -> An
         past = isinstance(shape[-2], int) and (start >= max(shape[-2], 1)).any()
         if past or (start < 0).any():
             raise ValueError(f"start is {start}. Give the index of one of the {shape[-2]} points.")
-    return _checked(points, start, functions.count("count", count))
+    return _checked(points, start, count if is_exported(count) else functions.count("count", count))
 
 
 @accepts_shard_arrays
@@ -60,7 +61,7 @@ def _sample(points: jax.Array, start: jax.Array, count: int) -> jax.Array:
     points = lax.stop_gradient(points).astype(functions.float_dtypes(points)[1])
     rows = lax.broadcasted_iota(np.int32, points.shape[:-1], points.ndim - 2)
 
-    def step(squares: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+    def step(squares: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         """``squares`` is each point's distance from the sample, or -1 if it cannot be chosen."""
         index = lax.argmax(squares, squares.ndim - 1, np.int32)
         chosen = (rows == index[..., None]) & (squares >= 0)
@@ -70,4 +71,4 @@ def _sample(points: jax.Array, start: jax.Array, count: int) -> jax.Array:
 
     far = jnp.where(rows == start[..., None].astype(np.int32), np.inf, jnp.finfo(points.dtype).max)
     squares = jnp.where(jnp.isfinite(points).all(-1), far, -1)
-    return jnp.moveaxis(lax.scan(step, squares, length=count)[1], 0, -1)
+    return jnp.moveaxis(lax.scan(step, squares, lax.iota(np.int32, count))[1], 0, -1)

@@ -13,11 +13,15 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jshard.array.dispatch import accepts_shard_arrays
+from jshard.ops.exported import is_exported
 from jshard.ops.geometry import triangles, winding
 from jshard.ops.primitive import AnyArray, Kernel
-from jshard.ops.search import blocks, pruned
+from jshard.ops.search import blocks, candidates, pruned
 from jshard.ops.search.functions import float_dtypes
 from jshard.ops.search.primitive import batch_search, rows_of
+
+# The points, and the triangles, that are compared at once where there is no tree.
+_TILE = 256
 
 
 def signed_distance(points: AnyArray, vertices: AnyArray, faces: AnyArray) -> tuple[Any, Any]:
@@ -121,12 +125,38 @@ def locate(
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         corners = blocks.inside(corners).reshape(batch, -1, 3, 3)
         points = blocks.inside(points).reshape(batch, -1, 3)
+        if is_exported(*corners.shape, *points.shape):
+            return [x.reshape(shape) for x in jax.vmap(_compare_all)(corners, points)]
         radius = jnp.where(jnp.isnan(points[..., 0]), -1, jnp.full((), np.inf, points.dtype))
         first = jnp.asarray(offset, np.int32)
         best = pruned.search(corners, points, radius, None, 1, first, ring, triangles.distances)
         nearest = blocks.finished(best, merged).indices
         inside = winding.is_inside(corners, points, ring, merged)
     return [nearest.reshape(shape), inside.reshape(shape)]
+
+
+def _compare_all(corners: jax.Array, points: jax.Array) -> list[jax.Array]:
+    """`locate` for ``[n, 3, 3]`` and ``[m, 3]`` of symbolic lengths, which can have no tree."""
+    groups = candidates.in_groups(corners, _TILE, np.nan)
+    firsts = lax.iota(np.int32, groups.shape[0]) * _TILE
+
+    def one_tile(tile: jax.Array) -> list[jax.Array]:
+        def step(carry: Any, group: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+            (least, nearest, turns), (some, first) = carry, group
+            distances = triangles.distances(tile.T, some.T)
+            ours, index = distances.min(1), first + lax.argmin(distances, 1, np.int32)
+            turns += triangles.turns(tile.T, some.T).sum(1)
+            return (jnp.minimum(ours, least), jnp.where(ours < least, index, nearest), turns), None
+
+        zeros = jnp.zeros_like(tile[:, 0])
+        start = zeros + np.inf, jnp.full_like(zeros, -1, np.int32), zeros
+        (_, nearest, turns), _ = lax.scan(step, start, (groups, firsts))
+        return [nearest, abs(turns) > 0.5]
+
+    found = lax.map(one_tile, candidates.in_groups(points, _TILE, np.nan))
+    # A slice would need a proof that there are so many rows.
+    excess = [(0, points.shape[0] - found[0].size, 0)]
+    return [lax.pad(x.ravel(), jnp.zeros((), x.dtype), excess) for x in found]
 
 
 def _abstract(corners: ShapedArray, points: ShapedArray) -> list[ShapedArray]:

@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jshard.compat.export import assert_at_least
 from jshard.ops.attention.operands import Index
+from jshard.ops.exported import is_exported
 from jshard.ops.neighborhood import tile_xla
 from jshard.ops.neighborhood.tiling import (
     BlockRange,
@@ -59,6 +61,27 @@ class GridPlace(NamedTuple):
     extents: Sequence[BlockRange | None]
 
 
+def _whole_reach(window: Neighborhood, dim: int) -> tuple[int, int]:
+    """An interval that holds every key of a whole dim. A symbolic length is checked on the way."""
+    if not is_exported(window.length):
+        return window.reach(0, window.length)
+    span = window.kernel * window.dilation
+    message = f"Neighborhood attention: along spatial dim {dim}, {window.too_long('{0}')}"
+    assert_at_least(window.length, span, message)
+    margin = span if window.periodic else 0
+    return -margin, window.length + margin
+
+
+def _wrapped(block: jax.Array, dim: int, before: int, after: int) -> jax.Array:
+    """The block continued periodically along `dim`."""
+    length = block.shape[dim]
+    if is_exported(length):
+        rows = (jnp.arange(before + length + after) - before) % length
+        return jnp.take(block, rows, dim, mode="clip")
+    widths = [(before, after) if d == dim else (0, 0) for d in range(block.ndim)]
+    return jnp.pad(block, widths, mode="wrap")
+
+
 class _Sweep:
     """Reads a call's operands a chunk at a time, and adds up the results."""
 
@@ -79,7 +102,7 @@ class _Sweep:
         extents = []
         for dim, (window, extent) in enumerate(zip(spec.windows, placement.extents, strict=True)):
             if extent is None:
-                start, stop = window.reach(0, window.length)
+                start, stop = _whole_reach(window, dim)
                 self.wraps[rank + dim] = (-start, stop - window.length)
                 extent = BlockRange(window, 0, window.length, start)
             extents.append(extent)
@@ -100,8 +123,9 @@ class _Sweep:
         self.key_mask = None if key_mask is None else self._group_keys(key_mask[..., None, None])
 
     def _group_keys(self, block: jax.Array) -> jax.Array:
-        if any(map(any, self.wraps)):
-            block = jnp.pad(block, self.wraps, mode="wrap")
+        for dim, wrap in enumerate(self.wraps):
+            if any(wrap):
+                block = _wrapped(block, dim, *wrap)
         return self.tiling.group(block)
 
     def group(self, inputs: Inputs) -> Inputs:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.ops.attention.operands import Index
+from jshard.ops.exported import is_exported, stand_in
 from jshard.ops.neighborhood.window import Neighborhood
 
 
@@ -45,6 +46,7 @@ class Cut(NamedTuple):
     query_capacity: int
     key_capacity: int
     groups: int
+    least: int = 0  # Blocks of a symbolic length are padded to this many rows, to hold a box.
 
     @property
     def tiles(self) -> int:
@@ -52,11 +54,21 @@ class Cut(NamedTuple):
 
 
 _MOST_QUERIES = 256
+# Symbolic lengths get the tiles that would suit these numbers.
+_TYPICAL_ROWS, _TYPICAL_EXTRA_KEYS, _TYPICAL_TILES = 256, 16, 256
+
+
+def _positions(rows: int, dilation: int, least: int) -> int:
+    """The rows of one group in a grouped block."""
+    return jax.core.max_dim((rows + dilation - 1) // dilation, least)
 
 
 def _cuts(window: Neighborhood, query_rows: int, key_rows: int, at_origin: bool) -> list[Cut]:
     """The tilings of one dim that are worth comparing."""
     stride, dilation = window.stride, window.dilation
+    if is_exported(query_rows):
+        rows = _TYPICAL_ROWS * dilation
+        return _cuts(window, rows, rows + 2 * window.kernel * dilation, at_origin=False)
     queries, keys = -(-query_rows // dilation), -(-key_rows // dilation)
     widths = {min(unit << power, queries) for unit in (1, stride) for power in range(9)}
     cuts = []
@@ -66,6 +78,14 @@ def _cuts(window: Neighborhood, query_rows: int, key_rows: int, at_origin: bool)
         span = min(window.span(width, on_stride=on_stride), keys)
         cuts.append(Cut(width, span, queries, keys, min(dilation, query_rows)))
     return cuts
+
+
+def _fitted(cut: Cut, dilation: int, query_rows: int, key_rows: int) -> Cut:
+    """A cut that was chosen for a stand-in, with the capacities of the true blocks."""
+    if not is_exported(query_rows):
+        return cut
+    queries, keys = (_positions(rows, dilation, cut.keys) for rows in (query_rows, key_rows))
+    return cut._replace(query_capacity=queries, key_capacity=keys, least=cut.keys)
 
 
 @functools.lru_cache(maxsize=256)
@@ -117,16 +137,19 @@ class Tiling:
                 extents, query_shape[rank:-2], key_shape[rank:-2], strict=True
             )
         )
-        self.cuts = _cheapest(dims, heads // kv_heads, extra_keys, tuning)
+        extra_keys = stand_in(extra_keys, _TYPICAL_EXTRA_KEYS)
+        cuts = _cheapest(dims, heads // kv_heads, extra_keys, tuning)
+        self.cuts = [_fitted(cut, w.dilation, q, k) for cut, (w, q, k, _) in zip(cuts, dims)]
         self.query_box = tuple(cut.queries for cut in self.cuts)
         self.key_box = tuple(cut.keys for cut in self.cuts)
 
         keys = math.prod(self.key_box) + extra_keys
         elements = keys * (heads * math.prod(self.query_box) + kv_heads * key_shape[-1])
         most_tiles = math.prod(query_shape[:rank]) * math.prod(cut.tiles for cut in self.cuts)
-        chunks = -(-most_tiles // max(tuning.chunk_elements // elements, 1))
+        typical = stand_in(most_tiles, _TYPICAL_TILES)
+        chunks = -(-typical // max(tuning.chunk_elements // elements, 1))
         self.chunks_a_turn = min(tuning.together, chunks)
-        self.chunk_size = -(-most_tiles // (chunks + -chunks % self.chunks_a_turn))
+        self.chunk_size = -(-typical // (chunks + -chunks % self.chunks_a_turn))
 
         # Tiles are counted from true sizes, so those that hold only padding come last.
         self.counts = [
@@ -169,22 +192,23 @@ class Tiling:
         pads the head dim to 128.
         """
         rank = len(self.batch_sizes)
-        shape, widths = list(block.shape[:rank]), [(0, 0)] * block.ndim
-        for dim, extent in enumerate(self.extents, rank):
-            rows, dilation = block.shape[dim], extent.window.dilation
-            widths[dim] = (0, -rows % dilation)
-            shape += [-(-rows // dilation), dilation] if dilation > 1 else [rows]
-        if any(after for _, after in widths):
-            block = jnp.pad(block, widths)
+        block = _resized(block, self._padded(block.shape))
+        shape = list(block.shape[:rank])
+        for rows, extent in zip(block.shape[rank:], self.extents):
+            dilation = extent.window.dilation
+            shape += [rows // dilation, dilation] if dilation > 1 else [rows]
         return block.reshape(*shape, math.prod(block.shape[-2:]))
 
     def ungroup(self, grouped: jax.Array, shape: Sequence[int]) -> jax.Array:
         """Undo `group` for a block of the given shape."""
-        rank = len(self.batch_sizes)
+        return _resized(grouped.reshape(self._padded(shape)), shape)
+
+    def _padded(self, shape: Sequence[int]) -> list[int]:
         padded = list(shape)
-        for dim, extent in enumerate(self.extents, rank):
-            padded[dim] += -shape[dim] % extent.window.dilation
-        return lax.slice(grouped.reshape(padded), [0] * len(shape), shape)
+        for dim, (extent, cut) in enumerate(zip(self.extents, self.cuts), len(self.batch_sizes)):
+            dilation = extent.window.dilation
+            padded[dim] = _positions(shape[dim], dilation, cut.least) * dilation
+        return padded
 
     def grouped_box(self, box: Sequence[int]) -> tuple[int, ...]:
         """A tile's shape within a grouped block, without its last dim."""
@@ -192,6 +216,14 @@ class Tiling:
         for extent, rows in zip(self.extents, box, strict=True):
             shape += [rows, 1] if extent.window.dilation > 1 else [rows]
         return tuple(shape)
+
+
+def _resized(block: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """The block with zeros added, or rows dropped, at the end of each dim."""
+    if block.shape == tuple(shape):
+        return block
+    widths = [(0, new - old, 0) for old, new in zip(block.shape, shape, strict=True)]
+    return lax.pad(block, jnp.zeros((), block.dtype), widths)
 
 
 def _outer(left: jax.Array, right: jax.Array) -> jax.Array:

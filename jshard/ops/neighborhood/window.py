@@ -64,6 +64,13 @@ class Neighborhood:
         steps = (queries - 1) // self.stride if on_stride else -(-(queries - 1) // self.stride)
         return steps * self.stride + self.kernel
 
+    def too_long(self, length: str) -> str:
+        """What to say if the window does not fit in the dim."""
+        return (
+            f"kernel_size {self.kernel} times dilation {self.dilation} exceeds the global length, "
+            f"{length}. Use a smaller kernel_size or dilation."
+        )
+
 
 def make_windows(
     op: str,
@@ -118,7 +125,4 @@ def _check(where: str, window: Neighborhood) -> None:
     if dilation < 1:
         raise ValueError(f"{where} dilation is {dilation}. It must be at least 1.")
     if isinstance(window.length, int) and kernel * dilation > window.length:
-        raise ValueError(
-            f"{where} kernel_size {kernel} times dilation {dilation} exceeds the global length, "
-            f"{window.length}. Use a smaller kernel_size or dilation."
-        )
+        raise ValueError(f"{where} {window.too_long(str(window.length))}")
