@@ -113,6 +113,22 @@ class NetcdfPathTest(StoreTestCase):
         with self.assertRaisesRegex(ValueError, "unlimited_dims"):
             faults.run("append", path, self.rows)
 
+    def test_a_dim_that_another_group_shares(self):
+        with netCDF4.Dataset(path := self.folder / "a.nc", "w") as file:
+            for group in file, file.createGroup("own"):
+                group.createDimension("time", None)
+            for name in "a", "own/b", "shared/c":
+                file.createVariable(name, "f4", ("time",))[:] = [1]
+        with self.assertRaisesRegex(ValueError, "'/shared/c'.*no fill value"):
+            jshard.write(path, {"a": 2.0}, append_dim="time")
+        with netCDF4.Dataset(path, "a") as file:
+            with self.assertRaisesRegex(ValueError, "'/a'.*no fill value"):
+                jshard.write(file["shared"], {"c": 2.0}, append_dim="time")
+            file["shared/c"].missing_value = file["shared/c"].get_fill_value()
+        jshard.write(path, {"a": 2.0}, append_dim="time")
+        np.testing.assert_array_equal(xr.load_dataset(path).a, [1, 2])
+        np.testing.assert_array_equal(xr.load_dataset(path, group="shared").c, [1, np.nan])
+
     def test_a_link_and_the_permissions_stay(self):
         faults.create(path := self.folder / "no suffix", None)
         path.chmod(0o640)

@@ -245,6 +245,34 @@ class KnownCasesTest(StoreTestCase):
             jshard.write(self.folder / f"new {name}", {"a": good, "b": good[1:]}, dims="lat")
         self.assertEqual([entry.name for entry in self.folder.iterdir()], [name])
 
+    @parameterized.parameters(np.float32, np.float64)
+    def test_an_integer_with_a_scale_of_one(self, dtype):
+        with netCDF4.Dataset(path := self.folder / "a.nc", "w") as file:
+            file.createDimension("n", 2)
+            file.createVariable("id", "i4", ("n",))[:] = [1, 16777217]
+            file["id"].scale_factor = dtype(1)
+        for opener in xr.open_dataset, netCDF4.Dataset, h5py.File:
+            with opener(path) as file, self.assertRaisesRegex(ValueError, "id' holds the integer"):
+                jshard.shard(file["id"], self.rows)
+
+    @parameterized.parameters(2, 3)
+    def test_the_path_of_an_array_does_not_become_a_group(self, version):
+        zarr.create_array(self.path, data=np.ones(23), zarr_format=version)
+        before = files(self.folder)
+        with self.assertRaisesRegex(ValueError, "array"):
+            jshard.write(self.path, {"a": split(np.zeros(23), SIZES)}, dims="lat")
+        self.assertEqual(files(self.folder), before)
+
+    @parameterized.parameters("a.zarr", "a.nc")
+    def test_a_name_is_not_both_a_scalar_and_a_dim(self, name):
+        x = split(np.zeros(23), SIZES)
+        jshard.write(path := self.folder / name, {"a": x, "time": 0}, dims="lat")
+        before = files(self.folder)
+        for arrays, options in ({"lat": 1.0}, {}), ({"b": x}, {"append_dim": "time"}):
+            with self.assertRaisesRegex(ValueError, "xarray cannot open"):
+                jshard.write(path, arrays, dims="lat", **options)
+            self.assertEqual(files(self.folder), before)
+
     def test_packing_by_a_filter_of_zarr(self):
         filters = [numcodecs.FixedScaleOffset(offset=280, scale=100, dtype="f4", astype="i2")]
         target = zarr.create_array({}, shape=(2,), dtype="f4", filters=filters, zarr_format=2)

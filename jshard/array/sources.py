@@ -20,7 +20,15 @@ X64 = 'Call `jax.config.update("jax_enable_x64", True)` first'
 def unmasked(x: ArrayLike) -> np.ndarray:
     """``x`` as a plain NumPy array. ``np.asarray`` alone would turn masked cells into data."""
     if isinstance(x, list | tuple):
-        return np.asarray([item if np.isscalar(item) else unmasked(item) for item in x])
+        items = [item if np.isscalar(item) else unmasked(item) for item in x]
+        joined = np.asarray(items)
+        are_integers = (np.asarray(item).dtype.kind in "iub" for item in items)
+        if joined.dtype == float and joined.size and all(are_integers):
+            raise ValueError(
+                f"Got a list of integers from {joined.min():.0f} to {joined.max():.0f}, which "
+                "NumPy would round to floats. Make it an array with `np.array(x, dtype)`."
+            )
+        return joined
     x = np.asanyarray(x)
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError(

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -45,14 +45,14 @@ class Source:
         # xarray and netCDF4 decode by themselves.
         self._encoding = Encoding(stored)
         if formats.is_a(x, "xarray", "Variable"):
-            packed = bool(x.encoding.keys() & SCALING)
+            packed = _is_scaled(x.encoding)
             stored = np.dtype(x.encoding.get("dtype", stored))
         elif formats.is_a(x, "netCDF4", "Variable"):
-            packed = x.scale and bool(set(x.ncattrs()) & set(SCALING))
+            packed = x.scale and _is_scaled(formats.attributes_of(x))
             self._decoded_dtype = _netcdf_dtype(x)
         else:
             self._encoding = Encoding.of(x)
-            packed = self._encoding.is_packed
+            packed = _is_scaled(self._encoding.attributes)
             self._decoded_dtype = self._encoding.decode(np.empty(0, stored)).dtype
         # Integers with a fill value arrive as floats, so that a missing one can be NaN.
         self._has_integers = stored.kind in "iu" and self._decoded_dtype.kind == "f" and not packed
@@ -87,15 +87,22 @@ class Source:
         return (t for box in boxes for t in chunks.tiles([box], anywhere, self.shape, itemsize))
 
     def _check_integers(self, values: np.ndarray, result: np.ndarray) -> None:
-        # From 2**53 on, decoding to float64 may already have rounded.
-        lost = (values == np.rint(values)) & ((result != values) | (np.abs(values) >= 2.0**53))
+        # From here on, decoding may already have rounded.
+        limit = 2.0 ** (np.finfo(self._decoded_dtype).nmant + 1)
+        lost = (values == np.rint(values)) & ((result != values) | (np.abs(values) >= limit))
         if lost.any():
-            x64 = f"{sources.X64}, or read" if abs(values[lost][0]) < 2.0**53 else "Read"
+            x64 = f"{sources.X64}, or read" if abs(values[lost][0]) < limit else "Read"
             raise ValueError(
-                f"{self.label} holds the integer {values[lost][0]:.0f}. It has a fill value, so it "
-                f"is read as {self.dtype}, which would round that. {x64} the integers with "
-                "xarray's `mask_and_scale=False`."
+                f"{self.label} holds the integer {values[lost][0]:.0f}. It has a fill value or a "
+                f"scale, so it is read as {self.dtype}, which would round that. {x64} the integers "
+                "with xarray's `mask_and_scale=False`."
             )
+
+
+def _is_scaled(attributes: Mapping[str, Any]) -> bool:
+    """Whether values differ from the stored numbers. Many files state a scale of 1."""
+    scale, offset = attributes.get("scale_factor", 1), attributes.get("add_offset", 0)
+    return bool(np.any(scale != 1) or np.any(offset != 0))
 
 
 def _netcdf_dtype(x: FileArray) -> np.dtype:

@@ -44,6 +44,7 @@ class NetcdfFile(Store):
         self.targets, self._model = {}, "NETCDF4"
         # The length of each dim, and whether it can grow.
         self._dims: dict[Hashable, tuple[int, bool]] = {}
+        self._without_fill: dict[Hashable, str] = {}
         self._new: dict[str, NewArray] = {}
         self._grown: list[str] = []
         self._marked: list[str] = []
@@ -55,6 +56,7 @@ class NetcdfFile(Store):
         with opened as group:
             self._model = group.data_model
             self.targets = targets_of(group.variables)
+            self._without_fill = _without_fill_elsewhere(group)
             while group is not None:
                 own = {name: (len(d), d.isunlimited()) for name, d in group.dimensions.items()}
                 self._dims, group = own | self._dims, group.parent
@@ -74,6 +76,12 @@ class NetcdfFile(Store):
             raise ValueError(
                 f"The file's dim {dim!r} has a fixed length. Make it unlimited when you create the "
                 f"file, as xarray's `to_netcdf(path, unlimited_dims=[{dim!r}])` does."
+            )
+        if other := self._without_fill.get(dim):
+            raise ValueError(
+                f"The variable {other!r} of another group grows with the dim {dim!r} too, and has "
+                "no fill value, so its new rows would be read as numbers. Give it a "
+                "`missing_value` of its `get_fill_value()`, or give its group a dim of its own."
             )
         self._append_dim = dim
         return length
@@ -206,3 +214,22 @@ class NetcdfFile(Store):
             )
         with netCDF4.Dataset(self._copy_path(token), "r+") as file:
             yield file
+
+
+def _without_fill_elsewhere(group: netCDF4.Dataset) -> dict[Hashable, str]:
+    """For each dim of a group, any variable of another group that shares it and has no fill."""
+    dims: dict[str, netCDF4.Dimension] = {}
+    root = group
+    while True:
+        dims = root.dimensions | dims
+        if root.parent is None:
+            break
+        root = root.parent
+    found: dict[Hashable, str] = {}
+    for other in (groups := [root]):
+        groups += other.groups.values()
+        for name, variable in other.variables.items() if other is not group else ():
+            if not set(MARKS) & set(variable.ncattrs()):
+                shared = (d.name for d in variable.get_dims() if dims.get(d.name) is d)
+                found |= dict.fromkeys(shared, str(pathlib.PurePosixPath(other.path, name)))
+    return found

@@ -71,7 +71,7 @@ def plan(store: Store, variables: Sequence[Variable], at: At, append_dim: Hashab
         if not any(v.name in store.lengths(dim) for v in variables):
             raise ValueError(f"at={at!r} names the dim {dim!r}, which no target has.")
     start = 0 if append_dim is None else _start_of_append(store, variables, append_dim)
-    parts = []
+    parts, present = [], set(store.targets)
     for v in variables:
         with naming(v.name):
             v = _as_characters(v, store.targets.get(v.name))
@@ -88,6 +88,13 @@ def plan(store: Store, variables: Sequence[Variable], at: At, append_dim: Hashab
     if append_dim is not None and len(set((lengths := store.lengths(append_dim)).values())) > 1:
         steps = {name: length - start for name, length in lengths.items()}
         raise ValueError(f"Give each array the same number of rows along {append_dim!r}: {steps}.")
+    for name, target in store.targets.items():
+        users = {} if target.shape else store.lengths(name)
+        if users and {name, *users} - present:
+            raise ValueError(
+                f"{name!r} would be both an array without dims and a dim of {sorted(users)}, which "
+                "xarray cannot open. Rename one of the two."
+            )
     store.check_plan()
     return parts
 

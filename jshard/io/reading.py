@@ -52,7 +52,7 @@ def shard(
     """
     kind = blocks.memory_kind(sharding)
     names = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
-    leaves = jax.tree.leaves(x, _is_leaf)
+    leaves = [x] if is_in_file(x) else jax.tree.leaves(x, _is_leaf)
     is_one = len(leaves) == 1 and leaves[0] is x and not _is_dataset(x)
     if is_one and not hasattr(x, "shape") and _holds_arrays_by_name(x):
         raise TypeError(
@@ -117,7 +117,8 @@ def _holds_arrays_by_name(x: object) -> bool:
 
 
 def _is_leaf(x: object) -> bool:
-    return is_in_file(x) or _is_dataset(x) or _is_list_of_numbers(x)
+    """xarray's classes are, even if a program has made them pytrees. An ``nnx.Param`` is not."""
+    return formats.is_a(x, "xarray", "Dataset", "DataArray", "Variable") or _is_list_of_numbers(x)
 
 
 def _is_list_of_numbers(x: Any) -> bool:

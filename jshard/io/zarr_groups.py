@@ -51,6 +51,8 @@ class ZarrGroup(Store):
         self._group: Any = None
         with contextlib.suppress(FileNotFoundError):
             self._open("r+")
+        if self._group is None:
+            _check_is_no_array(self._where)
         with _quietly():
             members = () if self._group is None else self._group.members()
         self._members: dict[str, Any] = dict(members)
@@ -280,6 +282,16 @@ def _from_the_root(target: Any) -> dict[str, Any]:
     ):
         root = root.parent
     return {"store": root, "path": "/".join(target.relative_to(root).parts)}
+
+
+def _check_is_no_array(where: Mapping[str, Any]) -> None:
+    """Zarr would put a group of format 3 over an array of format 2, and hide it."""
+    with contextlib.suppress(FileNotFoundError):
+        array = zarr.open_array(**where, mode="r")
+        raise ValueError(
+            f"{array.store_path} is a Zarr array, and a dict needs a group. Give another path, or "
+            "open the array and call `write(array, x)`."
+        )
 
 
 def _shape_in(view: zarr.Group | None, name: str) -> tuple[int, ...] | None:

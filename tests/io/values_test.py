@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 from absl.testing import parameterized
+from flax import nnx
 
 import jshard
 from tests.support import LOPSIDED, normal, on, split
@@ -45,6 +46,11 @@ class NarrowingTest(parameterized.TestCase):
         with jax.enable_x64():
             np.testing.assert_array_equal(jshard.shard(x, rows), x)
 
+    def test_a_list_of_integers_does_not_become_floats(self):
+        for x in [2**63 + 1, 1], [np.uint64([2**53 + 1]), [-1]]:
+            with self.assertRaisesRegex(ValueError, "would round to floats"):
+                jshard.shard(x, on(4, "x"))
+
     def test_the_ends_of_the_range_and_rounding_pass(self):
         for x in (
             np.array([-(2**31), 2**31 - 1]),
@@ -76,6 +82,13 @@ class PytreeTest(parameterized.TestCase):
         self.assertEqual(found["others"][2:], tree["others"][2:])
         self.assertEqual((found["with a count"][1], float(found["scalar"])), (3, 2))
         self.assertEqual(found["scalar"].sharding, on(4))
+
+    def test_a_node_that_has_a_shape_is_kept(self):
+        layer = nnx.Linear(17, 17, rngs=nnx.Rngs(0))
+        found = jshard.shard(layer, on(4, "x"), LOPSIDED)
+        self.assertEqual(jax.tree.structure(found), jax.tree.structure(layer))
+        self.assertEqual([x.sizes(0) for x in jax.tree.leaves(found)], [LOPSIDED] * 2)
+        np.testing.assert_array_equal(found.kernel.get_value(), layer.kernel.get_value())
 
     def test_inside_jit(self):
         stated = jshard.jit(lambda x: jshard.shard({"a": x, "b": x.sum()}, on(4, "x"), LOPSIDED))
