@@ -21,6 +21,8 @@ _METHODS = (
     "cumsum diagonal dot flatten max mean min prod ptp ravel reshape round searchsorted sort "
     "squeeze std sum swapaxes take trace transpose var view __round__"
 )
+# Of those, the ones whose integer arguments are data. Those of the others are shapes and axes.
+_WITH_OPERANDS = ("clip", "dot", "searchsorted", "take")
 _PROPERTIES = "T mT real imag"
 _UPDATES = "get set add subtract multiply divide power min max apply"
 
@@ -47,6 +49,9 @@ def _freeze(index: Any) -> tuple[Any, ...]:
         if isinstance(item, slice):
             ends = (item.start, item.stop, item.step)
             return _Slice(*(None if n is None else operator.index(n) for n in ends))
+        if isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(item) < 2**31:
+            # As an array it is traced, so that a loop over rows compiles once.
+            return np.asarray(item, np.int32)
         if getattr(item, "dtype", None) != np.dtype(bool) or isinstance(item, jax.core.Tracer):
             return item
         return _Mask(item.shape, np.asarray(item).tobytes())
@@ -106,6 +111,22 @@ def _method(fn: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: dispatch.run_method(fn, *first, self, *args, **kwargs)
 
 
+def _named_method(name: str) -> Callable[..., Any]:
+    def number(x: Any) -> Any:
+        is_plain = isinstance(x, np.ndarray | jax.Array) and not dispatch.is_sharded(x)
+        is_known = is_plain and not isinstance(x, jax.core.Tracer)
+        return x.tolist() if is_known and x.ndim < 2 and jnp.issubdtype(x.dtype, np.integer) else x
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if name not in _WITH_OPERANDS:
+            args, kwargs = jax.tree.map(number, (args, kwargs))
+        elif name == "clip":
+            args, kwargs = jax.tree.map(_traced, (args, kwargs))
+        return dispatch.run_method(_call, name, self, *args, **kwargs)
+
+    return method
+
+
 def _attribute(name: str, x: Any) -> Any:
     return getattr(x, name)
 
@@ -161,6 +182,10 @@ class ArrayMethods(dispatch.Sharded, jax.Array):
     def choose(self, *args: Any, **options: Any) -> jax.Array:
         return jnp.choose(self, *args, **options)
 
+    # JAX's own code calls this on any array.
+    def _split(self, *args: Any, **options: Any) -> list[jax.Array]:
+        return jnp.split(self, *args, **options)
+
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -171,6 +196,6 @@ for _name in f"{_ARITHMETIC} {_COMPARISONS}".split():
 for _name in _UNARY.split():
     setattr(ArrayMethods, f"__{_name}__", _method(getattr(operator, _name)))
 for _name in _METHODS.split():
-    setattr(ArrayMethods, _name, _method(_call, _name))
+    setattr(ArrayMethods, _name, _named_method(_name))
 for _name in _PROPERTIES.split():
     setattr(ArrayMethods, _name, property(_method(_attribute, _name)))

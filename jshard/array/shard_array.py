@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import hijax
+from jax.experimental.layout import Format
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 
@@ -183,6 +184,10 @@ class ShardArray(ArrayMethods):
         return self.sharding
 
     @property
+    def format(self) -> Format:
+        return Format(None, self.sharding)
+
+    @property
     def is_fully_replicated(self) -> bool:
         return self.padded.is_fully_replicated
 
@@ -266,8 +271,7 @@ class ShardArray(ArrayMethods):
         return sum(self.sizes(0))
 
     def __iter__(self) -> Iterator[Any]:
-        # An index that is an array is traced, so one program serves every row.
-        return (self[np.asarray(i, np.int32)] for i in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else format(str(self), spec)
@@ -300,7 +304,7 @@ def _of_numpy(name: str) -> Any:
 
 
 _BUFFERS = (
-    "committed is_fully_addressable devices delete is_deleted is_ready copy_to_host_async "
+    "committed is_fully_addressable devices platform delete is_deleted is_ready copy_to_host_async "
     "on_device_size_in_bytes"
 )
 for _name in _BUFFERS.split():

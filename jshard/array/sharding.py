@@ -38,8 +38,9 @@ class UnevenSharding(NamedSharding):
         sizes = " and ".join(str(p.sizes) for p in self.layout.sharded.values())
         raise ValueError(
             f"The shards of this ShardArray of shape {self.shape} have no one shape: their sizes "
-            f"are {sizes}. To save it, use jshard.checkpoint. To split another array like it, use "
-            "jax.device_put or jshard.align."
+            f"are {sizes}. To save it, use jshard.checkpoint. To make an array that is split like "
+            "it, use jnp.zeros_like, jax.device_put or jshard.align. jax.jit needs no in_shardings "
+            "or out_shardings for it."
         )
 
     def devices_indices_map(self, global_shape: Sequence[int]) -> Any:

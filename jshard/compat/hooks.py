@@ -42,6 +42,7 @@ class Handlers(Protocol):
     def is_sharded(self, x: object, /) -> bool: ...
     def is_uneven(self, sharding: object) -> bool: ...
     def needs_planning(self, jaxpr: core.ClosedJaxpr) -> bool: ...
+    def is_repeatable(self, params: Mapping[str, Any]) -> bool: ...
     def run_jit(self, call: JitCall, args: Sequence[Any]) -> list[Any]: ...
     def run_primitive(self, primitive: core.Primitive, args: Any, params: Any) -> Any: ...
     def differentiate(self, primitive: core.Primitive, args: Any, params: Any) -> Any: ...
@@ -91,7 +92,7 @@ def _linearize(
     ours: Handlers, theirs: Callable[..., Any], trace: Any, primitive: Any, args: Any, params: Any
 ) -> Any:
     root, is_jit = trace, primitive is core.primitives.jit_p
-    while hasattr(root, "parent_trace"):
+    while type(root).__name__ in ("JVPTrace", "LinearizeTrace", "BatchTrace"):
         root = root.parent_trace
     if not (
         trace.is_vjp
@@ -101,13 +102,21 @@ def _linearize(
             or (is_jit and ours.needs_planning(params["jaxpr"]))
         )
         and all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in args)
+        and ours.is_repeatable(params)
     ):
         return theirs(trace, primitive, args, params)
     if is_jit:
         # The backward pass needs the arguments, and makes this an inner call.
         params = {**params, "donated_invars": (False,) * len(args), "compiler_options_kvs": ()}
     with core.set_current_trace(trace):
-        return ours.differentiate(primitive, args, params)
+        out = ours.differentiate(primitive, args, params)
+
+    def result(y: Any) -> Any:
+        # Integers and masks have no tangent, and stay concrete, as under JAX's own rules.
+        is_inexact = jax.dtypes.issubdtype(y.dtype, jax.numpy.inexact)
+        return y if is_inexact else trace.to_primal_tangent_pair(y)[0]
+
+    return jax.tree.map(result, out)
 
 
 def _trace(
@@ -142,6 +151,11 @@ def _full_like(
             return ours.full_like(x, fill_value, dtype)
         x = jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
     return theirs(x, fill_value, dtype, shape, sharding)
+
+
+def _empty_like(ours: Handlers, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_ours = args and ours.is_sharded(beneath(args[0]))
+    return (jax.numpy.zeros_like if is_ours else theirs)(*args, **kwargs)
 
 
 def _device_put(
@@ -194,6 +208,7 @@ _HOOKS: Sequence[tuple[str, str, str, Callable[..., Any]]] = (
     ),
     ("jax._src.pjit", "jit_trace", "jit_func args kwargs", _trace),
     ("jax.lax", "full_like", "x fill_value dtype shape sharding", _full_like),
+    ("jax.numpy", "empty_like", "prototype", _empty_like),
     ("jax", "device_put", "x device may_alias", _device_put),
     ("jax", "device_get", "x", _device_get),
     ("jax.export", "Exported.call", "args kwargs", _call_exported),

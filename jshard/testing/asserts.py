@@ -68,7 +68,8 @@ def assert_matches_unsharded(
         elif jit_options:
             raise TypeError(f"{sorted(jit_options)} would be ignored: `fn` is run as it is given.")
         else:
-            actual = run(*poison(arrays))
+            # Under jax.grad the function gets tracers, so its value is a call of its own.
+            actual = call(*poison(arrays)), run(*poison(arrays))[1] if check_grads else []
     except WrongRuleError as error:
         raise AssertionError(str(error)) from None
     whole = on_host(arrays)

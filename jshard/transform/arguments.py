@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.tree_util import PyTreeDef
 
@@ -58,11 +59,13 @@ class Static:
     """A leaf that stands for a static ``value`` of any structure."""
 
     value: Any
-    # 1, 1.0 and True are equal.
-    kind: type
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    kind: type | str
 
     @staticmethod
     def of(value: Any) -> Static:
+        if isinstance(value, float | complex | np.inexact):
+            return Static(value, repr(value))
         return value if isinstance(value, Static) else Static(value, type(value))
 
 

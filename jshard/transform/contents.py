@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -22,11 +22,13 @@ class Contents(NamedTuple):
       closed_over: the ``ShardArray``s among its constants.
       meshes: those that its calls of `shard` name, with ``None`` for the ambient one.
       policies: those of the functions under `jshard.jit` that it calls.
+      has_effects: whether it prints, calls the host or writes to a ref.
     """
 
     closed_over: tuple[ShardArray, ...]
     meshes: tuple[Mesh | AbstractMesh | None, ...]
     policies: frozenset[Policies]
+    has_effects: bool
 
 
 _known: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
@@ -38,18 +40,27 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
         return known
     inner, _, consts = compat.open_jaxpr(jaxpr)
     closed_over, meshes, policies = [x for x in consts if isinstance(x, ShardArray)], [], set()
+    has_effects = False
     for eqn in inner.eqns:
         if eqn.primitive is markers.state_p and isinstance(eqn.params["wish"], tuple):
             meshes.append(getattr(eqn.params["wish"][0], "mesh", None))
         elif eqn.primitive is check_p and "policies" in eqn.params:
             policies.add(eqn.params["policies"])
-        for part in map(of, _jaxprs(tuple(eqn.params.values()))):
+        parts = inside(eqn.params)
+        has_effects |= bool(eqn.effects) and not parts and eqn.primitive is not check_p
+        for part in parts:
+            has_effects |= part.has_effects
             closed_over += part.closed_over
             meshes += part.meshes
             policies |= part.policies
     once = tuple({id(x): x for x in closed_over}.values())
-    _known[jaxpr] = Contents(once, tuple(dict.fromkeys(meshes)), frozenset(policies))
+    _known[jaxpr] = Contents(once, tuple(dict.fromkeys(meshes)), frozenset(policies), has_effects)
     return _known[jaxpr]
+
+
+def inside(params: Mapping[str, Any]) -> list[Contents]:
+    """The contents of each jaxpr among a primitive's params."""
+    return list(map(of, _jaxprs(tuple(params.values()))))
 
 
 def _jaxprs(params: tuple[Any, ...]) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from jshard.array import dispatch, markers
 from jshard.array.validate import check_p
 from jshard.plan.policies import Policies
 from jshard.transform import trace
+from jshard.transform.executable import without_meshes
 
 # An operation has been checked; its cotangents meet where its operands never did.
 LENIENT = Policies(on_misaligned="reshard")
@@ -30,13 +32,17 @@ LENIENT = Policies(on_misaligned="reshard")
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """A primitive with its params, as a function that gives a list and as a key of a cache."""
+    """A primitive with its params, as a function that gives a list and as a key of a cache.
+
+    A param may be a weak reference, so that the cache does not keep it alive.
+    """
 
     primitive: core.Primitive
     params: tuple[tuple[str, Any], ...]
 
     def __call__(self, *args: Any) -> list[jax.Array]:
-        out = self.primitive.bind(*args, **dict(self.params))
+        params = {name: p() if type(p) is weakref.ref else p for name, p in self.params}
+        out = self.primitive.bind(*args, **params)
         return list(out) if self.primitive.multiple_results else [out]
 
 
@@ -71,7 +77,6 @@ def perturbed(primals: Sequence[CustomVJPPrimal]) -> dict[int, None]:
     return dict.fromkeys(i for i in varied if _is_inexact(primals[i].value))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward(
     operation: Operation, sharded: tuple[tuple[int, bool], ...], args: Any, cotangents: Any
 ) -> dict[int, jax.Array]:
@@ -88,19 +93,38 @@ def _backward(
     }
 
 
+_backward_passes: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _compiled_backward(operation: Operation) -> Callable[..., dict[int, jax.Array]]:
+    """That of a jitted function lives only as long as its jaxpr, and what that closes over."""
+    params = dict(operation.params)
+    owner = params.get("jaxpr", operation.primitive)
+    if owner not in _backward_passes:
+        _backward_passes[owner] = jax.jit(functools.partial(_backward), static_argnums=(0, 1))
+    weak = tuple((name, weakref.ref(p) if p is owner else p) for name, p in operation.params)
+    return functools.partial(_backward_passes[owner], Operation(operation.primitive, weak))
+
+
 def differentiable(operation: Operation, args: Sequence[Any]) -> list[jax.Array]:
     """``operation(*args)``, with the backward pass that this module describes."""
     call = jax.custom_vjp(lambda *args: operation(*args))
 
     def forward(*primals: CustomVJPPrimal) -> tuple[list[jax.Array], Any]:
-        values = [p.value for p in primals]
-        return operation(*values), (values, perturbed(primals))
+        # The caller may write to a NumPy array before the backward pass reads it.
+        values = [p.value.copy() if isinstance(p.value, np.ndarray) else p.value for p in primals]
+        out = operation(*values)
+        # With no mesh set, JAX cannot start from a loss whose type has Explicit axes.
+        typed = [i for i, y in enumerate(out) if jax.typeof(y).sharding.mesh.explicit_axes]
+        return without_meshes(out, typed, across_processes=True), (values, perturbed(primals))
 
     def backward(residuals: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
         values, varied = residuals
         sharded = tuple((i, dispatch.holds_sharded(values[i])) for i in varied)
         with jax.disable_jit(False):
-            found = _backward(operation, sharded, values, live(cotangents)) if varied else {}
+            found = (
+                _compiled_backward(operation)(sharded, values, live(cotangents)) if varied else {}
+            )
         return tuple(map(found.get, range(len(values))))
 
     call.defvjp(forward, backward, symbolic_zeros=True)

@@ -159,14 +159,29 @@ def no_mesh(mesh: Mesh) -> Sharding:
     return GSPMDSharding.get_replicated(tuple(mesh.devices.flat))
 
 
-def without_meshes(arrays: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    """``arrays``, with no mesh in the types of the replicated ones among those at ``places``."""
+def without_meshes(
+    arrays: Sequence[Any], places: Sequence[int], across_processes: bool = False
+) -> list[Any]:
+    """``arrays``, with no mesh in the types of the replicated ones among those at ``places``.
+
+    ``jax.device_put`` refuses such an array if it spans processes, so that must be asked for.
+    """
     arrays, chosen = list(arrays), {}
     for i in places if jax.sharding.get_abstract_mesh().empty else ():
-        sharding = getattr(arrays[i], "sharding", None)
-        named = isinstance(sharding, NamedSharding) and not dispatch.is_sharded(arrays[i])
-        if named and arrays[i].is_fully_replicated and not blocks.memory_kind(sharding):
-            chosen[i] = no_mesh(sharding.mesh)  # type: ignore[union-attr]
+        x = arrays[i]
+        is_plain = not (dispatch.is_sharded(x) or isinstance(x, jax.core.Tracer))
+        if not (is_plain and isinstance(getattr(x, "sharding", None), NamedSharding)):
+            continue
+        if not x.is_fully_replicated or blocks.memory_kind(x):
+            continue
+        target = no_mesh(x.sharding.mesh)
+        if x.is_fully_addressable:
+            chosen[i] = target
+        elif across_processes and not x.weak_type:
+            own = [shard.data for shard in x.addressable_shards]
+            arrays[i] = jax.make_array_from_single_device_arrays(
+                x.shape, target, own, dtype=x.dtype
+            )
     moved = jax.device_put([arrays[i] for i in chosen], list(chosen.values())) if chosen else ()
     for i, x in zip(chosen, moved):
         arrays[i] = x

@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import PyTreeDef
 
+from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.array.packed import Packed
 from jshard.array.validate import common_sizes
@@ -97,6 +98,11 @@ def call(exported: jax.export.Exported, run: Callable[..., Any], args: Args, kwa
     if not expected and not _nodes(exported.out_tree):
         return run(*args, **kwargs)
     given = jax.tree.leaves((args, kwargs))
+    if expected and (compat.is_tracing() or not any(map(dispatch.is_sharded, given))):
+        raise TypeError(
+            f"{exported.fun_name!r} was exported for sharded arrays. Call it with ShardArrays of "
+            "the same layouts, outside any jit or other transformation."
+        )
     # Under `jax.jit`, an array with run-time sizes was exported at the length that it had then.
     named = any(x.names for x in expected)
     args, kwargs = (args, kwargs) if named else jax.tree.map(present.fixed, (args, kwargs))

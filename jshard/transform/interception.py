@@ -57,6 +57,11 @@ def needs_planning(jaxpr: core.ClosedJaxpr) -> bool:
     return bool(found.closed_over or states)
 
 
+def is_repeatable(params: Kwargs) -> bool:
+    """Whether a backward pass may run a primitive with these params again."""
+    return not any(part.has_effects for part in contents.inside(params))
+
+
 def run_jit(call: hooks.JitCall, args: Sequence[Any]) -> list[Any]:
     """The results of a call of ``jax.jit``."""
     return _run(call, args, None)
@@ -149,6 +154,10 @@ def operation(fn: Operation, *args: Any) -> list[jax.Array]:
 
 def run_primitive(primitive: core.Primitive, args: Args, params: Kwargs) -> Any:
     """The result of an eager primitive."""
+    if getattr(primitive, "ref_allocating", False):
+        raise TypeError(
+            "A jax.Ref cannot hold a ShardArray. Make the ref inside a jitted function."
+        )
     with jax.disable_jit(False):
         out = operation(Operation(primitive, tuple(params.items())), *args)
     return out if primitive.multiple_results else out[0]
@@ -195,11 +204,14 @@ def _filled_like(x: jax.Array, fill_value: Any, dtype: Any) -> jax.Array:
 
 def full_like(x: Any, fill_value: Any, dtype: Any) -> jax.Array:
     """``lax.full_like``, split like ``x``."""
+    if isinstance(fill_value, float):
+        # As an array it is traced, so that a new value needs no new compilation.
+        fill_value = jax.numpy.asarray(fill_value)
     return dispatch.run(_filled_like, x, fill_value, dtype)
 
 
 def device_put(x: Any, device: Any) -> jax.Array:
-    """``jax.device_put``. An array keeps its boundaries, unless it is given another array's."""
+    """``jax.device_put``. Shards are balanced, unless the sharding is that of an uneven array."""
     if isinstance(device, UnevenSharding):
         dims = device.layout.sharded
         if np.ndim(x) <= max(dims) or any(np.shape(x)[d] != device.shape[d] for d in dims):
@@ -218,6 +230,7 @@ def device_put(x: Any, device: Any) -> jax.Array:
         return x
     if not isinstance(device, Sharding) or device.is_fully_replicated:
         return jax.device_put(unshard(x), device)
-    if x is held and device.with_memory_kind(held.sharding.memory_kind) == held.sharding:
+    stays = x is held and device.with_memory_kind(held.sharding.memory_kind) == held.sharding
+    if stays and not is_uneven(held.sharding):
         return in_memory(x, blocks.memory_kind(device))
     return reshard(x, device)  # type: ignore[arg-type]

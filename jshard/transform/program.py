@@ -179,7 +179,10 @@ def _placed(x: jax.Array, aval: Any, layout: Layout, mesh: Mesh | AbstractMesh) 
             x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
         )
     if not layout.axes:
-        return x
+        # A mesh with devices is given only where no input says which devices to run on.
+        free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
+        named = isinstance(mesh, Mesh)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, free)) if named else x
     return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))
 
 

@@ -63,6 +63,12 @@ def map_samples(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
                 "Compile the code around it with jax.jit or nnx.jit."
             )
         first = _first_batch((args, kwargs))
+        for x in filter(_is_batch, jax.tree.leaves((args, kwargs))) if compat.under_jit() else ():
+            if not isinstance(jax.tree.leaves(x._arrays)[0], jax.core.Tracer):
+                raise TypeError(
+                    f"A jitted function closes over {x} or takes it as static, so every device "
+                    "would hold all its samples. Pass it as an argument of jax.jit or nnx.jit."
+                )
         if not nnx_state.objects_in(args, kwargs):
             return plain(*args, **kwargs)
         numbers = [np.arange(len(first), dtype=np.int32)]

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import gc
+import itertools
+import weakref
 
 import chex
 import einops
@@ -12,6 +15,7 @@ import optax
 from absl.testing import parameterized
 from flax import linen, nnx
 from jax import device_put, lax
+from jax.experimental import io_callback
 from jax.flatten_util import ravel_pytree
 from matplotlib.figure import Figure
 
@@ -60,6 +64,8 @@ KEEPS_ROWS = [
     lambda x: linen.LayerNorm().init_with_output(jax.random.key(0), x)[0],
     lambda x: einops.repeat(x, "n c -> n (c r)", r=2),
     lambda x: device_put(x),
+    lambda x: jnp.empty_like(x).at[:].set(1),
+    jax.grad(lambda x: x[x > 0].sum()),
 ]
 OTHERS = [
     lambda x: jax.tree.map(jnp.flip, x),
@@ -71,6 +77,8 @@ OTHERS = [
     lambda x: jax.jacrev(lambda w: (x @ w).sum(0))(W),
     lambda x: jax.vmap(jax.grad(lambda s: jnp.sin(x * s).sum()))(np.float32([1, 2])),
     lambda x: jnp.stack(list(x[:5])),
+    jax.jacrev(lambda x: x.sum(0)),
+    lambda x: x.transpose(np.array([1, 0])).sum(axis=jnp.array(0)),
     np.isnan,
     np.mean,
 ]
@@ -222,6 +230,32 @@ class ArrayTest(parameterized.TestCase):
         self.assertLessEqual(sum(x.size for x in jax.tree.leaves(pull_back)), q.size)
         assert_close(pull_back(1.0)[0], jax.grad(attention)(whole(q)), 1e-4)
 
+    def test_a_gradient_through_a_jit_that_closes_over_an_array_or_states_a_layout(self):
+        x = split(X)
+        closing = lambda w: jnp.sin(x @ w).sum()
+        stating = lambda w: jnp.sin(jshard.shard(X @ w, on(4, "x"))).sum()
+        expected = jax.grad(lambda w: jnp.sin(X @ w).sum())(W)
+        for fn in (jax.jit(closing), jshard.jit(closing), jax.jit(stating)):
+            assert_close([jax.grad(fn)(W), jax.jit(jax.grad(fn))(W)], [expected] * 2)
+        # JAX alone cannot differentiate weights like these with no mesh set.
+        assert_close(jax.grad(closing)(device_put(W, on(4))), expected)
+        x, w = jshard.shard(X, on((2, 2), "x")), device_put(W, on((2, 2), None, "y"))
+        gradient = jax.grad(jax.jit(lambda w, x: jnp.sin(x @ w).sum()))(w, x)
+        self.assertEqual(gradient.sharding, w.sharding)
+        assert_close(gradient, expected)
+
+    def test_a_backward_pass_sees_what_the_forward_pass_saw(self):
+        def reusing(x):
+            mask = np.ones(3, np.float32)
+            y = x * mask
+            mask[:] = 5
+            return y.sum()
+
+        counts = itertools.count(1.0)
+        count = lambda: io_callback(lambda: np.float32(next(counts)), np.float32(0))
+        for fn in (reusing, jax.jit(lambda x: x.sum() * count())):
+            assert_close(jax.grad(fn)(split(X)), np.ones_like(X))
+
     def test_jax_jit_lowers_the_same_program(self):
         x, gradient = split(X), jax.grad(attention)
         ours, theirs = (wrap(gradient).lower(x).compile() for wrap in (jshard.jit, jax.jit))
@@ -251,6 +285,23 @@ class ArrayTest(parameterized.TestCase):
         new = jshard.jit(lambda x, key: [jnp.zeros((17, 5)), nnx.initializers.zeros(key, (17, 5))])
         out = add({"w": X, "x": split(X)}), new(split(X), jax.random.key(0))
         self.assertEqual([x.sizes(0) for x in jax.tree.leaves(out)], [LOPSIDED] * 4)
+
+    def test_numbers_that_are_equal_but_differ(self):
+        signs = [np.signbit(split(X).sum(0, initial=zero, where=False)) for zero in (0.0, -0.0)]
+        signs += [np.signbit(jnp.full_like(split(X), zero)[0]) for zero in (0.0, -0.0)]
+        expected = [np.signbit(jnp.sum(X, 0, initial=zero, where=False)) for zero in (0.0, -0.0)]
+        np.testing.assert_array_equal(signs, [*expected, [False] * 3, [True] * 3])
+
+    def test_what_a_function_closes_over_goes_with_it(self):
+        def step():
+            c = split(X)
+            jax.grad(jax.jit(lambda w: jnp.sin(c @ w).sum()))(W)
+            return weakref.ref(c)
+
+        c = step()
+        for _ in range(3):
+            gc.collect()
+        self.assertIsNone(c())
 
     def test_keys(self):
         keys = jax.random.split(jax.random.key(0), 17)

@@ -27,7 +27,11 @@ class MethodsTest(parameterized.TestCase):
 
     def test_compilations_are_cached(self):
         x = split(normal(17, 5))
-        use = lambda x, n: ((x * n)[1:].at[2].set(n).sum(axis=0), jshard.reshard(x))
+        use = lambda x, n: (
+            (x * n)[1:].at[int(n)].set(n).clip(n).sum(axis=0),
+            x[int(n), :1] + jnp.full_like(x, n),
+            jshard.reshard(x),
+        )
         use(x, 1.0)
         with compilations() as seen:
             use(x, 2.0)

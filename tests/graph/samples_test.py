@@ -186,6 +186,7 @@ class SamplesTest(parameterized.TestCase):
             (lambda: mapped(batch, jshard.shard_samples(static, [3] * 4, sharding)), "one length"),
             (lambda: mapped(batch, jshard.shard(np.ones(3), sharding)), "over the batch axis"),
             (lambda: jshard.jit(mapped)(batch, 1), "jax.jit or nnx.jit"),
+            (lambda: jax.jit(lambda n: mapped(batch, n))(1), "closes over Batch"),
         ]:
             with self.assertRaisesRegex((ValueError, TypeError), message):
                 call()

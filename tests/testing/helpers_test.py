@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 import jshard
 from jshard import testing
+from jshard.array import dispatch
 from jshard.testing import compare
 from tests.support import LOPSIDED, normal, on, traffic
 
@@ -101,7 +102,7 @@ class MatchesTest(testing.ShardedTestCase):
 
     def test_a_wrong_gradient_alone_fails(self):
         def fn(x):
-            sharded = isinstance(x, jshard.ShardArray)
+            sharded = dispatch.holds_sharded(x)
             return jax.tree.map(jax.lax.stop_gradient, x) * 0.5 + x * 0.5 if sharded else x
 
         x = self.shard(normal(17), LOPSIDED)
@@ -112,7 +113,7 @@ class MatchesTest(testing.ShardedTestCase):
     @parameterized.product(sample=[(200_003, "float32"), (1001, "bfloat16")], auto=[False, True])
     def test_a_lost_gradient_fails_however_small(self, sample, auto):
         def mean(x):
-            lost = isinstance(x, jshard.ShardArray)
+            lost = dispatch.holds_sharded(x)
             return (jax.lax.stop_gradient(x) if lost else x).mean()
 
         x = jshard.shard(np.ones(sample[0], jnp.dtype(sample[1])), on(4, "x", auto=auto))
