@@ -16,6 +16,7 @@ import numpy as np
 import tensorstore as ts
 import xarray as xr
 import zarr
+import zarr.codecs.numcodecs
 from absl.testing import parameterized
 from hypothesis import strategies as st
 
@@ -281,6 +282,21 @@ class KnownCasesTest(StoreTestCase):
             with self.assertRaisesRegex(ValueError, "does not fit"):
                 jshard.write(target, split(np.float32([280, value]), (1, 1)))
         np.testing.assert_allclose(target[...], [271.23, 300], atol=1e-4)
+
+    @parameterized.parameters((2, numcodecs.Delta), (3, zarr.codecs.numcodecs.Delta))
+    def test_differences_that_a_filter_would_wrap(self, version, delta):
+        # Neighbours are close in the whole array, but not from row to row within a chunk.
+        values = np.int32([[0, 100, 200, 300], [400, 500, 600, 700]])
+        options = {"shape": (2, 4), "chunks": (2, 2), "dtype": "i4", "zarr_format": version}
+        narrow, wide = (
+            zarr.create_array({}, filters=[delta(dtype="i4", astype=astype)], **options)
+            for astype in ("i1", "i4")
+        )
+        with self.assertRaisesRegex(TypeError, "Delta filter.*int8"):
+            jshard.write(narrow, split(values, (1, 1)))
+        self.assertEqual(narrow.nchunks_initialized, 0)
+        jshard.write(wide, split(values, (1, 1)))
+        np.testing.assert_array_equal(wide[...], values)
 
     def test_an_open_netcdf_variable_with_a_valid_range(self):
         with netCDF4.Dataset(self.folder / "a.nc", "w") as file:

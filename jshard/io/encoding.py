@@ -47,6 +47,7 @@ class Encoding:
       valid: the least and the greatest stored number that netCDF does not read as missing.
       filtered: what a Zarr array's filters make of the numbers that pass through them.
       filter_step: the gap between the numbers that those filters can give, if it is constant.
+      narrow_differences: the dtype in which a Delta filter stores differences, if they may not fit.
     """
 
     dtype: np.dtype
@@ -55,6 +56,7 @@ class Encoding:
     valid: tuple[float, float] | None = None
     filtered: Callable[[np.ndarray], np.ndarray] | None = None
     filter_step: float = 0
+    narrow_differences: np.dtype | None = None
 
     @classmethod
     def of(cls, x: FileArray) -> Encoding:
@@ -63,7 +65,7 @@ class Encoding:
         if dtype.kind not in "iuf":
             return cls(dtype)
         found = {name: _plain(given[name]) for name in _NAMES if name in given}
-        valid, filtered, step = None, None, 0.0
+        valid, filtered, step, narrow = None, None, 0.0, None
         if formats.is_a(x, "zarr", "Array"):
             # These are the two ways in which xarray keeps a fill value in Zarr.
             if "_ARRAY_DIMENSIONS" in given and x.fill_value is not None:
@@ -72,6 +74,7 @@ class Encoding:
                 found["_FillValue"] = np.frombuffer(base64.b64decode(text), "<f8")[0]
             if x.filters:
                 filtered, step = (lambda stored: _through_filters(x, stored)), _filter_step(x)
+                narrow = _narrow_differences(x)
         elif formats.is_a(x, "netCDF4", "Variable") and "_Unsigned" not in found:
             ends = found.get("valid_min", -np.inf), found.get("valid_max", np.inf)
             if found.keys() & _VALIDITY:
@@ -83,7 +86,7 @@ class Encoding:
         if str(found.get("dtype")) == "bool":
             attributes["dtype"] = "bool"
         time_units = {name: str(found[name]) for name in _TIME_UNITS if name in found}
-        return cls(dtype, attributes, time_units, valid, filtered, step)
+        return cls(dtype, attributes, time_units, valid, filtered, step, narrow)
 
     @property
     def is_packed(self) -> bool:
@@ -119,6 +122,13 @@ class Encoding:
 
     def check_dtype(self, dtype: np.dtype, label: str) -> None:
         """Raises if values of ``dtype`` are of a kind that the target does not hold."""
+        if self.narrow_differences is not None:
+            # Whether they fit depends on the order of cells in a chunk, and on its other rows.
+            raise TypeError(
+                f"Cannot write {label}: the target's Delta filter stores differences as "
+                f"{self.narrow_differences}, and changes values without a check where one does not "
+                "fit. Write into an array whose filter has no narrower `astype`."
+            )
         if sources.holds_numbers(dtype):
             ours, theirs = _kind(dtype), _kind(self.dtype)
             reads_as_floats = self.attributes.keys() & {*MARKS, *SCALING}
@@ -294,8 +304,24 @@ def _through_filters(x: FileArray, stored: np.ndarray) -> np.ndarray:
     return np.ravel(np.asarray(trial[...]))
 
 
+def _filter_settings(x: FileArray) -> Iterator[dict[str, Any]]:
+    """The options of each filter, with numcodecs' ``id``. Formats 2 and 3 differ in form."""
+    for codec in x.filters:
+        given = codec.get_config() if hasattr(codec, "get_config") else codec.to_dict()
+        name = given.get("name", "").removeprefix("numcodecs.")
+        yield {"id": name, **given.get("configuration", given)}
+
+
 def _filter_step(x: FileArray) -> float:
     """The precision of a filter that multiplies by a scale and keeps the integer part."""
-    settings = (f.get_config() if hasattr(f, "get_config") else f.to_dict() for f in x.filters)
-    scales = (setting.get("configuration", setting).get("scale") for setting in settings)
+    scales = (setting.get("scale") for setting in _filter_settings(x))
     return max((1 / abs(scale) for scale in scales if isinstance(scale, int | float)), default=0)
+
+
+def _narrow_differences(x: FileArray) -> np.dtype | None:
+    for setting in _filter_settings(x):
+        if setting["id"] == "delta" and setting.get("astype"):
+            stored = np.dtype(setting["astype"])
+            if not np.can_cast(setting.get("dtype", x.dtype), stored):
+                return stored
+    return None

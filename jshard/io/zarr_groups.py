@@ -287,7 +287,7 @@ def _from_the_root(target: Any) -> dict[str, Any]:
 def _check_is_no_array(where: Mapping[str, Any]) -> None:
     """Zarr would put a group of format 3 over an array of format 2, and hide it."""
     with contextlib.suppress(FileNotFoundError):
-        array = zarr.open_array(**where, mode="r")
+        array = zarr.open_array(**where, mode="r+")
         raise ValueError(
             f"{array.store_path} is a Zarr array, and a dict needs a group. Give another path, or "
             "open the array and call `write(array, x)`."
