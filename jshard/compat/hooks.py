@@ -103,6 +103,8 @@ def _linearize(
         )
         and all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in args)
         and ours.is_repeatable(params)
+        # It has no backward pass, and its result is to stay concrete.
+        and primitive.name != "stop_gradient"
     ):
         return theirs(trace, primitive, args, params)
     if is_jit:

@@ -21,7 +21,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
 from jshard import compat
-from jshard.array import ShardArray, blocks, dispatch, markers
+from jshard.array import ShardArray, blocks, dispatch
 from jshard.array.construct import shard_in
 from jshard.array.relayout import in_memory, reshard, unshard
 from jshard.array.sharding import UnevenSharding
@@ -199,7 +199,9 @@ def run_method(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 def _filled_like(x: jax.Array, fill_value: Any, dtype: Any) -> jax.Array:
-    return markers.like(lax.full_like(x, fill_value, dtype), x)
+    # A choice by `x`, which XLA folds away, ties the result to its layout, also under vmap.
+    filled = lax.full_like(x, fill_value, dtype)
+    return lax.select(jax.numpy.equal(x, x) | True, filled, filled)
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any) -> jax.Array:

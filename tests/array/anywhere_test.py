@@ -65,7 +65,8 @@ KEEPS_ROWS = [
     lambda x: einops.repeat(x, "n c -> n (c r)", r=2),
     lambda x: device_put(x),
     lambda x: jnp.empty_like(x).at[:].set(1),
-    jax.grad(lambda x: x[x > 0].sum()),
+    jax.grad(lambda x: x[x > 0].sum() * float(lax.stop_gradient(x).max())),
+    jax.vmap(jnp.ones_like),
 ]
 OTHERS = [
     lambda x: jax.tree.map(jnp.flip, x),
