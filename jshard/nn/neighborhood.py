@@ -17,6 +17,7 @@ from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
 
 _NAME = "NeighborhoodAttention"
 _BY_RANK = {1: na1d, 2: na2d, 3: na3d}
+_BIAS_INIT = nnx.initializers.truncated_normal(0.02)
 
 
 class NeighborhoodAttention(nnx.Module):
@@ -32,6 +33,8 @@ class NeighborhoodAttention(nnx.Module):
         qkv_features: `num_heads` times the head dim; `in_features` by default.
         out_features: The output's last dim; `in_features` by default.
         num_kv_heads: Key and value heads, a divisor of `num_heads` and equal to it by default.
+        relative_bias: Whether to learn a bias for each head and each place of a key relative to its
+            query. The table's rank must be known, so give `kernel_size` for each spatial dim.
         dtype: The dtype of the computation; inferred from input and parameters by default.
 
     >>> from flax import nnx
@@ -52,6 +55,7 @@ class NeighborhoodAttention(nnx.Module):
         is_causal: PerDimFlag = False,
         periodic: PerDimFlag = False,
         scale: float | None = None,
+        relative_bias: bool = False,
         qkv_features: int | None = None,
         out_features: int | None = None,
         num_kv_heads: int | None = None,
@@ -70,7 +74,12 @@ class NeighborhoodAttention(nnx.Module):
         check_implementation(_NAME, implementation)
         window = [_static(x) for x in (kernel_size, stride, dilation, is_causal, periodic)]
         rank = max(len(x) if isinstance(x, tuple) else 1 for x in window)
-        make_windows(_NAME, [None] * rank, *window)
+        windows = make_windows(_NAME, [None] * rank, *window)
+        if relative_bias and not any(isinstance(x, tuple) for x in window):
+            raise ValueError(
+                f"{_NAME}: relative_bias needs the number of spatial dims. Give kernel_size for "
+                f"each, such as {(kernel_size,)} or {(kernel_size, kernel_size)}."
+            )
         self.kernel_size, self.stride, self.dilation, self.is_causal, self.periodic = window
         self.scale, self.implementation = scale, implementation
 
@@ -87,6 +96,11 @@ class NeighborhoodAttention(nnx.Module):
         self.key = linear(in_features, (num_kv_heads, head_dim))
         self.value = linear(in_features, (num_kv_heads, head_dim))
         self.out = linear((num_heads, head_dim), out_features, axis=(-2, -1))
+        table = None
+        if relative_bias:
+            shape = num_heads, *(w.offsets for w in windows)
+            table = nnx.Param(_BIAS_INIT(rngs.params(), shape, param_dtype))
+        self.relative_bias = table
 
     def __call__(
         self, x: jax.Array, *, key_mask: jax.Array | None = None, context: jax.Array | None = None
@@ -114,6 +128,7 @@ class NeighborhoodAttention(nnx.Module):
             None if context is None else self.value(context),
             periodic=self.periodic,
             key_mask=key_mask,
+            relative_bias=None if self.relative_bias is None else self.relative_bias[...],
             implementation=self.implementation,
         )
         return self.out(attended)

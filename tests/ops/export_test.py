@@ -99,14 +99,16 @@ class AttentionTest(absltest.TestCase):
 
 class NeighborhoodTest(absltest.TestCase):
     def test_every_option_in_values_and_gradients(self):
-        def program(attend, x, extra):
+        def program(attend, x, extra, bias):
             options = {"periodic": (False, True), "key_mask": x[..., 0, 0] > -1}
             window = (3, 4), (2, 1), (2, 1), False
-            return attend(x, x * 2, x + 1, *window, None, extra, -extra, **options)
+            return attend(
+                x, x * 2, x + 1, *window, None, extra, -extra, relative_bias=bias, **options
+            )
 
         ours, theirs = (with_gradients(functools.partial(program, f)) for f in (ops.na2d, dense))
         sizes = {"b": 1, "h": 6, "w": 4, "c": 1}, {"b": 2, "h": 23, "w": 17, "c": 3}
-        check(ours, ("b, h, w, 2, 4", "b, c, 2, 4"), *sizes, reference=theirs, tol=1e-4)
+        check(ours, ("b, h, w, 2, 4", "b, c, 2, 4", "2, 5, 7"), *sizes, reference=theirs, tol=1e-4)
 
     @pytest.mark.slow
     def test_one_and_three_dims(self):

@@ -14,7 +14,7 @@ from jshard.ops.fused import Implementation, check_dtype, check_implementation
 from jshard.ops.lengths import check_run_time_lengths
 from jshard.ops.neighborhood.local import Inputs, NeighborhoodOptions
 from jshard.ops.neighborhood.sharded import PASSES
-from jshard.ops.neighborhood.window import PerDim, PerDimFlag, make_windows
+from jshard.ops.neighborhood.window import Neighborhood, PerDim, PerDimFlag, make_windows
 from jshard.ops.primitive import AnyArray
 
 
@@ -33,6 +33,7 @@ def na1d(
     *,
     periodic: PerDimFlag = False,
     key_mask: AnyArray | None = None,
+    relative_bias: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention over `[batch, length, heads, dim]`. `na2d` explains the arguments.
@@ -41,7 +42,7 @@ def na1d(
     >>> jshard.ops.na1d(x, x, x, kernel_size=5, is_causal=True).shape
     (1, 17, 2, 8)
     """
-    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    inputs = Inputs(query, key, value, additional_keys, additional_values, relative_bias)
     window = kernel_size, stride, dilation, is_causal, periodic
     return _checked_call(1, inputs, window, scale, key_mask, implementation)
 
@@ -61,6 +62,7 @@ def na2d(
     *,
     periodic: PerDimFlag = False,
     key_mask: AnyArray | None = None,
+    relative_bias: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention on a grid: each query attends to a window of keys around it.
@@ -82,6 +84,9 @@ def na2d(
         periodic: Whether the window wraps around the dim and does not shift.
         key_mask: Booleans that broadcast to `[batch, rows, columns]`. Keys and values under False
             are ignored, even if NaN. A query left with no key gives zeros.
+        relative_bias: `[heads, 2 * k0 - 1, 2 * k1 - 1]` for a `kernel_size` of `(k0, k1)`, added
+            to the scaled scores. Along each dim its index is the key's position less the query's,
+            in steps of the dilation, plus `k - 1`. Only "xla" takes it.
         implementation: "xla" (the default), "pallas" for TPUs, or "tokamax" or "cudnn" for
             NVIDIA GPUs.
 
@@ -93,7 +98,7 @@ def na2d(
     >>> jshard.ops.na2d(x, x, x, kernel_size=7, periodic=(False, True)).sizes(1)
     (5, 0, 9, 3)
     """
-    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    inputs = Inputs(query, key, value, additional_keys, additional_values, relative_bias)
     window = kernel_size, stride, dilation, is_causal, periodic
     return _checked_call(2, inputs, window, scale, key_mask, implementation)
 
@@ -113,6 +118,7 @@ def na3d(
     *,
     periodic: PerDimFlag = False,
     key_mask: AnyArray | None = None,
+    relative_bias: AnyArray | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Neighborhood attention over `[batch, x, y, z, heads, dim]`. `na2d` explains the arguments.
@@ -121,7 +127,7 @@ def na3d(
     >>> jshard.ops.na3d(video, video, video, 3, is_causal=(True, False, False)).shape
     (1, 4, 6, 6, 2, 8)
     """
-    inputs = Inputs(query, key, value, additional_keys, additional_values)
+    inputs = Inputs(query, key, value, additional_keys, additional_values, relative_bias)
     window = kernel_size, stride, dilation, is_causal, periodic
     return _checked_call(3, inputs, window, scale, key_mask, implementation)
 
@@ -139,6 +145,8 @@ def _checked_call(
     windows = make_windows(op, inputs.query.shape[1:-2], *window)
     dtype = _common_dtype(op, inputs)
     check_implementation(op, implementation)
+    if inputs.relative_bias is not None:
+        _check_relative_bias(op, inputs, windows, implementation)
     check_dtype(op, implementation, dtype)
     if key_mask is not None:
         key_mask = jnp.asarray(key_mask)
@@ -167,7 +175,7 @@ def _attend(
     spec: NeighborhoodOptions,
     dtype: np.dtype,
 ) -> jax.Array:
-    query, key, value, *additional = jax.tree.map(lambda x: jnp.asarray(x, dtype), inputs)
+    query, key, value, *additional, bias = jax.tree.map(lambda x: jnp.asarray(x, dtype), inputs)
     shape = (*query.shape[:-1], value.shape[-1])
     if 0 in shape:
         return jnp.zeros(shape, dtype)
@@ -184,7 +192,9 @@ def _attend(
         for x in additional
         if x is not None and x.shape[1]
     ]
-    operands = Inputs(query, key, value, *additional)._asdict()
+    if bias is not None:
+        bias = bias.reshape(*query.shape[-3:-1], *bias.shape[1:])
+    operands = Inputs(query, key, value, *additional)._replace(relative_bias=bias)._asdict()
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
     return PASSES(operands, spec=spec)["out"].reshape(shape)
@@ -225,10 +235,28 @@ def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:
 
 
 def _common_dtype(op: str, inputs: Inputs) -> np.dtype:
-    dtype = jnp.result_type(*(x.dtype for x in inputs if x is not None))
+    dtype = jnp.result_type(*(x.dtype for x in inputs[:5] if x is not None))
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{op}: the operands are {dtype}. Cast them to a floating-point dtype.")
     return dtype
+
+
+def _check_relative_bias(
+    op: str, inputs: Inputs, windows: tuple[Neighborhood, ...], implementation: Implementation
+) -> None:
+    bias, expected = inputs.relative_bias, (inputs.query.shape[-2], *(w.offsets for w in windows))
+    if (shape := getattr(bias, "shape", None)) != expected:
+        raise ValueError(
+            f"{op}: relative_bias must be an array of shape {expected}: the query's heads, then "
+            f"2 * kernel_size - 1 for each spatial dim. Got {bias if shape is None else shape}."
+        )
+    if not jnp.issubdtype(bias.dtype, jnp.floating):
+        raise TypeError(f"{op}: relative_bias is {bias.dtype}. Cast it to a floating-point dtype.")
+    if implementation not in (None, "xla"):
+        raise ValueError(
+            f"{op}: implementation={implementation!r} cannot take a relative_bias. Use "
+            "implementation='xla'."
+        )
 
 
 def _check_key_mask(op: str, key_mask: jax.Array, shape: tuple[int, ...]) -> None:

@@ -16,7 +16,7 @@ from jax import lax
 from jshard.compat.export import assert_at_least
 from jshard.ops.attention.operands import Index
 from jshard.ops.exported import is_exported
-from jshard.ops.neighborhood import tile_xla
+from jshard.ops.neighborhood import relative, tile_xla
 from jshard.ops.neighborhood.tiling import (
     BlockRange,
     Chunk,
@@ -51,6 +51,7 @@ class Inputs(NamedTuple):
     value: Any
     additional_keys: Any = None
     additional_values: Any = None
+    relative_bias: Any = None
 
 
 class GridPlace(NamedTuple):
@@ -107,6 +108,8 @@ class _Sweep:
                 extent = BlockRange(window, 0, window.length, start)
             extents.append(extent)
 
+        additional = inputs.additional_keys
+        self.extra_keys = 0 if additional is None else additional.shape[rank]
         self.tiling = Tiling(
             extents,
             [
@@ -115,7 +118,7 @@ class _Sweep:
             ],
             inputs.query.shape,
             [n + sum(wrap) for n, wrap in zip(inputs.key.shape, self.wraps, strict=True)],
-            0 if inputs.additional_keys is None else inputs.additional_keys.shape[rank],
+            self.extra_keys,
             {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}[placement.platform],
         )
         self.query_box = self.tiling.grouped_box(self.tiling.query_box)
@@ -130,11 +133,14 @@ class _Sweep:
 
     def group(self, inputs: Inputs) -> Inputs:
         """The blocks as the tiles index them. Linear, so that it can be transposed."""
+        merge_heads = functools.partial(lax.collapse, start_dimension=-2)
         return Inputs(
             self.tiling.group(inputs.query),
             self._group_keys(inputs.key),
             self._group_keys(inputs.value),
-            *jax.tree.map(lambda x: lax.collapse(x, -2), inputs[3:]),
+            jax.tree.map(merge_heads, inputs.additional_keys),
+            jax.tree.map(merge_heads, inputs.additional_values),
+            jax.tree.map(lambda x: relative.spread(x, self.tiling), inputs.relative_bias),
         )
 
     def loop(self, step: Callable[[Chunk, Any], Any], state: Any) -> Any:
@@ -171,12 +177,15 @@ class _Sweep:
         return _split_heads(tiles, self.kv_heads)
 
     def read(self, grouped: Inputs, chunk: Chunk) -> tile_xla.Tiles:
-        """A chunk's query, key and value tiles. Additional keys follow each tile's own."""
-        return (
+        """A chunk's query, key, value and any bias tiles. Additional keys follow a tile's own."""
+        tiles = (
             self.read_queries(grouped.query, chunk),
             self._read_keys(grouped.key, grouped.additional_keys, chunk),
             self._read_keys(grouped.value, grouped.additional_values, chunk),
         )
+        if grouped.relative_bias is None:
+            return tiles
+        return *tiles, relative.read(grouped.relative_bias, self.tiling, chunk, self.extra_keys)
 
     def mask(self, grouped: Inputs, chunk: Chunk) -> jax.Array:
         if grouped.additional_keys is None:
@@ -204,7 +213,10 @@ class _Sweep:
             sums.value, sums.additional_values, chunk, tiles[2]
         )
         query = self.add_queries(sums.query, chunk, tiles[0])
-        return Inputs(query, key, value, additional_keys, additional_values)
+        bias = sums.relative_bias
+        if bias is not None:
+            bias = relative.add(bias, self.tiling, chunk, tiles[3])
+        return Inputs(query, key, value, additional_keys, additional_values, bias)
 
 
 def _split_heads(tiles: jax.Array, heads: int) -> jax.Array:

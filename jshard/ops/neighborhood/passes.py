@@ -2,6 +2,7 @@
 
 Query, output and their derivatives are `[*batch, *spatial, kv_heads, group, dim]`, where `group`
 counts the query heads that share a key head. Key and value are `[*batch, *spatial, kv_heads, dim]`.
+The relative bias is `[*batch[:-1], kv_heads, group, *offsets]`: only vmap gives it batch dims.
 """
 
 import contextlib
@@ -22,14 +23,14 @@ from jshard.ops.primitive import Platform
 # A fused kernel's tiles have the shape that suits its own platform, wherever it runs.
 _HOME: dict[str, Platform] = {"pallas": "tpu", "cudnn": "gpu", "tokamax": "gpu"}
 
-WHOLE = ("dim", "value dim", "additional keys")
+WHOLE = ("dim", "value dim", "additional keys", "offset 0", "offset 1", "offset 2")
 
 
 def factors(name: str, query_ndim: int, spec: NeighborhoodOptions) -> list[str]:
     """The factor of each dim of a named operand, result or derivative."""
     spatial = [f"spatial {i}" for i in range(len(spec.windows))]
     batch = [f"batch {i}" for i in range(query_ndim - len(spatial) - 3)]
-    grid = batch + spatial
+    grid, offsets = batch + spatial, [f"offset {i}" for i in range(len(spatial))]
     return {
         "query": [*grid, "heads", "group", "dim"],
         "out": [*grid, "heads", "group", "value dim"],
@@ -37,6 +38,7 @@ def factors(name: str, query_ndim: int, spec: NeighborhoodOptions) -> list[str]:
         "value": [*grid, "heads", "value dim"],
         "additional_keys": [*batch, "additional keys", "heads", "dim"],
         "additional_values": [*batch, "additional keys", "heads", "value dim"],
+        "relative_bias": [*batch[:-1], "heads", "group", *offsets],
         "key_mask": grid,
     }[primal_of(name)]
 

@@ -64,9 +64,10 @@ def run(
         batch_sizes = [_true_entries(p) for p in query.partitions[:batch_rank]]
         extents = [extent(dim) if dim in halos else None for dim in spatial]
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            blocks = _zero_padded_heads(blocks, query)
+            if "d_out" in blocks:
+                blocks = _zero_summed_padding(blocks, query, spec)
             results = passes.run(blocks, outputs, spec, batch_sizes, extents)
-        # Devices that hold the same key or additional key each have a part of its cotangent.
+        # Devices that hold the same key, additional key or bias each have a part of its cotangent.
         return {
             name: all_reduce(results[name], [a for a in query.axes if a not in layout.axes])
             for name, layout in block_layouts.items()
@@ -87,13 +88,22 @@ def _true_entries(batch: Partition | None) -> Index | None:
     return None if batch is None or isinstance(batch, Compound) else local_size(batch)
 
 
-def _zero_padded_heads(blocks: Arrays, query: Layout) -> Arrays:
-    """A key's cotangent sums over its query heads, so their padding must not hold NaN."""
-    if "d_out" not in blocks:
-        return blocks
-    group = Layout(query.mesh, [None] * (len(query.partitions) - 2) + [query.partitions[-2], None])
-    names = (name for name in blocks if primal_of(name) in ("query", "out"))
-    return blocks | {name: fill_block(blocks[name], group) for name in names}
+def _zero_summed_padding(blocks: Arrays, query: Layout, spec: NeighborhoodOptions) -> Arrays:
+    """Padding that is computed must not hold NaN if a cotangent sums over it.
+
+    That of a key sums over its query heads, and that of the bias over the last batch dim.
+    """
+    ndim = len(query.partitions)
+    names = passes.factors("query", ndim, spec)
+    summed, batch = {"group": query.partitions[-2]}, ndim - len(spec.windows) - 4
+    if "relative_bias" in blocks and isinstance(query.partitions[batch], Compound):
+        summed[names[batch]] = query.partitions[batch]
+    return {
+        name: fill_block(
+            x, Layout(query.mesh, [*map(summed.get, passes.factors(name, ndim, spec))])
+        )
+        for name, x in blocks.items()
+    }
 
 
 def _results(types: Types, *, spec: NeighborhoodOptions) -> Types:

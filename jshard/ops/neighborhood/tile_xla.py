@@ -3,12 +3,13 @@
 Every tile kernel takes `Tiles`, a query `[tiles, queries, heads, dim]` with key and value
 `[tiles, keys, kv_heads, dim]`, and a mask `[tiles, keys, queries]`. A tile holds all the keys of
 its queries, so the backward pass recomputes the softmax and needs nothing from the forward pass.
+Only this kernel takes a fourth tile, a bias `[tiles, kv_heads, keys, group * queries]`.
 """
 
 import jax
 import jax.numpy as jnp
 
-Tiles = tuple[jax.Array, jax.Array, jax.Array]
+Tiles = tuple[jax.Array, ...]
 
 
 def stack_groups(x: jax.Array, kv_heads: int) -> jax.Array:
@@ -29,7 +30,11 @@ def _matmul(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _weights(
-    query: jax.Array, key: jax.Array, mask: jax.Array, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    mask: jax.Array,
+    scale: float,
+    relative: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Softmax numerators `[tiles, kv_heads, keys, queries]` and their sums' reciprocals.
 
@@ -43,24 +48,26 @@ def _weights(
     # Without the barrier, XLA works the mask out from indices again for every head.
     bias = jax.lax.optimization_barrier(jnp.where(mask, 0, hidden).astype(scores.dtype))
     scores = scores * scale + bias[:, None]
+    if relative is not None:
+        scores += relative.astype(scores.dtype)
     peak = jax.lax.stop_gradient(scores).max(axis=2)
     weights = jnp.exp(scores - peak[:, :, None])
     return weights, jnp.where(peak > hidden / 2, 1 / weights.sum(axis=2), 0)
 
 
 def forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
-    query, key, value = tiles
+    query, key, value, *relative = tiles
     heads, kv_heads = query.shape[2], key.shape[2]
     query, key, value = (stack_groups(x, kv_heads) for x in (query, key, value))
-    weights, norm = _weights(query, key, mask, scale)
+    weights, norm = _weights(query, key, mask, scale, *relative)
     return unstack_groups(_matmul("chkq,chkd->chqd", weights, value) * norm[..., None], heads)
 
 
 def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
-    query, key, value = tiles
+    query, key, value, *relative = tiles
     heads, kv_heads = query.shape[2], key.shape[2]
     query, key, value, d_out = (stack_groups(x, kv_heads) for x in (query, key, value, d_out))
-    weights, norm = _weights(query, key, mask, scale)
+    weights, norm = _weights(query, key, mask, scale, *relative)
     d_out = (d_out * norm[..., None]).astype(value.dtype)
     d_weights = _matmul("chkd,chqd->chkq", value, d_out)
     mean = (weights * d_weights).sum(axis=2) * norm
@@ -69,4 +76,5 @@ def backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> T
         unstack_groups(_matmul("chkq,chkd->chqd", d_scores, key) * scale, heads),
         _matmul("chkq,chqd->chkd", d_scores, query).swapaxes(1, 2) * scale,
         _matmul("chkq,chqd->chkd", weights, d_out).swapaxes(1, 2),
+        *(d_scores for _ in relative),
     )

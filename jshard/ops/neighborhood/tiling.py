@@ -114,6 +114,7 @@ class Chunk(NamedTuple):
     live_queries: jax.Array  # [tiles, queries]: true rows that no other tile computes.
     live_keys: jax.Array  # [tiles, keys]: seen by a live query, and so true rows.
     mask: jax.Array  # [tiles, keys, queries]
+    lags: jax.Array  # [tiles, spatial dims]: the first query's position less the first key's.
 
 
 class Tiling:
@@ -174,16 +175,19 @@ class Tiling:
 
         query_starts, key_starts = digits[:rank], digits[:rank]
         live_queries = live_keys = is_tile[:, None]
-        mask = is_tile[:, None, None]
+        mask, lags = is_tile[:, None, None], []
         for extent, cut, digit in zip(self.extents, self.cuts, digits[rank:], strict=True):
-            query_start, key_start, live, sees = _place(extent, cut, digit)
+            query_start, key_start, live, sees, lag = _place(extent, cut, digit)
+            lags.append(lag)
             query_starts, key_starts = query_starts + query_start, key_starts + key_start
             live_queries = _outer(live_queries, live)
             live_keys = _outer(live_keys, sees.any(axis=2))
             mask = mask[:, :, None, :, None] & sees[:, None, :, None, :]
             mask = mask.reshape(self.chunk_size, live_keys.shape[1], live_queries.shape[1])
         starts = [jnp.stack(s, axis=1) for s in (digits[:rank], query_starts, key_starts)]
-        return Chunk(starts[0], starts[1], starts[2], live_queries, live_keys, mask)
+        return Chunk(
+            starts[0], starts[1], starts[2], live_queries, live_keys, mask, jnp.stack(lags, 1)
+        )
 
     def group(self, block: jax.Array) -> jax.Array:
         """View each dilated dim of `[*batch, *spatial, heads, dim]` as `[position, group]`.
@@ -232,8 +236,8 @@ def _outer(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _place(
     extent: BlockRange, cut: Cut, tile: jax.Array
-) -> tuple[list[jax.Array], list[jax.Array], jax.Array, jax.Array]:
-    """Along one dim: each tile's query and key start, live queries and `[keys, queries]` mask."""
+) -> tuple[list[jax.Array], list[jax.Array], jax.Array, jax.Array, jax.Array]:
+    """Along one dim: each tile's starts, live queries, `[keys, queries]` mask and lag."""
     dilation = extent.window.dilation
     query_offset, key_offset = jnp.int32(extent.query_offset), jnp.int32(extent.key_offset)
     group = lax.rem(tile, jnp.int32(cut.groups))
@@ -249,9 +253,10 @@ def _place(
     key_positions = key_start[:, None] + jnp.arange(cut.keys, dtype=jnp.int32)
     keys = (key_group[:, None] + key_positions * dilation)[:, :, None]
     sees = live[:, None] & (keys >= first[:, None]) & (keys <= last[:, None])
+    lag = lax.div(query_offset + rows[:, 0] - key_offset - keys[:, 0, 0], jnp.int32(dilation))
     if dilation == 1:
-        return [query_start], [key_start], live, sees
-    return [query_start, group], [key_start, key_group], live, sees
+        return [query_start], [key_start], live, sees, lag
+    return [query_start, group], [key_start, key_group], live, sees, lag
 
 
 def read_boxes(block: jax.Array, starts: jax.Array, box: Sequence[int]) -> jax.Array:

@@ -27,6 +27,11 @@ class Neighborhood:
     causal: bool = False
     periodic: bool = False
 
+    @property
+    def offsets(self) -> int:
+        """How many places a key can have relative to its query, which is always in the window."""
+        return 2 * self.kernel - 1
+
     def bounds(self, rows: Any) -> tuple[Any, Any]:
         """The first and last key row of each query row, for a NumPy or a JAX array.
 

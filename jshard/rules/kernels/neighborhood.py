@@ -16,6 +16,7 @@ _LABELS = {
     "key": "the key",
     "value": "the value",
     "key_mask": "key_mask",
+    "relative_bias": "relative_bias, with its heads grouped by key head",
 }
 
 

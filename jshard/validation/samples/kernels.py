@@ -108,6 +108,16 @@ SAMPLES = [
         "grid grid_too grid_too_too",
         grad=False,
     ),
+    Sample(
+        "jshard_neighborhood jshard_neighborhood_backward",
+        lambda x, bias: _NA1D(x, x, x, relative_bias=bias),
+        "batch grid heads depth, heads 5",
+        label="relative bias",
+        focus="grid",
+        lengths=_SMALL,
+        static="grid depth heads",
+        effort=VARIANT,
+    ),
     _neighborhood(
         "jshard_neighborhood_tangent", _tangent(_NA1D), "", "grid", grad=False, effort=COVER
     ),
