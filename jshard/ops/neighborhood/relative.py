@@ -39,7 +39,7 @@ def spread(table: jax.Array, tiling: Tiling) -> jax.Array:
 def _boxes(block: jax.Array, tiling: Tiling, chunk: Chunk) -> tuple[jax.Array, tuple[int, ...]]:
     mapped, most = chunk.batch_starts[:, :-1], np.array(tiling.key_box, np.int32) - 1
     # A live tile's keys start at or before its first query, and include it.
-    starts = [mapped, jnp.zeros_like(chunk.lags[:, :1]), most - jnp.clip(chunk.lags, 0, most)]
+    starts = [mapped, jnp.zeros_like(chunk.lags[:, :1]), jnp.clip(most - chunk.lags, 0, most)]
     rank = mapped.shape[1]
     return jnp.concatenate(starts, 1), (*[1] * rank, block.shape[rank], *tiling.key_box)
 
