@@ -7,14 +7,12 @@ import jax.numpy as jnp
 from absl.testing import absltest
 
 from jshard import compat
+from jshard.compat import lengths
 from jshard.layout import questions, symbols
 from tests.primitives import primitive
 
 
 class AssumptionsTest(absltest.TestCase):
-    def setUp(self):
-        compat.lengths.install()
-
     def error_of(self, fn):
         with self.assertRaises(Exception) as caught:
             jax.eval_shape(fn, jax.ShapeDtypeStruct((symbols.symbol("points"),), jnp.float32))
@@ -27,8 +25,8 @@ class AssumptionsTest(absltest.TestCase):
 
         uses = [len, lambda x: math.sqrt(x.size), lambda x: x.size > 3, lambda x: x.size**0.5]
         for fn in (*uses, at_compile_time):
-            self.assertTrue(compat.needs_a_number(self.error_of(fn)), fn)
-        self.assertFalse(compat.needs_a_number(self.error_of(lambda x: x + jnp.ones(3))))
+            self.assertTrue(lengths.needs_a_number(self.error_of(fn)), fn)
+        self.assertFalse(lengths.needs_a_number(self.error_of(lambda x: x + jnp.ones(3))))
 
     def test_a_backward_pass_is_told_from_a_scope_of_its_name(self):
         scoped = jax.named_scope("transpose")(lambda x: jax.lax.sin(x))

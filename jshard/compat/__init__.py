@@ -15,10 +15,6 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jshard.compat.lengths import intercept_shuffles as intercept_shuffles
-from jshard.compat.lengths import intercept_symbols as intercept_symbols
-from jshard.compat.lengths import needs_a_number as needs_a_number
-
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any], Sequence[Any]]:
     """Returns a jaxpr with its constant variables and their values.

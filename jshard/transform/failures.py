@@ -8,7 +8,7 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 
-from jshard import compat
+from jshard.compat import lengths
 from jshard.errors import RunTimeSizeError, ShardAlignmentError
 from jshard.layout import Partition, symbols
 from jshard.source import is_library, running_statement
@@ -56,7 +56,7 @@ def _about_lengths(error: Exception, partitions: Sequence[Partition]) -> Excepti
         map(int, re.findall(r"\b\d+\b", text))
     )
     alone = is_library(origin) and len(mentioned) == 1 and not meets_static
-    if compat.needs_a_number(error) or (
+    if lengths.needs_a_number(error) or (
         alone and isinstance(error, ValueError | NotImplementedError)
     ):
         return RunTimeSizeError(

@@ -14,7 +14,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jshard.array import dispatch, markers
 from jshard.array.packed import Packed
 from jshard.array.processes import without_mesh
-from jshard.compat import lengths
 from jshard.layout import questions
 from jshard.layout.questions import Ledger
 from jshard.layout.request import ShardingLike
@@ -63,8 +62,6 @@ class Function:
         mesh = mesh_of(inputs, self.labels, self.site)
         partitions = [p for x in inputs if isinstance(x, Packed) for p in x.layout.sharded.values()]
         asking = questions.recording(ledger if any(p.name for p in partitions) else None)
-        if any(p.name for p in partitions):
-            lengths.install()
 
         def traced(meshless: bool) -> Any:
             types = [_logical_type(x, meshless) for x in inputs]

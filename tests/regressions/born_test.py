@@ -54,7 +54,7 @@ class BornTest(parameterized.TestCase):
             return params, jax.tree.map(jnp.zeros_like, params)
 
         state = jshard.jit(create).eval_shape(jax.random.key(0), split(normal(17, features)))
-        leaves = jax.tree.leaves(state, lambda x: isinstance(x, jshard.ShardArray))
+        leaves = jax.tree.leaves(state)
         self.assertEqual({type(x) for x in leaves}, {jax.ShapeDtypeStruct})
 
 
