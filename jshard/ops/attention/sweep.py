@@ -201,7 +201,7 @@ def _sweep_keys(step: TileStep, rows: Rows, sums: Arrays, turn: jax.Array | None
         running, parts = step(columns, running)
         shared = {name: columns.tile.add(name, x, parts[name]) for name, x in shared.items()}
         # XLA takes a loop for empty if a constant step passes a constant end at the first turn.
-        return next_wanted(jnp.minimum(first + size, stop)), running, shared
+        return next_wanted(jnp.minimum(first + size, keys)), running, shared
 
     shared = {name: x for name, x in sums.items() if "s" in letters_of(name)}
     old = {name: rows.tile.read(name, x) for name, x in sums.items() if name not in shared}
