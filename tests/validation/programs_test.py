@@ -94,6 +94,11 @@ class RunningTest(absltest.TestCase):
         with self.assertRaisesRegex(ValueError, "'pmap'"):
             jshard.validation.sweep_programs(1, run="pmap")
 
+    def test_a_whole_array_that_is_written_from_its_own_shifted_rows(self):
+        # XLA's CPU compiler wrote the result of a reduction in place while it still read it.
+        self.assertIn("x.at[1:].set(x[:-1] + 1)", drawing.draw(1121).source)
+        self.assertEqual(running.judge(drawing.draw(1121)).kind, running.RIGHT)
+
     def test_the_command(self):
         def main(*arguments):
             out = io.StringIO()

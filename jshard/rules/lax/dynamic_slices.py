@@ -114,7 +114,7 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
         def write(block: jax.Array, patch: jax.Array, *starts: jax.Array) -> jax.Array:
-            patch = apart_from_its_target(patch) if at.results[0].axes else patch
+            patch = apart_from_its_target(patch)
             places, masks = [jnp.int32(0)] * x.ndim, {}
             for d in cut:
                 own, held = at.results[0].partitions[d], at.operands[1].partitions[d]
