@@ -32,6 +32,13 @@ class MergeTest(parameterized.TestCase):
 
         check(reshapes, *(poison(jshard.shard(x, on(mesh, "x", "y", auto=auto))) for x in arrays))
 
+    def test_a_pairwise_product_over_a_merged_dim(self):
+        def attend(x):
+            x = x.reshape(len(x), -1)
+            return jax.numpy.sin(x @ x.T / 8) @ x
+
+        check(attend, poison(jshard.shard(normal(7, 3, 5), on((2, 4), "x", None, "y"))))
+
     def test_a_mesh_axis_of_size_one_beside_split_weights(self):
         x = jshard.shard(normal(3, 8), on((1, 8), "x", auto=True))
         w = jax.device_put(normal(8, 8), on((1, 8), ("x", "y"), auto=True))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jshard.array.alignment import Factor
-from jshard.layout import Partition
+from jshard.layout import DimLayout, Partition
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Value
@@ -123,7 +123,7 @@ def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
         for dim, p in wanted(y).items():
             if (factor := names[dim]) in labels:
                 continue
-            busy = axes.union(*(q.axes for q in labels.values() if isinstance(q, Partition)))
+            busy = axes.union(*(q.axes for q in labels.values() if isinstance(q, DimLayout)))
             summed = factor is not None and factor not in form.result
             if not (summed and form.fold in ("sum", "max", "min") and busy.isdisjoint(p.axes)):
                 return None

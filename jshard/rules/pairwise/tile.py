@@ -19,7 +19,7 @@ from jax import lax
 
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
-from jshard.layout import Partition
+from jshard.layout import DimLayout, Partition
 from jshard.ops.platforms import kept_in_memory
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
@@ -39,13 +39,13 @@ class Tile:
     true: Sequence[jax.Array | None]
 
     def length(self, label: Side | Partition) -> int:
-        return label.capacity if isinstance(label, Partition) else len(self.rows[label])
+        return label.capacity if isinstance(label, DimLayout) else len(self.rows[label])
 
     def indices(self, label: Side | Partition) -> jax.Array:
-        return local_rows(label) if isinstance(label, Partition) else self.rows[label]
+        return local_rows(label) if isinstance(label, DimLayout) else self.rows[label]
 
     def mask(self, label: Side | Partition) -> jax.Array | None:
-        if isinstance(label, Partition):
+        if isinstance(label, DimLayout):
             return local_mask(label) if label.has_padding else None
         return self.true[label]
 
@@ -186,7 +186,7 @@ def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: T
 def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:
     op, labels = recipe.op, term.labels
     if recipe.reduced:
-        axes = [a for p in recipe.reduced if isinstance(p, Partition) for a in p.axes]
+        axes = [a for p in recipe.reduced if isinstance(p, DimLayout) for a in p.axes]
         total = all_reduce(reduced(recipe, operands, tile), axes, str(recipe.form.fold))
         return total.astype(term.value.dtype)
     indices = {d: tile.indices(k) for d, k in enumerate(labels) if k is not None}
