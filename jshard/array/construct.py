@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jshard.array import blocks, dispatch, sources
 from jshard.array.processes import from_every_process, together
-from jshard.array.relayout import abstract, in_memory, reshard, sealed
+from jshard.array.relayout import abstract, from_stored, in_memory, reshard
 from jshard.array.shard_array import ShardArray
 from jshard.errors import ShardAlignmentError
 from jshard.layout import Dynamic, Layout
@@ -77,7 +77,7 @@ def from_padded(
     wanted = request(shape, sharding, sizes)
     with _in_step(sharding):
         data = padded(wanted.static_layout.with_partial(None), kind)
-    x = sealed(data, wanted.with_partial(None))
+    x = from_stored(data, wanted.with_partial(None))
     return _resharded(x, sharding, sizes, kind) if wanted.layout.partial else x
 
 
@@ -159,7 +159,7 @@ def from_shards(
     by_device = dict(zip(blocks.local_places(mesh), arrays))
     kind = blocks.memory_kind(sharding)
     padded = blocks.build_padded(shape, dtype, layout, lambda d, _: by_device[d], kind)
-    return sealed(padded, wanted)
+    return from_stored(padded, wanted)
 
 
 def _on_host(piece: Any, label: str) -> np.ndarray:

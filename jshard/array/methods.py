@@ -49,7 +49,8 @@ def _freeze(index: Any) -> tuple[Any, ...]:
         if isinstance(item, slice):
             ends = (item.start, item.stop, item.step)
             return _Slice(*(None if n is None else operator.index(n) for n in ends))
-        if isinstance(item, int | np.integer) and not isinstance(item, bool) and abs(item) < 2**31:
+        is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
+        if is_integer and abs(int(item)) < 2**31:
             # As an array it is traced, so that a loop over rows compiles once.
             return np.asarray(item, np.int32)
         if getattr(item, "dtype", None) != np.dtype(bool) or isinstance(item, jax.core.Tracer):

@@ -25,7 +25,7 @@ from jshard.layout.request import (
 )
 
 
-def sealed(padded: jax.Array, wanted: Request) -> ShardArray:
+def from_stored(padded: jax.Array, wanted: Request) -> ShardArray:
     """The ``ShardArray`` around a padded array that already has the layout asked for."""
     layout = wanted.layout
     sizes: dict[str, tuple[int, ...]] = {}
@@ -151,7 +151,7 @@ def _moved(x: Any, wanted: Request) -> ShardArray:
         out = dispatch.run(markers.state, x, layout, None)
         if not isinstance(out, ShardArray):
             return ShardArray(jax.device_put(out, layout.stored_sharding), layout)
-    return sealed(out.padded, wanted) if wanted.run_time_sizes else out
+    return from_stored(out.padded, wanted) if wanted.run_time_sizes else out
 
 
 def _on_other_mesh(x: ShardArray, target: Layout) -> ShardArray:

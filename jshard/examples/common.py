@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jshard.array.dispatch import is_sharded
-
 try:
     from matplotlib.figure import Figure
     from tqdm import tqdm
@@ -40,7 +38,7 @@ def on_one_device(tree: Any) -> Any:
     def whole(x: Any) -> jax.Array:
         return jax.device_put(np.asarray(x), jax.local_devices()[0])
 
-    return jax.tree.map(whole, tree, is_leaf=is_sharded)
+    return jax.tree.map(whole, tree)
 
 
 def train(step: Callable[[int], Any], steps: range) -> list[float]:

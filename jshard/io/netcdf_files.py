@@ -230,6 +230,6 @@ def _without_fill_elsewhere(group: netCDF4.Dataset) -> dict[Hashable, str]:
         groups += other.groups.values()
         for name, variable in other.variables.items() if other is not group else ():
             if not set(MARKS) & set(variable.ncattrs()):
-                shared = (d.name for d in variable.get_dims() if dims.get(d.name) is d)
+                shared = (d.name for d in variable.get_dims() if d in dims.values())
                 found |= dict.fromkeys(shared, str(pathlib.PurePosixPath(other.path, name)))
     return found

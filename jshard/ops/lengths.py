@@ -5,13 +5,15 @@ from typing import Any
 
 from jshard.errors import ShardAlignmentError
 from jshard.layout.symbols import is_symbolic, name_of
+from jshard.ops.exported import is_exported
 
 
 def check_run_time_lengths(op: str, shapes: dict[str, Sequence[Any]]) -> None:
     """Raises if two labelled shapes, matched from the right, differ in a run-time length."""
     (label, ours), (other, theirs) = shapes.items()
     for a, b in zip(ours[::-1], theirs[::-1]):
-        if a != b and 1 not in (a, b) and (is_symbolic(a) or is_symbolic(b)):
+        run_time = any(is_symbolic(n) and not is_exported(n) for n in (a, b))
+        if run_time and a != b and 1 not in (a, b):
             raise ShardAlignmentError(
                 f"jshard.ops.{op} needs its operands split at the same boundaries, but one dim has "
                 f"{_describe(a)} in {label} and {_describe(b)} in {other}. Shard every array that "

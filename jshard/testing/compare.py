@@ -15,7 +15,7 @@ from jshard.array import dispatch
 from jshard.array.relayout import unshard
 
 # By the bytes of a real number.
-_TOLERANCES = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-10}
+TOLERANCES = {1: 0.25, 2: 3e-2, 4: 1e-4, 8: 1e-10}
 # Rounding error takes few values, so one run on nudged inputs can repeat it by chance.
 _NUDGES = 8
 
@@ -37,7 +37,7 @@ def on_host(tree: Any) -> Any:
         words = dispatch.accepts_shard_arrays(jax.random.key_data)(x)
         return jax.random.wrap_key_data(jnp.asarray(np.asarray(words)), impl=impl)
 
-    return jax.tree.map(whole, tree, is_leaf=dispatch.is_sharded)
+    return jax.tree.map(whole, tree)
 
 
 @dispatch.accepts_shard_arrays
@@ -96,7 +96,7 @@ def _tolerances(expected: np.ndarray, rtol: float | None, atol: float | None) ->
     """By default ``atol`` follows the largest element: a small one may be a difference of large."""
     if not is_inexact(expected):
         return {"rtol": 0, "atol": 0}
-    rtol = _TOLERANCES[jnp.finfo(expected.dtype).dtype.itemsize] if rtol is None else rtol
+    rtol = TOLERANCES[jnp.finfo(expected.dtype).dtype.itemsize] if rtol is None else rtol
     return {"rtol": rtol, "atol": rtol * _largest(expected) if atol is None else atol}
 
 

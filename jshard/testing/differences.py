@@ -34,7 +34,7 @@ def tolerances(jaxpr: core.ClosedJaxpr) -> list[float]:
     for eqn in jaxpr.eqns:
         inside = (e for inner in core.jaxprs_in_params(eqn.params) for e in compat.equations(inner))
         widths |= dict.fromkeys(map(id, eqn.outvars), min(map(own_width, [eqn, *inside])))
-    return [compare._TOLERANCES[width(y)] for y in compat.open_jaxpr(jaxpr)[0].outvars]
+    return [compare.TOLERANCES[width(y)] for y in compat.open_jaxpr(jaxpr)[0].outvars]
 
 
 def first(

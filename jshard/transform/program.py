@@ -180,7 +180,7 @@ def _placed(x: jax.Array, aval: Any, layout: Layout, mesh: Mesh | AbstractMesh) 
         )
     if not layout.axes:
         # A mesh with devices is given only where no input says which devices to run on.
-        free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
+        free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * aval.ndim)
         named = isinstance(mesh, Mesh)
         return lax.with_sharding_constraint(x, NamedSharding(mesh, free)) if named else x
     return lax.with_sharding_constraint(x, NamedSharding(mesh, layout.stored_sharding.spec))

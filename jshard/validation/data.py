@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.array import ShardArray
-from jshard.array.relayout import sealed
+from jshard.array.relayout import from_stored
 from jshard.layout import Layout
 from jshard.layout.request import Request
 from jshard.testing.cases import size_patterns
@@ -79,7 +79,7 @@ class Trial:
             fill = _opposite(value.dtype) if self.number % 2 else worst(value.dtype)
             padded = _padded(contributions(value, layout, rng), wanted.static_layout, fill)
             entering = Request(as_argument(layout), sizes)
-            arrays.append(sealed(jax.device_put(padded, layout.stored_sharding), entering))
+            arrays.append(from_stored(jax.device_put(padded, layout.stored_sharding), entering))
         return self.sample.prepare(*arrays) if self.sample.prepare else arrays
 
 
