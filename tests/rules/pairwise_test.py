@@ -148,6 +148,7 @@ class ValuesTest(parameterized.TestCase):
 
 
 class CostTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_memory_is_linear(self):
         def step(*args):
             return [with_gradients(PROGRAMS[n])(*args) for n in ("stock_attention", "log_sinkhorn")]

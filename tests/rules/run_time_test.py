@@ -6,6 +6,7 @@ import io
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax import lax, random
 
@@ -47,6 +48,7 @@ class RunTimeTest(absltest.TestCase):
 
         jshard.jit(stencils, on_gather="raise").lower(points(SAMPLES[0])[0])
 
+    @pytest.mark.slow
     def test_sorting_and_batches(self):
         def fn(x, _):
             batched = lax.map(jnp.sin, x, batch_size=5)
@@ -59,6 +61,7 @@ class RunTimeTest(absltest.TestCase):
         fn = lambda x: lax.top_k(x[:, 0].round(), 70)
         assert_close(jshard.jit(fn, on_gather="raise")(x), fn(jnp.asarray(whole)))
 
+    @pytest.mark.slow
     def test_sampling_without_replacement(self):
         def fn(x, _):
             key = random.key(0)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax import lax
 
@@ -70,6 +71,7 @@ class DynamicTest(absltest.TestCase):
 
         check(slices, grid(), np.arange(-3, 20))
 
+    @pytest.mark.slow
     def test_updates_at_every_start(self):
         def updates(x, starts):
             patches = x[3:7, :2] * 2, x[2:15] * 3, jnp.ones((12, 1)), jnp.ones((2, 3))

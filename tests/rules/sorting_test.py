@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -59,9 +60,11 @@ class SortTest(parameterized.TestCase):
             out = fn(jshard.shard(x, on(4, "x"), jshard.Dynamic("points", 9, sizes)))
             np.testing.assert_array_equal(out, np.argsort(x, 0, stable=True))
 
+    @pytest.mark.slow
     def test_order_statistics_and_their_gradients(self):
         check(lambda x: (jnp.sort(x), jnp.quantile(x, jnp.array([0.1, 0.5]))), split(normal(17)))
 
+    @pytest.mark.slow
     def test_unique_and_sampling(self):
         def fn(x):
             key = jax.random.key(0)

@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
@@ -29,6 +30,7 @@ def operands(text, ops):
 
 
 class TargetsTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_a_tpu_gets_no_wide_collective_or_bitcast(self):
         def fn(z, x, i):
             rows = z[5], z.sum(0), z[i], z[1:] - z[:-1], jnp.cumsum(z, 0), x.max(0), i.argmin()

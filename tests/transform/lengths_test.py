@@ -205,7 +205,9 @@ class BranchTest(parameterized.TestCase):
             if length >= 7:
                 assert_close(step(self.points(length, auto)), jax.jit(both)(normal(length, 2)))
                 continue
-            with self.assertRaisesRegex(ValueError, r"`top_k` at .*lengths_test.py:\d+.*smaller k"):
+            # An empty sample is traced at its own length, so its error is JAX's.
+            words = r"`top_k` at .*lengths_test.py:\d+.*smaller k" if length else "no larger than"
+            with self.assertRaisesRegex(ValueError, words):
                 step(self.points(length, auto))
 
     def test_top_k_under_an_outer_gradient(self):
