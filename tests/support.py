@@ -46,7 +46,10 @@ def check(fn, *args, grad=True, tol=1e-5, gathers=False, **options):
     compiled = jshard.jit(fn, on_gather=on_gather, **options).lower(*args).compile()
     assert gathers or "all-gather" not in moved(compiled), moved(compiled)
     out = compiled(*args)
-    assert_close(out, jax.jit(fn)(*whole(args)), tol)
+    reference = jax.jit(fn)
+    # A gradient that is zero but for rounding, as a key bias's is, is held to that rounding.
+    again = lambda seed: reference(*compare.nudged(compare.on_host(args), seed))
+    compare.assert_close(out, reference(*whole(args)), tol, again=again)
     return out[0] if grad else out
 
 
