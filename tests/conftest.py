@@ -1,13 +1,20 @@
 """Gives the tests 8 simulated CPU devices, and names the skipped ones in the summary."""
 
 import collections
+import os
 
 import jax
+
+from jshard import compat
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling dominates these tests. This skips LLVM's passes, and leaves XLA's own as they are.
 jax.config.update("jax_disable_most_optimizations", True)
+quick = {**compat.QUICK_COMPILE}
+del quick["xla_backend_optimization_level"]  # A test may raise it through its compiler options.
+flags = [f"--{name}={str(value).lower()}" for name, value in quick.items()]
+os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
 
 
 def pytest_terminal_summary(terminalreporter):
