@@ -6,6 +6,7 @@ import pathlib
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jshard
@@ -56,6 +57,7 @@ class NattenTest(parameterized.TestCase):
                 yield name, options, {key.split("/")[1]: data[key] for key in keys}
 
     @parameterized.product(rank=[1, 2, 3], place=[one_device, on_line, on_grid])
+    @pytest.mark.slow
     def test_outputs_and_gradients(self, rank, place):
         options, given, expected = {}, {}, {}
         for name, arguments, arrays in self.cases():

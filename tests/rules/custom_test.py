@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jshard
@@ -113,6 +114,7 @@ class RegisterRuleTest(testing.ShardedTestCase):
         self.assertNotIn("all-gather", run.lower(x).compile().as_text())
         assert_close(run(x), jnp.sin(normal(17)))
 
+    @pytest.mark.slow
     def test_a_namesake_of_a_jax_primitive_leaves_that_alone(self):
         p = primitive(lambda x: (x * x).sum(), name="square")
         jshard.register_rule(p, "i ->", samples=[(4,)])

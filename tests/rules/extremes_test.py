@@ -127,6 +127,11 @@ class RoundingTest(parameterized.TestCase):
         for jit in (jshard.jit, jax.jit):
             assert_close(jax.grad(jit(fn), (0, 1))(*args), jax.grad(fn, (0, 1))(X, Y))
 
+    def test_the_accelerators_search_for_ties(self):
+        by_default = lambda *args, default, **_: default(*args)
+        with mock.patch.object(lax, "platform_dependent", by_default):
+            self.check(lambda x, y: gradients(x, y), split(X), split(Y, OTHER))
+
     def test_without_pins_this_rounding_shows(self):
         with mock.patch.object(extremes, "agreeing", lambda _, operands: operands):
             self.assertRaises(AssertionError, self.check, by_index, split(X), split(Y, OTHER))

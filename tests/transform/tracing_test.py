@@ -50,7 +50,7 @@ class DefaultMeshTest(parameterized.TestCase):
 
     def test_refs_with_run_time_sizes_and_a_gradient_from_outside(self):
         flipped = jax.custom_vjp(lambda x: jax.new_ref(x)[...])
-        flipped.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+        flipped.defvjp(lambda x: (x, None), lambda _, g: (-3 * g,))
 
         def loss(x):
             ref = jax.new_ref(flipped(x))

@@ -252,7 +252,8 @@ def _least(x: jax.Array, dim: int, count: int, none: float) -> jax.Array:
     if count <= 2:
         return first if count == 1 else jnp.concatenate([first, after(first)], dim)
 
-    # Ties are rare, so the search ends when no row has another.
+    # Ties are rare, so on a CPU the search ends when no row has another. A GPU would wait for the
+    # host to learn that, so it takes every turn.
     def goes_on(state: State) -> jax.Array:
         return (state[0] < count) & (state[1] < none).any()
 
@@ -262,7 +263,11 @@ def _least(x: jax.Array, dim: int, count: int, none: float) -> jax.Array:
 
     found = jnp.concatenate([first, *[jnp.full_like(first, none)] * (count - 1)], dim)
     start: State = jnp.int32(1), first, found
-    return lax.while_loop(goes_on, add, start)[2]
+    return lax.platform_dependent(
+        start,
+        cpu=lambda state: lax.while_loop(goes_on, add, state)[2],
+        default=lambda state: lax.fori_loop(1, count, lambda _, state: add(state), state)[2],
+    )
 
 
 class Top(Search):
