@@ -10,8 +10,17 @@ from absl.testing import absltest
 from flax import nnx
 
 import jshard
+from jshard.testing import compare
 from tests.ops.attention_reference import build
-from tests.support import assert_close, moved, normal, split, whole, with_gradients
+from tests.support import (
+    assert_close,
+    moved,
+    normal,
+    split,
+    whole,
+    with_gradients,
+    without_key_bias,
+)
 
 WIDTH, PATCH = 8, 2
 
@@ -59,7 +68,7 @@ class AttentionFnTest(absltest.TestCase):
                 value, params = compiled(params, images)
                 params = whole(params)
                 losses.append(value)
-            return (losses, jax.tree.leaves(params)), moved(compiled)
+            return (losses, without_key_bias(params)), moved(compiled)
 
         sharded = split(images, (5, 0, 6, 3), 1)
         found, traffic = train(jshard.nn.attention_fn, sharded, on_gather="raise")
@@ -87,7 +96,10 @@ class AttentionFnTest(absltest.TestCase):
         )
         args = params, split(x, dim=1), bias
         found = build(ours, *args, on_gather="raise")(*args)
-        assert_close(found, build(theirs, params, x, bias, jit=jax.jit)(params, x, bias))
+        expected = build(theirs, params, x, bias, jit=jax.jit)
+        # The gradient of the keys' bias is only rounding error.
+        again = lambda seed: expected(*compare.nudged((params, x, bias), seed))
+        compare.assert_close(found, expected(params, x, bias), 1e-5, again=again)
 
     def test_drops_the_weights_that_flax_does_under_x64(self):
         x = normal(5, 2, 4)

@@ -48,7 +48,8 @@ class NeighborhoodAttentionTest(parameterized.TestCase):
         on_mesh = jax.device_put(state, support.on((4, 2)))
 
         def train(step, state, x):
-            return [step(*state, x, sea) for _ in range(3)], nnx.state(state[0])
+            losses = [step(*state, x, sea) for _ in range(3)]
+            return losses, support.without_key_bias(nnx.state(state[0]))
 
         step = jshard.nn.jit(train_step, on_gather="raise")
         losses, weights = train(step, on_mesh, sharded)

@@ -1,5 +1,6 @@
 """A pairwise value agrees with its own extremes, though each loop rounds it in its own way."""
 
+import types
 from unittest import mock
 
 import jax
@@ -11,7 +12,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
-from jshard.rules.pairwise import extremes, stream, tile
+from jshard.rules.pairwise import extremes, folds, stream, tile
 from jshard.testing import poison
 from tests.pairwise_programs import distances
 from tests.support import LOPSIDED, assert_close, normal, on, split, whole
@@ -129,7 +130,8 @@ class RoundingTest(parameterized.TestCase):
 
     def test_the_accelerators_search_for_ties(self):
         by_default = lambda *args, default, **_: default(*args)
-        with mock.patch.object(lax, "platform_dependent", by_default):
+        as_on_a_gpu = types.SimpleNamespace(**vars(lax) | {"platform_dependent": by_default})
+        with mock.patch.object(folds, "lax", as_on_a_gpu):
             self.check(lambda x, y: gradients(x, y), split(X), split(Y, OTHER))
 
     def test_without_pins_this_rounding_shows(self):
