@@ -96,6 +96,12 @@ ACCEPTED: list[tuple[str, str | Cost, str]] = [
         "Where the value is also an output, XLA keeps some terms of its series for the gradient.",
     ),
     (
+        "tile",
+        MOST._replace(memory=2.1),
+        "The copies reach other devices through buffers, and XLA's CPU library stores the "
+        "cotangent before it sums over them. That makes two shares, and the padding a little more.",
+    ),
+    (
         "shard_map",
         "gathers",
         "A dim cannot stay split over a mesh axis that the collectives of the body use.",
