@@ -11,7 +11,7 @@ import jshard
 from benchmarks import harness
 
 LEAVES = 300
-interleaved = functools.partial(harness.interleaved, rounds=1000)
+interleaved = functools.partial(harness.interleaved, rounds=200)
 
 
 def main() -> None:
@@ -70,7 +70,6 @@ def main() -> None:
             "run-time": lambda: also_ours(model, points),
             "plain jit": lambda: theirs(model, fixed),
         },
-        rounds=200,
     )
     for sizes in ("static", "run-time"):
         harness.report(f"an nnx step, {sizes} sizes", times[sizes] / times["nnx.jit"], at_most=1.2)
