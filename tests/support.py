@@ -39,12 +39,6 @@ def assert_close(actual, expected, tol=1e-5):
     compare.assert_close(actual, expected, tol)
 
 
-def without_key_bias(weights):
-    """Every leaf but the keys' bias. A softmax cancels that, so it learns only rounding error."""
-    leaves = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(weights)}
-    return {name: x for name, x in leaves.items() if "['key']['bias']" not in name}
-
-
 def check(fn, *args, grad=True, tol=1e-5, gathers=False, **options):
     """Compares values and gradients with one device, and returns the sharded value."""
     fn = with_gradients(fn) if grad else fn

@@ -19,7 +19,6 @@ from tests.support import (
     split,
     whole,
     with_gradients,
-    without_key_bias,
 )
 
 WIDTH, PATCH = 8, 2
@@ -68,11 +67,14 @@ class AttentionFnTest(absltest.TestCase):
                 value, params = compiled(params, images)
                 params = whole(params)
                 losses.append(value)
-            return (losses, without_key_bias(params)), moved(compiled)
+            return (losses, jax.tree.leaves(params)), moved(compiled)
 
         sharded = split(images, (5, 0, 6, 3), 1)
         found, traffic = train(jshard.nn.attention_fn, sharded, on_gather="raise")
-        assert_close(found, train(nnx.dot_product_attention, images, jit=jax.jit)[0])
+        stock = lambda images: train(nnx.dot_product_attention, images, jit=jax.jit)[0]
+        # The keys' bias learns only rounding error.
+        again = lambda seed: stock(compare.nudged(images, seed))
+        compare.assert_close(found, stock(images), 1e-5, again=again)
         self.assertLess(found[0][-1], found[0][0])
         self.assertNotIn("all-gather", traffic)
 

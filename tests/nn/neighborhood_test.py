@@ -10,6 +10,7 @@ from flax import nnx
 
 import jshard
 from jshard.nn import NeighborhoodAttention
+from jshard.testing import compare
 from tests import support
 from tests.support import normal
 
@@ -48,12 +49,15 @@ class NeighborhoodAttentionTest(parameterized.TestCase):
         on_mesh = jax.device_put(state, support.on((4, 2)))
 
         def train(step, state, x):
-            losses = [step(*state, x, sea) for _ in range(3)]
-            return losses, support.without_key_bias(nnx.state(state[0]))
+            return [step(*state, x, sea) for _ in range(3)], nnx.state(state[0])
 
         step = jshard.nn.jit(train_step, on_gather="raise")
         losses, weights = train(step, on_mesh, sharded)
-        support.assert_close((losses, weights), train(nnx.jit(train_step), state, x))
+        whole_step = nnx.jit(train_step)
+        stock = lambda x: train(whole_step, nnx.clone(state), x)
+        # The keys' bias learns only rounding error.
+        again = lambda seed: stock(compare.nudged(x, seed))
+        compare.assert_close((losses, weights), stock(x), 1e-5, again=again)
         self.assertLess(losses[2], losses[0])
         moved = support.moved(step.lower(*on_mesh, sharded, sea).compile())
         self.assertEqual(moved.keys(), {"collective-permute", "all-reduce"})
