@@ -17,7 +17,7 @@ import jshard
 from benchmarks import harness
 from benchmarks.sent import bytes_sent
 from jshard.report import hlo
-from jshard.rules.indexing import ways
+from jshard.rules.indexing import strategy
 
 POINTS, NEIGHBOURS, FEATURES = 100_000, 16, 64
 RNG = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def on(devices: int, *spec: str | None) -> NamedSharding:
 
 
 def compiled(fn: Callable[..., Any], *args: Any, ring: bool = False) -> jax.stages.Compiled:
-    with mock.patch.object(ways, "_SMALL_BYTES", np.inf) if ring else contextlib.nullcontext():
+    with mock.patch.object(strategy, "_SMALL_BYTES", np.inf) if ring else contextlib.nullcontext():
         return jshard.jit(lambda *a: fn(*a), on_gather="raise").lower(*args).compile()
 
 

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 
 from jshard.exchange import regroup
 from jshard.exchange.local import counted_once, local_mask, on_shards, per_row, shifted, where_rows
+from jshard.exchange.ragged import shift_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.reorder import reorder
-from jshard.exchange.stretches import move
 from jshard.exchange.window import repartition
 from jshard.layout import Compound, DimLayout, Layout, Partition, balanced_sizes
 from jshard.layout.compound import Merged, Part, merge
@@ -122,7 +122,7 @@ def _change(
         if old.same_boundaries(new):
             return locally(lambda block: shifted(block, dim, [0], (), new.capacity))
         if not static and old.axes == new.axes:
-            return locally(lambda block: move(block, dim, old, new))
+            return locally(lambda block: shift_rows(block, dim, old, new))
     elif static:
         if parts := common_parts(old, new):
             return _by_parts(padded, layout, dim, *parts)

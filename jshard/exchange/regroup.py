@@ -17,8 +17,8 @@ from jshard.exchange.local import (
     shard_index,
     shifted,
 )
+from jshard.exchange.ragged import broadcast_rows
 from jshard.exchange.reduce import widened
-from jshard.exchange.slide import share
 from jshard.layout import DimLayout, Layout, Partition, balanced_sizes
 
 
@@ -52,7 +52,7 @@ def gather(padded: jax.Array, layout: Layout, dim: int, by_sum: bool) -> jax.Arr
 
     def local(block: jax.Array) -> jax.Array:
         if by_sum or old.length <= 1 or old.shards == 1:
-            return share(block, dim, old, 0, old.length)
+            return broadcast_rows(block, dim, old, 0, old.length)
         blocks = bits.moved(lambda x: lax.all_gather(x, old.axes, axis=dim, tiled=True), block)
         return _unpack(blocks, dim, old, old.shards, old.length)
 

@@ -1,7 +1,7 @@
 """Moves the rows of one dim between any two layouts. Everything runs inside `on_shards`.
 
 This is the way that is always right: for compound layouts, run-time sizes and other mesh axes.
-A device sorts its rows by the shard that wants them, and sends each its stretch. Rows rise within
+A device sorts its rows by the shard that wants them, and sends each its range. Rows rise within
 every block, so a receiver knows where each belongs, and no indices travel. For a block that holds
 the rows [0, 1, 3, 4] and is to hold [0, 1, 2], that is [0, 1] for itself and [3, 4] for the next.
 """
@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.exchange.local import all_sizes, local_mask, local_rows, shard_index, true_rows
+from jshard.exchange.ragged import RowRanges, chunk_rows, ragged_all_to_all
 from jshard.exchange.scope import spanning
-from jshard.exchange.stretches import Stretches, chunk_rows, send
 from jshard.layout import DimLayout, Partition
 from jshard.layout.compound import Joined, Merged
 
@@ -24,12 +24,12 @@ def reorder(block: jax.Array, dim: int, old: DimLayout, new: DimLayout) -> jax.A
     sent, leaving = _sorted_by_owner(old, new)
     received, arriving = _sorted_by_owner(new, old)
     peers = _shards_of_peers(old, new)
-    leaving = Stretches(leaving.starts[peers], leaving.counts[peers])
+    leaving = RowRanges(leaving.starts[peers], leaving.counts[peers])
     rows = jnp.moveaxis(block, dim, 0).at[sent].get(mode="promise_in_bounds")
     empty = jnp.zeros((new.capacity, *rows.shape[1:]), rows.dtype)
     chunk = chunk_rows(min(old.capacity, new.capacity), old.shards)
     others = spanning(axis for axis in new.axes if axis not in old.axes)
-    (rows,) = send([rows], leaving, arriving, [empty], old.axes, chunk, others)
+    (rows,) = ragged_all_to_all([rows], leaving, arriving, [empty], old.axes, chunk, others)
     rows = empty.at[received].set(rows, mode="promise_in_bounds", unique_indices=True)
     return jnp.moveaxis(rows, 0, dim)
 
@@ -54,12 +54,12 @@ def owners(layout: DimLayout, rows: jax.Array) -> jax.Array:
     return shard
 
 
-def _sorted_by_owner(ours: DimLayout, theirs: DimLayout) -> tuple[jax.Array, Stretches]:
-    """The positions of a block of ``ours`` by their shard in ``theirs``, and each one's stretch."""
+def _sorted_by_owner(ours: DimLayout, theirs: DimLayout) -> tuple[jax.Array, RowRanges]:
+    """The positions of a block of ``ours`` by their shard in ``theirs``, and each one's range."""
     shard = jnp.where(local_mask(ours), owners(theirs, local_rows(ours)), np.int32(theirs.shards))
     _, order = jax.lax.sort_key_val(shard, jax.lax.iota(np.int32, ours.capacity), is_stable=True)
     counts = jnp.zeros(theirs.shards, np.int32).at[shard].add(1, mode="drop")
-    return order, Stretches(counts.cumsum(dtype=np.int32) - counts, counts)
+    return order, RowRanges(counts.cumsum(dtype=np.int32) - counts, counts)
 
 
 def _shards_of_peers(old: DimLayout, new: DimLayout) -> jax.Array:

@@ -27,7 +27,7 @@ class GhostRound(NamedTuple):
 class Plan:
     """The static part of a route: the partition that it serves, and the rounds over mesh ``axes``.
 
-    ``rounds`` is ``None`` where rows are asked for as the program runs. A ``tame`` route has no
+    ``rounds`` is ``None`` where rows are asked for as the program runs. A ``bounded`` route has no
     index below -1 or above the length, so that narrowing them, or wrapping them round a longer dim,
     changes no other.
     """
@@ -36,7 +36,7 @@ class Plan:
     axes: tuple[str, ...]
     rounds: tuple[GhostRound, ...] | None
     ghost_capacity: int | None = None
-    tame: bool = False
+    bounded: bool = False
 
     @property
     def ghosts(self) -> int:

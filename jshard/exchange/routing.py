@@ -120,9 +120,9 @@ def routed(
     )
     wild = any(((i < -1) | (i > today.length)).any() for i in map(np.int64, pieces.values()))
     # With a ghost capacity, the plan must not depend on the indices.
-    tame = tables.width is None and not merge(np.array(wild))
+    bounded = tables.width is None and not merge(np.array(wild))
     rounds = tuple(r for r in tables.rounds if r.rows)
-    plan = Plan(target, layout.axes, rounds, tables.width, tame)
+    plan = Plan(target, layout.axes, rounds, tables.width, bounded)
     table = tables.table
     slots = blocks.build_padded(
         indices.shape, np.int32, layout, lambda device, _: tables.slots[numbers[device]]

@@ -1,7 +1,7 @@
 """A stable sort along a sharded dim, which leaves the shards their sizes. It runs in `on_shards`.
 
 Each shard sorts its block. A search that counts across shards then finds where the result's
-boundaries cut each block, every stretch goes to its shard, and that sorts what it got.
+boundaries cut each block, every range goes to its shard, and that sorts what it got.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from jax import lax
 
 from jshard.exchange.bits import in_total_order
 from jshard.exchange.local import all_offsets, local_mask, local_rows, where_rows
+from jshard.exchange.ragged import RowRanges, chunk_rows, ragged_all_to_all, swap
 from jshard.exchange.reduce import identity
 from jshard.exchange.ring import scan_shards
 from jshard.exchange.scope import spanning
-from jshard.exchange.stretches import Stretches, chunk_rows, send, swap
 from jshard.layout import Partition
 
 # With more shards than this, the rows are first dealt out. That doubles their travel, but without
@@ -58,12 +58,14 @@ def _sort_vectors(
     vectors = lax.sort(vectors, num_keys=keys)
     size = true.sum(dtype=np.int32)
     starts = _cuts(vectors[:keys], size, jnp.asarray(all_offsets(held)), axes)
-    leaving = Stretches(starts, jnp.diff(starts, append=size))
+    leaving = RowRanges(starts, jnp.diff(starts, append=size))
     counts = swap(leaving.counts, axes)
-    arriving = Stretches(counts.cumsum(dtype=np.int32) - counts, counts)
+    arriving = RowRanges(counts.cumsum(dtype=np.int32) - counts, counts)
     into = [jnp.full(held.capacity, _greatest(x.dtype), x.dtype) for x in vectors]
     chunk = chunk_rows(held.capacity, held.shards)
-    merged = lax.sort(send(vectors, leaving, arriving, into, axes, chunk, batch), num_keys=keys)
+    merged = lax.sort(
+        ragged_all_to_all(vectors, leaving, arriving, into, axes, chunk, batch), num_keys=keys
+    )
     return [x for i, x in enumerate(merged) if not (dealt and i == num_keys)]
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_offset, local_size, shard_index, where_rows
+from jshard.exchange.ragged import broadcast_rows, rows_at
 from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import permute
-from jshard.exchange.slide import rows_at, share
 from jshard.layout import Partition
 
 # Takes the coefficients of some orthonormal columns, and gives that combination of them.
@@ -53,7 +53,7 @@ def shorten(block: jax.Array, held: Partition) -> tuple[jax.Array, _Expand]:
         first = lax.iota(np.int32, held.capacity) < skipped
         return where_rows(first, dim, rows_at(top, dim, offset, held.capacity), rest)
 
-    return jnp.concatenate([share(block, dim, held, 0, n), root], dim), expand
+    return jnp.concatenate([broadcast_rows(block, dim, held, 0, n), root], dim), expand
 
 
 def _qr(x: jax.Array, count: jax.Array) -> Sequence[jax.Array]:

@@ -152,7 +152,7 @@ class Value:
       even: for a plain argument that XLA may have split, the split that its type states.
       stored: whether XLA is to keep it in memory, and not compute it again for each user.
       origin: the value that it is a clone of, or itself.
-      route: for an index array, what `jshard.rules.indexing.trails` knows of it.
+      route: for an index array, what `jshard.rules.indexing.provenance` knows of it.
       pieces: the values that were joined along the last dim to make it, as columns of indices are.
     """
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jshard.plan.describe import Op
 from jshard.plan.graph import Equation, Value, next_serial
-from jshard.rules.indexing import columns, joins, routes
+from jshard.rules.indexing import columns, edge_concatenation, provenance_rules
 from jshard.rules.lax.slices import pads_as_join
 from jshard.rules.opening import open_or_gather
 from jshard.rules.pairwise.detect import intercept
@@ -21,7 +21,7 @@ for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
 def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     """The results of one equation, by its rule."""
     first = next_serial()
-    results = intercept(op, operands) or joins.in_place(op, operands)
+    results = intercept(op, operands) or edge_concatenation.in_place(op, operands)
     results = results or columns.taken_back(op, operands)
     if op.name == "add_any":
         results = results or pads_as_join(op, *operands)
@@ -29,5 +29,5 @@ def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     for place, y in enumerate(results):
         if y.serial > first and not y.equation:
             y.equation = Equation(op, operands, place)
-    routes.follow(op, operands, results)
+    provenance_rules.follow(op, operands, results)
     return results

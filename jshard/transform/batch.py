@@ -251,7 +251,7 @@ def _described(sample: Any) -> dict[str, str]:
         if plan := x._route and x._route.plan:
             # With a ghost capacity, the rounds follow from it.
             rounds = "" if plan.ghost_capacity else f" and the rounds {plan.rounds}"
-            if plan.ghost_capacity is None and not plan.tame:
+            if plan.ghost_capacity is None and not plan.bounded:
                 rounds += ", with indices out of range"
             text += (
                 f" with a route into {plan.into} of ghost_capacity={plan.ghost_capacity}{rounds}"

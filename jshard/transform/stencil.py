@@ -17,7 +17,7 @@ from jshard import compat
 from jshard.array import dispatch
 from jshard.compat import hooks
 from jshard.exchange import local
-from jshard.exchange.slide import rows_at
+from jshard.exchange.ragged import rows_at
 from jshard.exchange.window import Window, assemble
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import is_symbolic

@@ -12,7 +12,7 @@ from jax.scipy.ndimage import map_coordinates
 import jshard
 from benchmarks.sent import bytes_sent
 from jshard.exchange import demand, ring
-from jshard.rules.indexing import ways
+from jshard.rules.indexing import strategy
 from tests.support import LOPSIDED, assert_close, check, normal, on, poison, split, whole
 
 EDGES = (1, 6, 0, 4)
@@ -33,7 +33,7 @@ def surveys(fn, *args):
 class AskingTest(parameterized.TestCase):
     def setUp(self):
         # So that tiny arrays ask too, in many messages.
-        self.enter_context(mock.patch.object(ways, "_SMALL_BYTES", 0))
+        self.enter_context(mock.patch.object(strategy, "_SMALL_BYTES", 0))
         self.enter_context(mock.patch.object(demand, "_LEAST_MESSAGE_BYTES", 24))
 
     def test_values_and_gradients(self):

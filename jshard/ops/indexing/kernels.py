@@ -12,22 +12,24 @@ from jax import lax
 from jshard.exchange.local import counted_once
 from jshard.exchange.reduce import all_reduce, from_owner
 from jshard.exchange.ring import circulate, tour
-from jshard.ops.indexing.asked import Asked
+from jshard.ops.indexing.combiner import Accumulator, Combiner, Updates
+from jshard.ops.indexing.on_demand import OnDemand
 from jshard.ops.indexing.points import Points
 from jshard.ops.indexing.routed import Routed
-from jshard.ops.indexing.writing import Updates, Writing, Written
 
 # How remote rows are reached. ``None`` stands for the ring, if there are any.
-Way = Routed | Asked | None
+Strategy = Routed | OnDemand | None
 
 _ELEMENTWISE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
-def gather(points: Points, fill: Any, way: Way, block: jax.Array, indices: jax.Array) -> jax.Array:
+def gather(
+    points: Points, fill: Any, strategy: Strategy, block: jax.Array, indices: jax.Array
+) -> jax.Array:
     """This device's block of the values, with ``fill`` for windows that the access drops."""
     coordinates, inside = points.locate(indices)
-    if way:
-        values = way.gather(points, block, indices)
+    if strategy:
+        values = strategy.gather(points, block, indices)
     elif points.owner_axes:
         values = _gather_from_all(points, block, coordinates)
     else:
@@ -56,8 +58,8 @@ def _gather_from_all(points: Points, block: jax.Array, coordinates: jax.Array) -
 
 def scatter(
     points: Points,
-    writing: Writing,
-    way: Way,
+    combiner: Combiner,
+    strategy: Strategy,
     block: jax.Array,
     indices: jax.Array,
     values: jax.Array,
@@ -65,26 +67,26 @@ def scatter(
     """This device's block of the result, which has the pending reductions of the operand."""
     coordinates, inside = points.locate(indices)
     wanted = points.true_points() & inside if points.access.drops else points.true_points()
-    order = None if writing.lengths is None else points.order(writing.lengths)
+    order = None if combiner.lengths is None else points.order(combiner.lengths)
     updates = Updates(jnp.where(wanted[..., None], coordinates, -1), values, order)
     partial = {a: kind for a, kind in points.operand.partial.items() if a in points.copies}
-    copies = [a for a in points.copies if partial.get(a) != writing.kind]
+    copies = [a for a in points.copies if partial.get(a) != combiner.kind]
 
     def scatter_into(block: jax.Array, axes: Sequence[str]) -> jax.Array:
-        if way:
-            return way.scatter(points, writing, block, indices, updates)
-        return _scatter_to_all(points, writing, block, updates, axes, partial)
+        if strategy:
+            return strategy.scatter(points, combiner, block, indices, updates)
+        return _scatter_to_all(points, combiner, block, updates, axes, partial)
 
-    if not copies or writing.kind not in _ELEMENTWISE:
+    if not copies or combiner.kind not in _ELEMENTWISE:
         return scatter_into(block, (*points.ring, *copies))
-    own = scatter_into(lax.full_like(block, writing.identity(block.dtype)), points.ring)
-    total = all_reduce(own, copies, writing.kind)
-    return _ELEMENTWISE[writing.kind](block, writing.restored(total))
+    own = scatter_into(lax.full_like(block, combiner.identity(block.dtype)), points.ring)
+    total = all_reduce(own, copies, combiner.kind)
+    return _ELEMENTWISE[combiner.kind](block, combiner.restored(total))
 
 
 def _scatter_to_all(
     points: Points,
-    writing: Writing,
+    combiner: Combiner,
     block: jax.Array,
     updates: Updates,
     axes: Sequence[str],
@@ -92,13 +94,13 @@ def _scatter_to_all(
 ) -> jax.Array:
     """Shows the updates of every device along ``axes`` to every block."""
 
-    def write(target: Written, box: jax.Array, updates: Updates) -> Written:
-        values = counted_once(updates.values, partial if writing.kind == "set" else {})
+    def write(target: Accumulator, box: jax.Array, updates: Updates) -> Accumulator:
+        values = counted_once(updates.values, partial if combiner.kind == "set" else {})
         # Rows past the shard's size fall in its padding, or outside the block.
         local = Updates(points.in_box(box, updates.coordinates)[0], values, updates.order)
-        return writing.write(points, target, local)
+        return combiner.write(points, target, local)
 
-    target, box = writing.target(points, block), points.box()
+    target, box = combiner.target(points, block), points.box()
     lighter = block.nbytes < updates.values.nbytes + updates.coordinates.nbytes
     if axes and tuple(axes) == points.ring and lighter:
         return tour(lambda t: (write(t[0], t[1], updates), t[1]), (target, box), axes)[0].block

@@ -14,8 +14,8 @@ from jshard.exchange.demand import NO_ROW
 from jshard.exchange.local import local_offset, local_size, where_rows
 from jshard.exchange.reduce import all_reduce, from_owner
 from jshard.exchange.route import Plan
+from jshard.ops.indexing.combiner import Accumulator, Combiner, Updates
 from jshard.ops.indexing.points import Points
-from jshard.ops.indexing.writing import Updates, Writing, Written
 
 
 class Routed(NamedTuple):
@@ -42,7 +42,7 @@ class Routed(NamedTuple):
     def scatter(
         self,
         points: Points,
-        writing: Writing,
+        combiner: Combiner,
         block: jax.Array,
         indices: jax.Array,
         updates: Updates,
@@ -51,19 +51,21 @@ class Routed(NamedTuple):
         dim, first = self.dim, block.shape[self.dim]
         ghosts = sum(plan.ghosts for plan, *_ in self.routes) + len(self.numbers)
         edges = [(0, ghosts if d == dim else 0, 0) for d in range(block.ndim)]
-        target = writing.target(points, lax.pad(block, writing.identity(block.dtype), edges))
+        target = combiner.target(points, lax.pad(block, combiner.identity(block.dtype), edges))
         coordinates = jnp.where(updates.coordinates < 0, -1, self._coordinates(points, indices))
-        target = written = writing.write(points, target, updates._replace(coordinates=coordinates))
+        target = written = combiner.write(points, target, updates._replace(coordinates=coordinates))
         for plan, _, table in self.routes:
             for rows, theirs in plan.returned(written, dim, first, table):
                 rows = jnp.where(rows < plan.into.capacity, rows, NO_ROW)
-                target = writing.merge(target, dim, rows, theirs)
+                target = combiner.merge(target, dim, rows, theirs)
             first += plan.ghosts
         if self.numbers:
             part = lax.slice_in_dim(written.block, first, None, axis=dim)
-            part = all_reduce(part, points.operand.sharded[dim].axes, writing.kind)
-            total = Written(writing.restored(part), None)
-            target = writing.merge(target, dim, self._own(points, self._shared_rows(points)), total)
+            part = all_reduce(part, points.operand.sharded[dim].axes, combiner.kind)
+            total = Accumulator(combiner.restored(part), None)
+            target = combiner.merge(
+                target, dim, self._own(points, self._shared_rows(points)), total
+            )
         return lax.slice_in_dim(target.block, 0, block.shape[dim], axis=dim)
 
     def _shared_rows(self, points: Points) -> jax.Array:

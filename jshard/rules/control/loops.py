@@ -22,7 +22,7 @@ from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_se
 from jshard.plan.propagate import flow_forward
 from jshard.rules.control import along
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
-from jshard.rules.indexing.carried import Carried, out_of_branches
+from jshard.rules.indexing.device_routes import RoutedCarries, out_of_branches
 from jshard.rules.lax import run_time
 from jshard.rules.pairwise import replay
 from jshard.rules.table import rule
@@ -130,7 +130,7 @@ def _looped(
     A carry that ``is_apart(place, carry, next value)`` is left to the caller. The arrays of the
     carries' routes are further parameters of the body, and have last values too.
     """
-    count, routes = len(inits), Carried(op, inits)
+    count, routes = len(inits), RoutedCarries(op, inits)
     firsts = routes.packed(inits)
     avals = [*op.avals[:count], *(x.aval for x in firsts[count:])]
 

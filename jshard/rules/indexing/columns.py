@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.indexing.trails import UNCHANGING, trail_of
+from jshard.rules.indexing.provenance import UNCHANGING, provenance_of
 
 
 def columns_of(indices: Value) -> list[Value | None]:
@@ -22,7 +22,7 @@ def pieces_of(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     if op.name == "concatenate":
         return operands if op.params["dimension"] == len(op.shape) - 1 else ()
     x = operands[0] if operands else None
-    if not (x and any(map(trail_of, x.pieces))) or any(y.shape[-1] != 1 for y in x.pieces):
+    if not (x and any(map(provenance_of, x.pieces))) or any(y.shape[-1] != 1 for y in x.pieces):
         return ()
     last, params, pieces = x.ndim - 1, op.params, x.pieces
     if op.name == "slice":

@@ -14,17 +14,17 @@ from jshard.exchange.local import on_shards
 from jshard.layout import Layout, Partition
 from jshard.ops.indexing import kernels
 from jshard.ops.indexing.access import Access
+from jshard.ops.indexing.combiner import SCATTERS, Combiner
 from jshard.ops.indexing.points import Points, as_int32
-from jshard.ops.indexing.writing import SCATTERS, Writing
 from jshard.plan import pending
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Split, divide
 from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.indexing import splits, ways
-from jshard.rules.indexing.known import COMBINE, Known
-from jshard.rules.indexing.splits import axes_of, layouts, operand_factors
-from jshard.rules.indexing.ways import Column
+from jshard.rules.indexing import partitioning, strategy
+from jshard.rules.indexing.partitioning import axes_of, layouts, operand_factors
+from jshard.rules.indexing.static_indices import COMBINE, StaticIndices
+from jshard.rules.indexing.strategy import Column
 from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import rule
@@ -57,24 +57,24 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         return _on_words(op, access, x, indices)
     if run_time.is_one_window(access, indices):
         return run_time.as_slice(op, access, [x, indices])
-    known = Known.of(op, access, indices)
+    known = StaticIndices.of(op, access, indices)
     if known and known.is_one_window:
         return known.as_slice(x)
     if not access.indexed:
         return gather_and_bind(op, x, indices)
-    factors = splits.factors_of(access, scatters=False)
-    column = ways.routed_column(access, x, indices)
+    factors = partitioning.factors_of(access, scatters=False)
+    column = strategy.routed_column(access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]
         split = _divide(op, access, factors, [x, indices], offer, column)
         if not offer.forward:
-            splits.remember_rows(op, access, x, given)
+            partitioning.remember_rows(op, access, x, given)
         split, local_axes = known.localize(split) if known else (split, ())
         wished = factors.wished(offer.wishes)
         wished = {f: p for f, p in wished.items() if set(p.axes).isdisjoint(given.partial)}
         split = _adding(split, wished, factors)
-        split |= splits.spread_result(access, split, local_axes) if not offer.banned else {}
+        split |= partitioning.spread_result(access, split, local_axes) if not offer.banned else {}
         used = axes_of(split, list(split))
         partial = given.partial if set(given.partial).isdisjoint(used) else None
         operand, index, values = layouts(op, access, split, partial)
@@ -108,15 +108,15 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
     if run_time.is_one_window(access, indices) and kind != "apply":
         return run_time.as_slice(op, access, [x, indices, updates], COMBINE.get(op.name))
-    known = Known.of(op, access, indices)
+    known = StaticIndices.of(op, access, indices)
     rows = axes_of(x.forward.sharded, access.indexed)
     crossed = set(rows).intersection(axes_of(updates.forward.sharded, list(access.tied.values())))
     if known and known.is_one_window and not crossed and kind != "apply":
         return known.as_slice(x, updates)
     if not access.indexed:
         return gather_and_bind(op, x, indices, updates)
-    factors = splits.factors_of(access, scatters=True)
-    column = ways.routed_column(access, x, indices)
+    factors = partitioning.factors_of(access, scatters=True)
+    column = strategy.routed_column(access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]
@@ -125,7 +125,7 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
             partial = offer.forward.results[0].partial
             partial = {} if set(partial) & set(axes_of(split, factors.results[0])) else partial
         else:
-            split |= splits.spread_zeros(op, access, split, x)
+            split |= partitioning.spread_zeros(op, access, split, x)
             partial = _pending(op, access, split, kind, x, given, offer.layouts[2])
         wished = factors.wished(offer.wishes)
         wished = {f: p for f, p in wished.items() if set(p.axes).isdisjoint(partial)}
@@ -135,13 +135,15 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         if kind == "prod" or _shifts(kind, x, given):
             values = values.with_partial(None)
 
-        def kernel(points: Points, way: kernels.Way, block: Any, indices: Any, new: Any) -> Any:
-            repeats = kind == "set" and (way is not None or not op.params["unique_indices"])
+        def kernel(
+            points: Points, strategy: kernels.Strategy, block: Any, indices: Any, new: Any
+        ) -> Any:
+            repeats = kind == "set" and (strategy is not None or not op.params["unique_indices"])
             lengths = list(map(true_length, access.values)) if repeats else None
-            writing = Writing(kind, SCATTERS.get(kind) or _applying(op), lengths)
+            combiner = Combiner(kind, SCATTERS.get(kind) or _applying(op), lengths)
             points = dataclasses.replace(points, single=repeats)
             signed = -new if op.name == "scatter-sub" else new
-            return kernels.scatter(points, writing, way, block, indices, signed)
+            return kernels.scatter(points, combiner, strategy, block, indices, signed)
 
         # Where both have a derived partition, or the same one, the rows need not go back.
         back = {d: p for d, p in given.sharded.items() if not p.derived or d not in operand.sharded}
@@ -158,7 +160,7 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
 
 def _slots(column: Column | None) -> list[Value]:
     """A route's slots are operands too, so that what computes them is split like the indices."""
-    return [source.slots for source in column.trail.sources] if column else []
+    return [source.slots for source in column.provenance.sources] if column else []
 
 
 def _has_keys(x: Value) -> bool:
@@ -206,17 +208,17 @@ def _divide(
                 split.pop(v, None)
     split = divide(split, described, factors)[0]
     if column:
-        (trail, dim), row = column, ("row", column.dim)
-        if trail.strict and dim in given.sharded and not offer.forward:
-            ways.check_target(op, trail, x, dim, factors.in_order(row, given.sharded[dim]))
+        (provenance, dim), row = column, ("row", column.dim)
+        if provenance.strict and dim in given.sharded and not offer.forward:
+            strategy.check_target(op, provenance, x, dim, factors.in_order(row, given.sharded[dim]))
         others = axes_of(split, [f for f in operand_factors(access) if f != row])
-        into, own = ways.served(trail, x.shape[dim]), split.get(row)
+        into, own = strategy.served(provenance, x.shape[dim]), split.get(row)
         if into and set(into.axes).isdisjoint(others):
-            yields = own and (own.derived or trail.strict) and set(own.axes) <= set(into.axes)
+            yields = own and (own.derived or provenance.strict) and set(own.axes) <= set(into.axes)
             if (yields and own and not own.same_boundaries(into)) or (not own and dim in x.born):
                 split[row] = into.descending_from(own or into)
     if not offer.forward:
-        return _adding(split, splits.by_length(op, access, split, x), factors)
+        return _adding(split, partitioning.by_length(op, access, split, x), factors)
     # What a length gave stays, unless a user of a scatter's result knows better.
     usual = _split_of(factors, offer.forward)
     wished = factors.wished(offer.wishes)
@@ -241,8 +243,10 @@ def _latent(
     access: Access, factors: Factors, node: Node, x: Value, column: Column | None
 ) -> Iterator[tuple[Value, int, Partition]]:
     """Suggests a partition for the rows of ``x``: that of the indices' route, if they have one."""
-    for dim, partition in splits.spread_latent(access, _split_of(factors, node.at), x).items():
-        yield x, dim, (column and ways.served(column.trail, x.shape[dim])) or partition
+    for dim, partition in partitioning.spread_latent(
+        access, _split_of(factors, node.at), x
+    ).items():
+        yield x, dim, (column and strategy.served(column.provenance, x.shape[dim])) or partition
 
 
 @dataclasses.dataclass
@@ -254,24 +258,26 @@ class _Reach:
     points: Points
     split: Split
     column: Column | None
-    known: Known | None
+    known: StaticIndices | None
 
     def placement(
         self, kernel: Callable[..., jax.Array], given: Sequence[Layout], result: Layout
     ) -> Placement:
-        """Runs ``kernel(points, way, *blocks)`` on each device. The indices are second."""
+        """Runs ``kernel(points, strategy, *blocks)`` on each device. The indices are second."""
         needs = [*given, *[given[1]] * len(_slots(self.column))]
         return Placement(needs, [result], functools.partial(self._step, kernel, given, result))
 
     def _find_column(self, slots: Sequence[Value]) -> Column | None:
         if self.column:
-            trail, dim = self.column
-            sources = tuple(s._replace(slots=x) for s, x in zip(trail.sources, slots))
-            return Column(trail._replace(sources=sources), dim)
+            provenance, dim = self.column
+            sources = tuple(s._replace(slots=x) for s, x in zip(provenance.sources, slots))
+            return Column(provenance._replace(sources=sources), dim)
         dims = [d for d in self.points.access.indexed if ("row", d) in self.split]
         if not self.known or len(dims) != 1 or self.points.local_axes:
             return None
-        found = self.points.access.width(dims[0]) == 1 and self.known.trail(self.split, dims[0])
+        found = self.points.access.width(dims[0]) == 1 and self.known.provenance(
+            self.split, dims[0]
+        )
         return Column(found, dims[0]) if found else None
 
     def _step(
@@ -285,7 +291,7 @@ class _Reach:
         if not result.axes and not any(layout.axes for layout in given):
             return Step(needs, op.bind)
         find_column = functools.partial(self._find_column, operands[len(given) :])
-        choice = ways.choose(op, self.points, self.kind, needs[1], find_column)
+        choice = strategy.choose(op, self.points, self.kind, needs[1], find_column)
         columns = self.known.relied_on() if self.known else {}
         for rows in columns.values():
             partitions = [p if n > 1 else None for n, p in zip(rows.shape, index.partitions)]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_offset, rows_from
-from jshard.exchange.slide import rows_at, share, slide
+from jshard.exchange.ragged import broadcast_rows, rows_at, slide
 from jshard.layout import Partition
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
@@ -71,7 +71,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
                     block = slide(block, d, old, new, start)
                     continue
                 if old:
-                    block = share(block, d, old, start, sizes[d])
+                    block = broadcast_rows(block, d, old, start, sizes[d])
                 else:
                     block = rows_from(block, d, start, sizes[d])
                 if new:
@@ -129,7 +129,7 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
                     rows = min(sizes[d], own.capacity)
                     places[d] = jnp.clip(start - local_offset(own), 0, own.capacity - rows)
                     first = local_offset(own) + places[d] - start
-                    whole = share(patch, d, held, 0, sizes[d]) if held else patch
+                    whole = broadcast_rows(patch, d, held, 0, sizes[d]) if held else patch
                     patch = rows_at(whole, d, first, rows)
                 row = first + lax.broadcasted_iota(np.int32, (patch.shape[d],), 0)
                 masks[d] = (row >= 0) & (row < sizes[d])

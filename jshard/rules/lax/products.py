@@ -17,9 +17,9 @@ from jax import lax
 
 from jshard.array.alignment import Operand
 from jshard.exchange.local import all_offsets, constrain, on_shards, shard_index
+from jshard.exchange.ragged import rows_at
 from jshard.exchange.reduce import all_reduce, widened
 from jshard.exchange.ring import rotate
-from jshard.exchange.slide import rows_at
 from jshard.layout import Compound, Partition, balanced_sizes
 from jshard.layout.derived import ceil_div
 from jshard.layout.symbols import is_symbolic

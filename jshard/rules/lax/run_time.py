@@ -16,8 +16,7 @@ from jax import lax
 
 from jshard.errors import RunTimeSizeError
 from jshard.exchange.local import local_offset, on_shards
-from jshard.exchange.slide import rows_at
-from jshard.exchange.stretches import move
+from jshard.exchange.ragged import rows_at, shift_rows
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.symbols import Length, is_symbolic
 from jshard.ops.indexing.access import Access
@@ -82,7 +81,7 @@ def window(op: Op, x: Value, dim: int, length: Length, start: Value | Length) ->
 
         def local(block: jax.Array, start: jax.Array) -> jax.Array:
             if held:
-                return move(block, dim, held, new, start)
+                return shift_rows(block, dim, held, new, start)
             return rows_at(block, dim, local_offset(new) + start, new.capacity)
 
         compute = lambda *padded: on_shards(local, [need, scalar], out)(*padded)

@@ -14,14 +14,14 @@ from jshard.exchange.demand import Demand, holders
 from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import from_owner
 from jshard.layout import Layout, Partition
+from jshard.ops.indexing.combiner import Accumulator, Combiner, Updates
 from jshard.ops.indexing.points import Points, as_int32
-from jshard.ops.indexing.writing import Updates, Writing, Written
 
 
 def route(
     demand: Demand, into: Partition, length: jax.Array | int, layout: Layout, indices: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The slots and table for a block of indices, as `Asked` takes them.
+    """The slots and table for a block of indices, as `OnDemand` takes them.
 
     The slots count from 1, and the table ends in that of row 0, to which JAX clamps.
     """
@@ -38,7 +38,7 @@ def route(
     return slots[:-1] + 1, jnp.append(table, slots[-1] + 1)
 
 
-class Asked(NamedTuple):
+class OnDemand(NamedTuple):
     """An exchange of *cells*: a cell is one place along operand ``dims``, and all of the others.
 
     ``route`` is this device's slots and table, if `jshard.route` has made them already.
@@ -66,7 +66,7 @@ class Asked(NamedTuple):
     def scatter(
         self,
         points: Points,
-        writing: Writing,
+        combiner: Combiner,
         block: jax.Array,
         indices: jax.Array,
         updates: Updates,
@@ -76,22 +76,22 @@ class Asked(NamedTuple):
         wanted = (held & (updates.coordinates >= 0).all(-1))[..., None]
         width = self.demand.width(block.nbytes // self._count(block))
 
-        def write(target: Written, coordinates: jax.Array, chosen: jax.Array) -> Written:
+        def write(target: Accumulator, coordinates: jax.Array, chosen: jax.Array) -> Accumulator:
             coordinates = jnp.where(wanted & chosen[..., None], coordinates, -1)
-            written = writing.write(points, target, updates._replace(coordinates=coordinates))
+            written = combiner.write(points, target, updates._replace(coordinates=coordinates))
             return jax.tree.map(self._as_cells, written)
 
-        def receive(target: Written, rows: jax.Array, theirs: Written) -> Written:
-            return writing.merge(target, 0, rows, theirs)
+        def receive(target: Accumulator, rows: jax.Array, theirs: Accumulator) -> Accumulator:
+            return combiner.merge(target, 0, rows, theirs)
 
-        def visit(first: jax.Array, target: Written) -> Written:
+        def visit(first: jax.Array, target: Accumulator) -> Accumulator:
             shape = (self.demand.room + width, *target.block.shape[1:])
-            empty = self._as_block(lax.full(shape, writing.identity(block.dtype), block.dtype))
+            empty = self._as_block(lax.full(shape, combiner.identity(block.dtype), block.dtype))
             place = self._in_ghosts(points, local, slots - first)
-            ghosts = write(writing.target(points, empty), *place)
+            ghosts = write(combiner.target(points, empty), *place)
             return self.demand.send(ghosts, table, first, width, receive, target)
 
-        own = write(writing.target(points, block), local, slots < 0)
+        own = write(combiner.target(points, block), local, slots < 0)
         cells = self.demand.in_passes(table, visit, own).block
         return self._as_block(cells, [block.shape[d] for d in self.dims])
 

@@ -30,14 +30,14 @@ class Source(NamedTuple):
     span: tuple[int, int, int] | None = None
 
 
-class Trail(NamedTuple):
+class Provenance(NamedTuple):
     """Each index is that of a source, or a row of its own device, or one of a few ``numbers``.
 
     Attributes:
       layout: the devices on which that is so. A source's slots hold on no others.
       numbers: integers, or run-time lengths.
       wrapped: whether the length may have been added to negative indices, as ``x[i]`` does.
-      void: whether another length was added, so that the slots are of no use.
+      stale: whether another length was added, so that the slots are of no use.
       strict: whether these are still the user's routed indices, so that it is an error to use them
         on other boundaries.
     """
@@ -46,7 +46,7 @@ class Trail(NamedTuple):
     layout: Layout
     numbers: frozenset[Any] = frozenset()
     wrapped: bool = False
-    void: bool = False
+    stale: bool = False
     strict: bool = False
 
     @property
@@ -55,13 +55,13 @@ class Trail(NamedTuple):
 
     @property
     def on_device(self) -> DevicePlan | None:
-        """The plan, if the program made the route. Such a trail has one source, and no numbers."""
+        """The plan, if the program made the route. Then there is one source, and no numbers."""
         plan = self.sources[0].plan
         return plan if isinstance(plan, DevicePlan) else None
 
     @property
-    def tame(self) -> bool:
-        return all(isinstance(s.plan, Plan) and s.plan.tame for s in self.sources)
+    def bounded(self) -> bool:
+        return all(isinstance(s.plan, Plan) and s.plan.bounded for s in self.sources)
 
     def holds_in(self, layout: Layout) -> bool:
         """Whether ``layout`` has each index on a device that the slots were made for."""
@@ -75,12 +75,12 @@ class Lost(NamedTuple):
     site: Site
 
 
-def trail_of(x: Value) -> Trail | None:
-    """The trail of an argument with a route, or of a value that has kept one."""
+def provenance_of(x: Value) -> Provenance | None:
+    """The provenance of an argument with a route, or of a value that has kept one."""
     if isinstance(x.route, Route):
         source = Source(x.route.plan, x.route.slots, x.route.table)
-        return Trail((source,), x.route.slots.forward, strict=True)
-    return x.route if isinstance(x.route, Trail) else None
+        return Provenance((source,), x.route.slots.forward, strict=True)
+    return x.route if isinstance(x.route, Provenance) else None
 
 
 def length_of(partition: Partition) -> Any:

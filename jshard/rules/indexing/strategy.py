@@ -17,16 +17,16 @@ from jshard.layout.derived import mapped
 from jshard.layout.layout import shard_count
 from jshard.layout.symbols import is_formula, is_symbolic
 from jshard.ops.indexing.access import Access
-from jshard.ops.indexing.asked import Asked
-from jshard.ops.indexing.kernels import Way
+from jshard.ops.indexing.kernels import Strategy
+from jshard.ops.indexing.on_demand import OnDemand
 from jshard.ops.indexing.points import Points
 from jshard.ops.indexing.routed import Routed
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Value
-from jshard.rules.indexing.carried import table_layout
 from jshard.rules.indexing.columns import columns_of
-from jshard.rules.indexing.routes import LARGEST
-from jshard.rules.indexing.trails import Lost, Trail, length_of, trail_of
+from jshard.rules.indexing.device_routes import table_layout
+from jshard.rules.indexing.provenance import Lost, Provenance, length_of, provenance_of
+from jshard.rules.indexing.provenance_rules import LARGEST
 from jshard.rules.lax.shapes import true_length
 
 # How many rows every device may get beside its ghosts: a fill index, a spare segment.
@@ -37,16 +37,16 @@ _COMMUTING = ("sum", "max", "min")
 
 
 class Column(NamedTuple):
-    """The ``trail`` of the indices into operand ``dim``."""
+    """The ``provenance`` of the indices into operand ``dim``."""
 
-    trail: Trail
+    provenance: Provenance
     dim: int
 
 
 class Choice(NamedTuple):
-    """``make`` gives the way from a device's blocks of ``needs``. `explain` shows the ``note``."""
+    """``make`` gives the strategy from blocks of ``needs``. `explain` shows the ``note``."""
 
-    make: Callable[..., Way]
+    make: Callable[..., Strategy]
     needs: Sequence[Need] = ()
     note: str | None = None
 
@@ -55,33 +55,35 @@ def routed_column(access: Access, x: Value, indices: Value) -> Column | None:
     """The indexed dim whose indices have a route, a sharded one before others."""
     columns = columns_of(indices)
     found = [
-        Column(trail, dim)
+        Column(provenance, dim)
         for dim, i in access.columns.items()
-        if dim in access.indexed and (column := columns[i]) and (trail := trail_of(column))
+        if dim in access.indexed
+        and (column := columns[i])
+        and (provenance := provenance_of(column))
     ]
     return min(found, key=lambda column: column.dim not in x.forward.sharded, default=None)
 
 
-def served(trail: Trail, length: Any) -> Partition | None:
+def served(provenance: Provenance, length: Any) -> Partition | None:
     """The partition in which a route serves ``length`` rows: its own, or with a few spare rows."""
-    into = trail.into
+    into = provenance.into
     if length == length_of(into):
         return into
-    if trail.on_device or into.is_dynamic or is_symbolic(length):
+    if provenance.on_device or into.is_dynamic or is_symbolic(length):
         return None
     spare = 0 < into.length < length <= into.length + _SHARED_ROWS
     return mapped(into, length, lambda row: row) if spare else None
 
 
-def check_target(op: Op, trail: Trail, x: Value, dim: int, own: Partition) -> None:
+def check_target(op: Op, provenance: Provenance, x: Value, dim: int, own: Partition) -> None:
     """Raises unless a dim's ``own`` partition is the one that the route serves, or yields to it."""
-    into = trail.into
+    into = provenance.into
     yields = own.derived and (x.shape[dim] == length_of(into) or _has_spare_rows(own, into))
     if own.same_boundaries(into) or yields or op.graph.policies.on_misaligned == "reshard":
         return
     raise ShardAlignmentError(
         f"{op.site} uses a route on another partition than its own.\n"
-        f"  {trail.sources[0].table.label}: was made for {describe_split(into)}\n"
+        f"  {provenance.sources[0].table.label}: was made for {describe_split(into)}\n"
         f"  {x.label or 'the operand'}, of shape {x.shape}: dim {dim} has {describe_split(own)}\n"
         "Make a route for this array with jshard.route(indices, into=x), or move the array with "
         "jshard.align."
@@ -98,7 +100,7 @@ def _has_spare_rows(own: Partition, into: Partition) -> bool:
 def choose(
     op: Op, points: Points, kind: str, indices: Need, find_column: Callable[[], Column | None]
 ) -> Choice:
-    """The way for a gather, whose ``kind`` is "read", or for a scatter."""
+    """The strategy for a gather, whose ``kind`` is "read", or for a scatter."""
     ring = lambda why: Choice(lambda: None, note=f"sends whole blocks round the ring, since {why}")
     unordered = kind == "read" or kind in _COMMUTING
     if kind == "apply" and points.user_axes:
@@ -125,7 +127,7 @@ def choose(
         return ring(f"{why}, and the blocks are too {'small' if demand.fits else 'large'} to ask")
     if 2 * shards * values_bytes < demand.most * (block_bytes // demand.rows):
         return ring(f"{why}, and the values are lighter than the rows that they name")
-    return Choice(lambda: Asked(dims, demand), note=_asking(demand, why))
+    return Choice(lambda: OnDemand(dims, demand), note=_asking(demand, why))
 
 
 def _asking(demand: Demand, why: str) -> str:
@@ -144,7 +146,7 @@ def _why_no_route(indices: Value, column: Column | None) -> str:
 
 
 def _cell_dims(points: Points) -> tuple[int, ...]:
-    """The dims along which a request names one place: those that the ring splits, and for few
+    """The dims along which a request names one place: those that the ring partitioning, and for few
     points the other indexed ones too. There are none if the ring splits only a part of a dim."""
     access, operand = points.access, points.operand
     split = {d: p for d, p in operand.sharded.items() if d in access.indexed}
@@ -163,38 +165,44 @@ def _by_route(
     op: Op, points: Points, unordered: bool, index: Layout, column: Column
 ) -> Choice | None:
     """For an access that has one sharded indexed dim, and is laid out as its route planned."""
-    (trail, dim), access = column, points.access
+    (provenance, dim), access = column, points.access
     split = [d for d in access.indexed if d in points.operand.sharded]
     if split != [dim] or points.local_axes or access.width(dim) != 1:
         return None
-    own, wanted = points.operand.sharded[dim], served(trail, access.shape[dim])
-    if trail.void or not (wanted and own.same_boundaries(wanted) and trail.holds_in(index)):
+    own, wanted = points.operand.sharded[dim], served(provenance, access.shape[dim])
+    if provenance.stale or not (
+        wanted and own.same_boundaries(wanted) and provenance.holds_in(index)
+    ):
         return None
     needs = [
         need
-        for s in trail.sources
+        for s in provenance.sources
         for need in (Need(s.slots, index), Need(s.table, table_layout(op, s.plan)))
     ]
-    if made := trail.on_device:
+    if made := provenance.on_device:
         note = _asking(made.demand, "its route was made in the program")
-        return Choice(lambda *route: Asked((dim,), made.demand, route), needs, note)
-    plans = [s.plan for s in trail.sources if isinstance(s.plan, Plan)]
-    numbers = _shared_rows(trail, access, access.shape[dim])
+        return Choice(lambda *route: OnDemand((dim,), made.demand, route), needs, note)
+    plans = [s.plan for s in provenance.sources if isinstance(s.plan, Plan)]
+    numbers = _shared_rows(provenance, access, access.shape[dim])
     if any(p.rounds is None for p in plans) or len(numbers) > (_SHARED_ROWS + 1) * unordered:
         return None
 
-    def make(*arrays: jax.Array) -> Way:
+    def make(*arrays: jax.Array) -> Strategy:
         routes = list(zip(plans, arrays[::2], arrays[1::2]))
         return Routed(dim, routes, list(map(true_length, numbers)))
 
     return Choice(make, needs)
 
 
-def _shared_rows(trail: Trail, access: Access, length: Any) -> list[Any]:
-    """The rows that every device may name: the spare ones, and those of the trail's numbers."""
-    rows = set() if length == length_of(trail.into) else set(range(trail.into.length, length))
+def _shared_rows(provenance: Provenance, access: Access, length: Any) -> list[Any]:
+    """The rows that every device may name: the spare ones, and the provenance's numbers."""
+    rows = (
+        set()
+        if length == length_of(provenance.into)
+        else set(range(provenance.into.length, length))
+    )
     end = LARGEST if is_symbolic(length) else length
-    for n in trail.numbers:
+    for n in provenance.numbers:
         outside = n == length if is_symbolic(n) else not 0 <= n < end
         if not (outside and access.drops):
             rows.add(n if is_symbolic(n) else min(max(n, 0), end - 1))

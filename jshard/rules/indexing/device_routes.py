@@ -18,14 +18,14 @@ from jshard.exchange.local import on_shards
 from jshard.exchange.route import DevicePlan, Plan
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import shard_count
-from jshard.ops.indexing import asked
+from jshard.ops.indexing import on_demand
 from jshard.plan import pending
 from jshard.plan.apply import apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Placement, Step, Value
-from jshard.rules.indexing import routes
-from jshard.rules.indexing.trails import Source, Trail, length_of, trail_of
+from jshard.rules.indexing import provenance_rules
+from jshard.rules.indexing.provenance import Provenance, Source, length_of, provenance_of
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import rule
 
@@ -36,7 +36,7 @@ def _route(op: Op, indices: Value, into: Value) -> list[Value]:
     same = Factors([range(indices.ndim)], [range(indices.ndim)])
     (y,) = apply(op, [indices], same, lambda _, x: x, passing=pending.jointly())
     target, layout = into.forward.partitions[op.params["dim"]], indices.forward.with_partial(None)
-    y.label, y.route = indices.label, trail_of(indices)
+    y.label, y.route = indices.label, provenance_of(indices)
     if not target or target.shards == 1 or 0 in (*indices.shape, into.shape[op.params["dim"]]):
         return [y]
     if isinstance(target, Compound) or not set(target.axes) <= set(layout.axes):
@@ -45,7 +45,7 @@ def _route(op: Op, indices: Value, into: Value) -> list[Value]:
         return [y]
     plan = _plan(target.declared(), layout, indices.shape, op.params["ghost_capacity"])
     if plan.demand.fits:
-        y.route = Trail((_made(op, indices, plan, layout),), layout)
+        y.route = Provenance((_made(op, indices, plan, layout),), layout)
         op.graph.note_route(layout, plan.into)
     return [y]
 
@@ -68,7 +68,7 @@ def _made(op: Op, indices: Value, plan: DevicePlan, layout: Layout) -> Source:
 
     def local(block: jax.Array) -> list[jax.Array]:
         length = true_length(length_of(plan.into))
-        slots, table = asked.route(plan.demand, plan.into, length, layout, block)
+        slots, table = on_demand.route(plan.demand, plan.into, length, layout, block)
         return [slots.reshape(block.shape), table]
 
     def step(operands: Sequence[Value]) -> Step:
@@ -81,26 +81,32 @@ def _made(op: Op, indices: Value, plan: DevicePlan, layout: Layout) -> Source:
     return Source(plan, node.results[0], node.results[1])
 
 
-def _model(values: Sequence[Value]) -> Trail | None:
-    """The trail, without its arrays, that each of ``values`` can be given if one has its like."""
+def _model(values: Sequence[Value]) -> Provenance | None:
+    """A route made in the program that one of ``values`` has, which all can be given."""
     for x in values:
-        if (trail := trail_of(x)) and (plan := trail.on_device) and not trail.void:
-            plan = _plan(plan.into, trail.layout, x.shape, plan.demand.message)
-            return Trail((trail.sources[0]._replace(plan=plan),), trail.layout)
+        if (
+            (provenance := provenance_of(x))
+            and (plan := provenance.on_device)
+            and not provenance.stale
+        ):
+            plan = _plan(plan.into, provenance.layout, x.shape, plan.demand.message)
+            return Provenance((provenance.sources[0]._replace(plan=plan),), provenance.layout)
     return None
 
 
-def _arrays(op: Op, model: Trail, x: Value) -> list[Value]:
+def _arrays(op: Op, model: Provenance, x: Value) -> list[Value]:
     """The slots and table of a route like ``model``: those that ``x`` has, or else new ones."""
-    trail, plan = trail_of(x), model.on_device
+    provenance, plan = provenance_of(x), model.on_device
     assert plan
-    usable = trail and trail.on_device == plan and not (trail.void or trail.wrapped)
-    if trail and usable and trail.holds_in(model.layout):
-        return [trail.sources[0].slots, trail.sources[0].table]
+    usable = (
+        provenance and provenance.on_device == plan and not (provenance.stale or provenance.wrapped)
+    )
+    if provenance and usable and provenance.holds_in(model.layout):
+        return [provenance.sources[0].slots, provenance.sources[0].table]
     return list(_made(op, x, plan, model.layout)[1:3])
 
 
-def _with_arrays(model: Trail, slots: Value, table: Value) -> Trail:
+def _with_arrays(model: Provenance, slots: Value, table: Value) -> Provenance:
     return model._replace(sources=(Source(model.sources[0].plan, slots, table),))
 
 
@@ -121,11 +127,11 @@ def out_of_branches(
         each = map(functools.partial(_arrays, op, model), choices)
         y.route = _with_arrays(model, *map(choose, zip(*each)))
     else:
-        y.route = routes.either(op, choices, choose)
+        y.route = provenance_rules.either(op, choices, choose)
     return further
 
 
-class Carried:
+class RoutedCarries:
     """The carries of a loop, with the arrays of their routes after them."""
 
     def __init__(self, op: Op, inits: Sequence[Value]) -> None:
@@ -141,7 +147,7 @@ class Carried:
         """The user's own of the present or the last carries, by place, given their routes."""
         arrays = (x for i, x in values.items() if i >= self._count)
         for i, model in self._models.items():
-            trail = _with_arrays(model, next(arrays), next(arrays))
+            provenance = _with_arrays(model, next(arrays), next(arrays))
             if i in values:
-                values[i].route = trail
+                values[i].route = provenance
         return [x for i, x in values.items() if i < self._count]

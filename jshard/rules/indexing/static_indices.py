@@ -17,8 +17,8 @@ from jshard.ops.indexing.access import Access
 from jshard.plan.describe import Op
 from jshard.plan.factors import Split
 from jshard.plan.graph import Value
-from jshard.rules.indexing.splits import axes_of
-from jshard.rules.indexing.trails import Source, Trail
+from jshard.rules.indexing.partitioning import axes_of
+from jshard.rules.indexing.provenance import Provenance, Source
 
 COMBINE = {
     "scatter-add": jnp.add,
@@ -29,7 +29,7 @@ COMBINE = {
 }
 
 
-class Known:
+class StaticIndices:
     """The columns of an access's indices that are known. Each is computed only if it matters.
 
     In ``x[jnp.arange(n), labels]`` one column of two is.
@@ -43,11 +43,15 @@ class Known:
         self._read: set[int] = set()
 
     @staticmethod
-    def of(op: Op, access: Access, indices: Value) -> Known | None:
+    def of(op: Op, access: Access, indices: Value) -> StaticIndices | None:
         """``None`` unless some column, and every length that matters, is a constant."""
         lengths = [access.shape[d] for d in access.indexed] + list(indices.shape)
         some = not access.columns or any(x.known for x in (indices, *indices.pieces))
-        return Known(op, access, indices) if some and not any(map(is_symbolic, lengths)) else None
+        return (
+            StaticIndices(op, access, indices)
+            if some and not any(map(is_symbolic, lengths))
+            else None
+        )
 
     def _has(self, dim: int) -> bool:
         return dim not in self._access.columns or self._columns[self._access.columns[dim]][0].known
@@ -144,7 +148,7 @@ class Known:
                     split[along] = local
         return split, local_axes
 
-    def trail(self, split: Split, dim: int) -> Trail | None:
+    def provenance(self, split: Split, dim: int) -> Provenance | None:
         """A route along operand ``dim``, if one dim of the indices is split over the same axes."""
         access, into = self._access, split["row", dim]
         found = [(i, split[v]) for i, v in enumerate(access.index_dims) if v in split]
@@ -162,7 +166,7 @@ class Known:
             self._op.graph.constant(x, self._op.site) for x in (slots, tables.table.ravel())
         )
         plan = Plan(into.declared(), users.axes, tables.rounds)
-        return Trail((Source(plan, slots_value, table),), slots_value.forward)
+        return Provenance((Source(plan, slots_value, table),), slots_value.forward)
 
 
 def _varying(array: np.ndarray) -> list[int]:

@@ -23,7 +23,7 @@ SCATTERS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-class Written(NamedTuple):
+class Accumulator(NamedTuple):
     """A block, and for an overwrite the global order of the update that each element holds."""
 
     block: jax.Array
@@ -38,7 +38,7 @@ class Updates(NamedTuple):
     order: Any
 
 
-class Writing(NamedTuple):
+class Combiner(NamedTuple):
     """How a scatter combines.
 
     Attributes:
@@ -63,27 +63,29 @@ class Writing(NamedTuple):
             return total
         return jnp.where(total == 0, minus_zero(total.dtype), total)
 
-    def target(self, points: Points, block: jax.Array) -> Written:
+    def target(self, points: Points, block: jax.Array) -> Accumulator:
         """``block``, before any update."""
         if self.lengths is None:
-            return Written(block, None)
+            return Accumulator(block, None)
         apart = (*points.access.indexed, *points.access.batch)
         shape = [n if d in apart else 1 for d, n in enumerate(block.shape)]
-        return Written(block, jnp.zeros(shape, np.int32))
+        return Accumulator(block, jnp.zeros(shape, np.int32))
 
-    def write(self, points: Points, target: Written, updates: Updates) -> Written:
+    def write(self, points: Points, target: Accumulator, updates: Updates) -> Accumulator:
         """Applies the updates whose coordinates lie in the block."""
         (block, stamps), (coordinates, values, order) = target, updates
         if stamps is not None:
             stamps = points.write(lax.scatter_max, stamps, coordinates, order)
             latest = (points.read(stamps, coordinates) == order).reshape(*points.shape, 1)
             coordinates = jnp.where(latest, coordinates, -1)
-        return Written(points.write(self.scatter, block, coordinates, values), stamps)
+        return Accumulator(points.write(self.scatter, block, coordinates, values), stamps)
 
-    def merge(self, target: Written, dim: int, rows: jax.Array, theirs: Written) -> Written:
+    def merge(
+        self, target: Accumulator, dim: int, rows: jax.Array, theirs: Accumulator
+    ) -> Accumulator:
         """Combines ghost rows with distinct ``rows`` of ``dim``. Those past its end are dropped."""
         (block, stamps), at = target, (*[slice(None)] * dim, rows)
         if stamps is None:
-            return Written(getattr(block.at[at], _METHODS[self.kind])(theirs.block), None)
+            return Accumulator(getattr(block.at[at], _METHODS[self.kind])(theirs.block), None)
         latest = jnp.where(theirs.stamps > stamps[at], theirs.block, block[at])
-        return Written(block.at[at].set(latest), stamps.at[at].max(theirs.stamps))
+        return Accumulator(block.at[at].set(latest), stamps.at[at].max(theirs.stamps))
