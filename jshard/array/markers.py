@@ -41,18 +41,18 @@ def state(x: Any, sharding: ShardingLike | None, sizes: Sizes) -> jax.Array:
 
     by_dim = isinstance(sizes, Mapping)
     items = tuple((d, frozen(s)) for d, s in sizes.items()) if isinstance(sizes, Mapping) else ()
-    wish = (sharding, items if by_dim else frozen(sizes), by_dim)
-    return state_p.bind(x, wish=wish, ranks=(jax.numpy.ndim(x),))
+    target = (sharding, items if by_dim else frozen(sizes), by_dim)
+    return state_p.bind(x, target=target, ranks=(jax.numpy.ndim(x),))
 
 
 def whole(x: Any) -> jax.Array:
     """``x``, to be whole on every device."""
-    return state_p.bind(x, wish="whole", ranks=(jax.numpy.ndim(x),))
+    return state_p.bind(x, target="whole", ranks=(jax.numpy.ndim(x),))
 
 
 def like(x: Any, other: Any) -> jax.Array:
     """``x``, to be split like ``other``."""
-    return state_p.bind(x, other, wish="like", ranks=(jax.numpy.ndim(x), jax.numpy.ndim(other)))
+    return state_p.bind(x, other, target="like", ranks=(jax.numpy.ndim(x), jax.numpy.ndim(other)))
 
 
 def gradient_of(gradient: jax.Array, x: jax.Array) -> jax.Array:

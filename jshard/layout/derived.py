@@ -35,10 +35,12 @@ def settled(
     """
     first = parents[0]
     origins = first.descending_from(*parents).origins
-    homes = [o for o in origins if not o.is_dynamic and (o.axes, o.length) == (first.axes, length)]
+    declared = [
+        o for o in origins if not o.is_dynamic and (o.axes, o.length) == (first.axes, length)
+    ]
     fair = max(ceil_div(length, first.shards), *(p.capacity * growth for p in parents))
     even = [p for p in choices if p.capacity <= 1.4 * fair + 8]
-    return [*homes, *even, first.balanced(length)][0].descending_from(*parents)
+    return [*declared, *even, first.balanced(length)][0].descending_from(*parents)
 
 
 def joined(lengths: Sequence[int], parts: Sequence[Partition | None]) -> Partition:

@@ -128,22 +128,22 @@ def request(shape: Sequence[Any], sharding: ShardingLike, sizes: Sizes = None) -
     for dim, dim_axes in enumerate(axes):
         if not dim_axes:
             continue
-        shards, wish, capacity = shard_count(mesh, dim_axes), given.get(dim), None
-        if wish is None and isinstance(sharding, Layout):
+        shards, asked, capacity = shard_count(mesh, dim_axes), given.get(dim), None
+        if asked is None and isinstance(sharding, Layout):
             stated = sharding.sharded[dim]
-            wish = Dynamic(stated.name, stated.capacity) if stated.name else stated.sizes
+            asked = Dynamic(stated.name, stated.capacity) if stated.name else stated.sizes
             capacity = stated.capacity
         if name := name_of(shape[dim]):
-            if not isinstance(wish, Dynamic) or (wish.name, wish.sizes) != (name, None):
+            if not isinstance(asked, Dynamic) or (asked.name, asked.sizes) != (name, None):
                 raise RunTimeSizeError(
-                    f"Dim {dim} has the run-time sizes of {name!r}, which cannot become {wish} "
+                    f"Dim {dim} has the run-time sizes of {name!r}, which cannot become {asked} "
                     "inside jshard.jit. Call jshard.reshard outside it."
                 )
-            partitions[dim] = Partition.dynamic(dim_axes, shards, name, wish.capacity)
+            partitions[dim] = Partition.dynamic(dim_axes, shards, name, asked.capacity)
             continue
-        counts = true_sizes(wish, shape[dim], shards, dim)
-        if isinstance(wish, Dynamic):
-            partitions[dim] = Partition.dynamic(dim_axes, shards, wish.name, wish.capacity)
+        counts = true_sizes(asked, shape[dim], shards, dim)
+        if isinstance(asked, Dynamic):
+            partitions[dim] = Partition.dynamic(dim_axes, shards, asked.name, asked.capacity)
             run_time[dim] = counts
         else:
             partitions[dim] = Partition(dim_axes, counts, capacity)

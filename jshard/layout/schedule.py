@@ -118,9 +118,9 @@ def free_places(
         ends = [0, *itertools.chain(*sorted(intervals)), width]
         gaps = [(lo, hi) for lo, hi in zip(ends[::2], ends[1::2]) if hi - lo >= rows]
         copy = arriving.get(device)
-        wish = (copy or plan[0]).target
-        gaps = [(lo, hi) for lo, hi in gaps if lo <= wish < hi] or ([] if copy else gaps)
+        target = (copy or plan[0]).target
+        gaps = [(lo, hi) for lo, hi in gaps if lo <= target < hi] or ([] if copy else gaps)
         if not gaps:
             return None
-        places.append(max(min(wish, gaps[0][1] - rows), gaps[0][0]))
+        places.append(max(min(target, gaps[0][1] - rows), gaps[0][0]))
     return places

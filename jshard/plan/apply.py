@@ -104,34 +104,37 @@ class Description:
         return self.factors(offer) if callable(self.factors) else self.factors
 
     @functools.cached_property
-    def born(self) -> set[Factor | None]:
+    def created_factors(self) -> set[Factor | None]:
         """The factors that no operand has from an input."""
         factors = self.factors_for(Offer([x.forward for x in self.operands], []))
         given = {
             f
             for x, names in zip(self.operands, factors.operands)
             for d, f in enumerate(names)
-            if d not in x.born
+            if d not in x.created_dims
         }
         given |= {link.target for link in factors.links if given.intersection(link.sources)}
         return (
             {f for names in (*factors.operands, *factors.results) for f in names} - given - {None}
         )
 
-    def born_dims(self) -> list[frozenset[int]]:
+    def created_dims(self) -> list[frozenset[int]]:
         results = self.factors_for(Offer([x.forward for x in self.operands], [])).results
-        return [frozenset(d for d, f in enumerate(names) if f in self.born) for names in results]
+        return [
+            frozenset(d for d, f in enumerate(names) if f in self.created_factors)
+            for names in results
+        ]
 
     def place(self, offer: Offer) -> Placement:
         op, factors = self.op, self.factors_for(offer)
         described = factors.describe(self.operands, offer.layouts)
         agreed = op.align(described, offer, self.lenient)
-        split, home = divide(agreed, described, factors) if agreed else ({}, {})
-        matched = self._match_lengths(factors, split) if self.born else {}
-        split, home = split | matched, home | matched
+        split, restored = divide(agreed, described, factors) if agreed else ({}, {})
+        matched = self._match_lengths(factors, split) if self.created_factors else {}
+        split, restored = split | matched, restored | matched
         passing = None if offer.resolve else pending.passing(self.passing, offer.layouts)
         if passing and (
-            (split != home and self.returns)
+            (split != restored and self.returns)
             or any(set(p.axes) & set(passing.result) for p in split.values())
         ):
             passing = None
@@ -141,9 +144,9 @@ class Description:
             usual = offer.forward and offer.forward.results[0].partial
             axes = [a for a in _reduced(factors, split) if usual is None or a in usual]
             partial |= dict.fromkeys(axes, self.reduction)
-        if any(offer.wishes):
+        if any(offer.preferences):
             adopted = self._adopt(offer, described, factors, split, partial)
-            split, home = split | adopted, home | adopted
+            split, restored = split | adopted, restored | adopted
         made = split
         if self.refine and offer.forward and not partial:
             split, made = self.refine(offer, described, factors, split)
@@ -152,12 +155,12 @@ class Description:
         outs = [self._layout(names, made, partial) for names in factors.results]
         reduced = tuple(a for a in _reduced(factors, split) if a not in partial)
         at = Blocks(op, factors, ins, outs, reduced, self.reduction)
-        displaced = any(f in home for f in factors.whole) and self.returns
+        displaced = any(f in restored for f in factors.whole) and self.returns
         return Placement(
             ins,
             outs,
             functools.partial(self._step, at),
-            [self._layout(names, home, partial) for names in factors.results]
+            [self._layout(names, restored, partial) for names in factors.results]
             if displaced
             else None,
             resolvable=bool(passing) and self._resolves_cheaper(offer, outs[0]),
@@ -186,37 +189,39 @@ class Description:
         split: Split,
         partial: Mapping[str, str],
     ) -> Split:
-        """The further partitions that come from granting the results' wishes."""
+        """The further partitions that come from granting the results' preferences."""
         found = dict(split)
-        for factor, wish in factors.wished(offer.wishes).items():
+        for factor, preference in factors.preferred(offer.preferences).items():
             link = factors.linked.get(factor)
             sources = link.sources if link else [factor]
             if link and factor in found and not any(x.forward.axes for x in self.operands):
-                # Sources that were split for the sake of this wish give it exactly.
+                # Sources that were split for the sake of this preference give it exactly.
                 own = (found.get(f) for f in sources)
-                if all(p and _same(p, link.backward(i, wish)) for i, p in enumerate(own)):
-                    found[factor] = wish
+                if all(p and _same(p, link.backward(i, preference)) for i, p in enumerate(own)):
+                    found[factor] = preference
             busy = {a for p in found.values() for a in p.axes} | set(partial)
-            if factor in found or busy.intersection(wish.axes):
+            if factor in found or busy.intersection(preference.axes):
                 continue
             if not any(f in factors.whole for f in sources):
-                found = factors.follow_links(found | {factor: wish})
-            elif self.operands and self.operands[0].size >= LARGE and not wish.is_dynamic:
+                found = factors.follow_links(found | {factor: preference})
+            elif self.operands and self.operands[0].size >= LARGE and not preference.is_dynamic:
                 # The mesh axes go to another dim, and the user's all-to-all brings them over.
-                found = divide(found | {sources[0]: wish}, described, _unlinked(factors, factor))[0]
+                found = divide(
+                    found | {sources[0]: preference}, described, _unlinked(factors, factor)
+                )[0]
                 found = factors.follow_links(found)
         return {f: p for f, p in found.items() if p is not split.get(f)}
 
     def _match_lengths(self, factors: Factors, split: Split) -> Split:
-        """Partitions for born factors that cannot wait for a wish: those of run-time length, which
-        cannot be whole, and under ``keep_partial`` reduced ones, which make the result pending."""
+        """Partitions for created factors that cannot wait for a preference: those of run-time
+        length, and under ``keep_partial`` reduced ones, which make the result pending."""
         matched: Split = {}
         graph = self.op.graph
         keeps = self.reduction and graph.policies.keep_partial
         shapes = [x.shape for x in self.operands] + [aval.shape for aval in self.op.avals]
         for shape, names in zip(shapes, [*factors.operands, *factors.results]):
             for dim, (length, factor) in enumerate(zip(shape, names)):
-                if factor not in self.born or factor in split or factor in factors.whole:
+                if factor not in self.created_factors or factor in split or factor in factors.whole:
                     continue
                 if (is_symbolic(length) and name_of(length)) or (
                     keeps and factors.is_reduced(factor)
@@ -278,4 +283,4 @@ def apply(
     rule = Description(
         op, operands, factors, compute, reduction, passing, keeps_zeros, lenient, refine, returns
     )
-    return op.node(operands, rule.place, rule.born_dims(), **traits).results
+    return op.node(operands, rule.place, rule.created_dims(), **traits).results

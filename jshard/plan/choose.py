@@ -24,7 +24,7 @@ def choose(graph: Graph, outputs: Sequence[Node]) -> list[Node]:
 
     def grant(x: Value, dim: int, partition: Partition) -> None:
         if not x.layout.partitions[dim] and set(partition.axes).isdisjoint(x.layout.axes):
-            propagation.wish(x, dim, partition)
+            propagation.prefer(x, dim, partition)
             propagation.run()
 
     for node in nodes:
@@ -33,23 +33,25 @@ def choose(graph: Graph, outputs: Sequence[Node]) -> list[Node]:
     for x, dim, partition in _like_other_uses(graph, nodes, propagation.live):
         grant(x, dim, partition)
     for x in (node.results[0] for node in nodes if node.cheap and node.results[0].size >= LARGE):
-        for dim, partition in graph.lengths.matching(x.layout, x.shape, x.born).sharded.items():
+        for dim, partition in graph.lengths.matching(
+            x.layout, x.shape, x.created_dims
+        ).sharded.items():
             grant(x, dim, partition)
     nodes = live_nodes(roots)
-    _store_shared(nodes)
+    _materialize_shared(nodes)
     return nodes
 
 
-def _store_shared(nodes: Sequence[Node]) -> None:
+def _materialize_shared(nodes: Sequence[Node]) -> None:
     """Has the first value with several users that comes from a costly node stored, as a mask is."""
     live = set(nodes)
     for x in (node.results[0] for node in nodes if node.costly):
         while len(users := [user for user in x.users if user in live]) == 1:
             y = users[0].results[0] if users[0].results else None
-            if not (y and y.free and y.size == x.size and y.serial > x.serial):
+            if not (y and y.from_plain and y.size == x.size and y.serial > x.serial):
                 break
             x = y
-        x.stored = len(users) > 1 and x.size >= LARGE and bool(x.layout.sharded)
+        x.materialized = len(users) > 1 and x.size >= LARGE and bool(x.layout.sharded)
 
 
 def _resolve_early(nodes: Sequence[Node]) -> None:
@@ -80,7 +82,7 @@ def _like_other_uses(
     ]
     taken: dict[Value, dict[int, Partition]] = {}
     for _, _, x in uses:
-        taken[x.origin] = x.wishes | taken.get(x.origin, {})
+        taken[x.origin] = x.preferences | taken.get(x.origin, {})
     for node, i, x in uses:
         if taken[x.origin] and not any(need.axes for need in node.at.operands):
             if not x.node:
@@ -93,7 +95,7 @@ def _view(graph: Graph, x: Value, user: Node) -> Value:
     """A plain argument or a constant, in whatever layout ``user`` would like."""
 
     def place(offer: Offer) -> Placement:
-        layout = x.forward.adding(offer.wishes[0])
+        layout = x.forward.adding(offer.preferences[0])
         return Placement([layout], [layout], lambda _: Step([Need(x, layout)], lambda a: a))
 
     view = Value(x.aval, x.forward, x.site, label=x.label)

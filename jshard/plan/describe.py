@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -44,6 +44,26 @@ from jshard.source import Site
 Stage = Callable[..., core.ClosedJaxpr]
 
 
+_T = TypeVar("_T")
+_Analysis = TypeVar("_Analysis", bound="Analysis")
+
+
+class ValueTable(dict[Value, _T]):
+    """Something for each of some values. A clone has the entry of the value that it copies."""
+
+    def of(self, x: Value) -> _T | None:
+        return self.get(x) or self.get(x.origin)
+
+
+class Analysis:
+    """What one family of rules knows about a graph. ``graph.analysis(cls)`` gives the only one."""
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[None]:
+        """Surrounds the body of a loop or a branch, for what is true only inside it."""
+        yield
+
+
 class Graph:
     """The nodes of one program, as they are being described.
 
@@ -73,6 +93,10 @@ class Graph:
         self.routed: dict[Partition, Partition] = {}
         # The values of the ShardArrays among the constants, by id.
         self.closed_over: Mapping[int, Value] = {}
+        # For each value that has no node until something reads it, what adds that node.
+        self.deferred: dict[Value, Callable[[], None]] = {}
+        self._analyses: dict[type[Analysis], Any] = {}
+        self._bodies: list[contextlib.ExitStack] = []
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
 
@@ -99,6 +123,14 @@ class Graph:
         shardings = (getattr(v.aval, "sharding", None) for v in env)
         self._typed_specs.update(sharding.spec for sharding in shardings if sharding)
         return [read(atom) for atom in jaxpr.outvars]
+
+    def analysis(self, cls: type[_Analysis]) -> _Analysis:
+        """This graph's instance of ``cls``, which is made on first use."""
+        if cls not in self._analyses:
+            self._analyses[cls] = found = cls()
+            for body in self._bodies:
+                body.enter_context(found.enclosing())
+        return self._analyses[cls]
 
     def note_route(self, indices: Layout, into: Partition) -> None:
         """Notes the layout of indices that have a route."""
@@ -165,12 +197,14 @@ class Graph:
 
     def _own(self, x: Value) -> Value:
         """``x``, or a clone of it if it is cheap and has a user already."""
+        if x in self.deferred:
+            self.deferred.pop(x)()
         if x.pairing and not x.node:
             x.pairing.store()
         if not (x.users and x.ndim and x.node and x.node.cheap):
             return x
         clone = copy.copy(x)
-        clone.users, clone.wishes, clone.vetoes = [], {}, {}
+        clone.users, clone.preferences, clone.needed_whole = [], {}, {}
         self.add(dataclasses.replace(x.node, results=[clone]))
         return clone
 
@@ -179,9 +213,14 @@ class Graph:
         """Collects the effects of a loop's body or of a branch apart from those around it."""
         around = self.effects, self.extremes
         self.effects, self.extremes = [], {k: dict(v) for k, v in self.extremes.items()}
+        self._bodies.append(body := contextlib.ExitStack())
         try:
-            yield self.effects
+            with body:
+                for analysis in self._analyses.values():
+                    body.enter_context(analysis.enclosing())
+                yield self.effects
         finally:
+            self._bodies.pop()
             self.effects, self.extremes = around
 
 
@@ -227,19 +266,19 @@ class Op:
         self,
         operands: Sequence[Value],
         place: Callable[[Offer], Placement],
-        born: Sequence[frozenset[int]] | None = None,
+        created_dims: Sequence[frozenset[int]] | None = None,
         **traits: Any,
     ) -> Node:
-        """Adds a node with this operation's results, whose ``born`` dims are as given."""
+        """Adds a node with this operation's results, whose ``created_dims`` dims are as given."""
         results = [Value(aval, self.graph.whole(0), self.site) for aval in self.avals]
         node = self.graph.add(
             Node(self.site, list(operands), results, place, self.params, **traits)
         )
         plain = not any(layout.axes for layout in (*node.at.operands, *node.at.results))
         for i, y in enumerate(results):
-            y.born = born[i] if born else y.born
+            y.created_dims = created_dims[i] if created_dims else y.created_dims
             y.known = plain and not self.eqn.effects and all(x.known for x in operands)
-            y.free = all(x.free for x in operands) and not y.forward.axes
+            y.from_plain = all(x.from_plain for x in operands) and not y.forward.axes
         return node
 
     def align(

@@ -155,7 +155,9 @@ class Schedule:
             with context, run_time_errors(site):
                 out = step.fn(*(read(*i) for i in inputs))
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
-                    arrays[key, None] = padded = kept_in_memory(padded) if key[0].stored else padded
+                    arrays[key, None] = padded = (
+                        kept_in_memory(padded) if key[0].materialized else padded
+                    )
                     if explaining.value and isinstance(padded, jax.core.Tracer):
                         _note_block(padded, key[1], site)
                     if not key[1].sharded:
@@ -224,9 +226,11 @@ def _warn(message: str, policies: Policies) -> None:
 
 
 def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> jax.Array:
-    if value.even:
+    if value.typed_layout:
         # XLA may have a plain argument split already, and would gather it to enter a shard_map.
-        typed = {d: p for d, p in value.even.sharded.items() if set(p.axes) <= set(layout.axes)}
+        typed = {
+            d: p for d, p in value.typed_layout.sharded.items() if set(p.axes) <= set(layout.axes)
+        }
         even = {
             d: p
             for d, p in layout.sharded.items()

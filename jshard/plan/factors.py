@@ -17,7 +17,7 @@ from jshard.exchange.regroup import subdivided
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.layout.symbols import is_symbolic
-from jshard.plan.graph import Value, Wishes
+from jshard.plan.graph import Preferences, Value
 
 Names = Sequence[Factor | None]
 # The partition of each factor that has one.
@@ -102,10 +102,10 @@ class Factors:
             described.append(Operand(x.label or f"operand {i}", x.shape, layout, names, x.serial))
         return described
 
-    def wished(self, wishes: Sequence[Wishes]) -> Split:
+    def preferred(self, preferences: Sequence[Preferences]) -> Split:
         """The partitions that the results' users would like, by factor."""
         found: Split = {}
-        for names, own in zip(self.results, wishes):
+        for names, own in zip(self.results, preferences):
             for dim, p in own.items():
                 usable = not (
                     isinstance(p, Compound) and p.is_dynamic and names[dim] in self.ordered
@@ -140,13 +140,13 @@ def divide(split: Split, operands: Sequence[Operand], factors: Factors) -> tuple
         _decide(split, contenders, operands, factors, lengths)
     for x in operands if factors.ring else ():
         _onto_ring(split, x, factors)
-    home = factors.follow_links(split)
+    restored = factors.follow_links(split)
     if not any(f in split for f in factors.whole):
-        return home, home
+        return restored, restored
     for factor in [f for f in split if f in factors.whole]:
         _hand_over(split, [factor], factors, lengths, least=2)
         split.pop(factor, None)
-    return factors.follow_links(split), home
+    return factors.follow_links(split), restored
 
 
 def _contenders(split: Split, factors: Factors) -> list[Factor]:

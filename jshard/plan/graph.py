@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # A logical shape. A length is symbolic where the sizes are run-time data.
 Shape = Sequence[Any]
 # A partition for some dims of one value.
-Wishes = Mapping[int, Partition]
+Preferences = Mapping[int, Partition]
 
 # A value of fewer elements is not worth a collective to split it.
 LARGE = 4096
@@ -80,7 +80,7 @@ class Placement(NamedTuple):
       results: the layouts in which it gives its results.
       step: makes the `Step` from the operands. A node that only ties values together, as at the
         edge of a loop, has none.
-      homes: where the results belong, if the node had to move a mesh axis away to compute them.
+      restored: where the results belong, if the node had to move a mesh axis away to compute them.
       resolvable: whether it passes on a pending reduction that is no dearer to carry out first.
       open: whether it may run otherwise once there is a choice, though its operands stay the same.
     """
@@ -88,7 +88,7 @@ class Placement(NamedTuple):
     operands: Sequence[Layout]
     results: Sequence[Layout]
     step: Callable[[Sequence[Value]], Step] | None = None
-    homes: Sequence[Layout] | None = None
+    restored: Sequence[Layout] | None = None
     resolvable: bool = False
     open: bool = False
 
@@ -98,7 +98,7 @@ class Offer(NamedTuple):
 
     Attributes:
       layouts: those of its operands.
-      wishes: for each result, the partitions in which its users would like it.
+      preferences: for each result, the partitions in which its users would like it.
       last: the node's placement so far.
       forward: its placement from the arguments' layouts alone; ``None`` while that is being found.
       banned: mesh axes that it must not bring in on its own.
@@ -106,7 +106,7 @@ class Offer(NamedTuple):
     """
 
     layouts: Sequence[Layout]
-    wishes: Sequence[Wishes]
+    preferences: Sequence[Preferences]
     last: Placement | None = None
     forward: Placement | None = None
     banned: frozenset[str] = frozenset()
@@ -139,18 +139,18 @@ class Value:
     Attributes:
       forward: the layout that follows from the arguments' alone. Misalignments, gathers and the
         kinds of outputs are judged by it.
-      layout: the layout that it is given in the end. A mesh axis that ``forward`` lacks is *soft*:
-        the planner added it, and gives it up rather than gather.
+      layout: the layout that it is given in the end. A mesh axis that ``forward`` lacks is
+        inferred: the planner added it, and gives it up rather than gather.
       node: the node that places it; ``None`` for an argument or a constant.
       maker: the node that computes it, which for the result of a loop or branch is another one.
-      wishes: the partitions in which users would like it.
-      vetoes: the dims that must get no soft partition, each with the operation that needs it whole.
-      born: the dims whose length came from a shape argument, and not from an input.
+      preferences: the partitions in which users would like it.
+      needed_whole: the dims that must not be split, each with the operation that says so.
+      created_dims: the dims whose length came from a shape argument, and not from an input.
       known: whether it depends on constants alone.
-      free: whether it depends on no sharded array.
+      from_plain: whether it depends on no sharded array.
       constant: gives the array of a constant.
-      even: for a plain argument that XLA may have split, the split that its type states.
-      stored: whether XLA is to keep it in memory, and not compute it again for each user.
+      typed_layout: for a plain argument that XLA may have split, the split that its type states.
+      materialized: whether XLA is to keep it in memory, and not compute it again for each user.
       origin: the value that it is a clone of, or itself.
       route: for an index array, what `jshard.rules.indexing.provenance` knows of it.
       pieces: the values that were joined along the last dim to make it, as columns of indices are.
@@ -163,21 +163,21 @@ class Value:
         site: Site,
         *,
         label: str | None = None,
-        born: frozenset[int] = frozenset(),
+        created_dims: frozenset[int] = frozenset(),
         constant: Callable[[], Any] | None = None,
     ) -> None:
-        self.aval, self.site, self.label, self.born = aval, site, label, born
+        self.aval, self.site, self.label, self.created_dims = aval, site, label, created_dims
         self.shape: tuple[Any, ...] = getattr(aval, "shape", ())
         self.ndim = len(self.shape)
         self.forward = self.layout = layout
         self.node: Node | None = None
         self.maker: Node | None = None
         self.users: list[Node] = []
-        self.wishes: dict[int, Partition] = {}
-        self.vetoes: dict[int, Site] = {}
-        self.constant, self.known, self.free = constant, False, not layout.axes
-        self.even: Layout | None = None
-        self.origin, self.stored = self, False
+        self.preferences: dict[int, Partition] = {}
+        self.needed_whole: dict[int, Site] = {}
+        self.constant, self.known, self.from_plain = constant, False, not layout.axes
+        self.typed_layout: Layout | None = None
+        self.origin, self.materialized = self, False
         self.route: Any = None
         self.pieces: Sequence[Value] = ()
         self.equation: Equation | None = None

@@ -86,7 +86,7 @@ class Lengths:
         """``layout`` with each of ``dims`` that it leaves whole matched by its length."""
         return layout.adding({d: self.partition_of_dim(shape, d) for d in sorted(dims)})
 
-    def at_home(self, layout: Layout) -> Layout:
+    def as_declared(self, layout: Layout) -> Layout:
         """``layout`` with each derived dim in the declared partition of its length that it
         descends from, so that feeding a result back in gives the same program."""
         layout, order = layout.contiguous(), list(self.declared)
@@ -95,14 +95,14 @@ class Lengths:
                 layout = layout.with_partitions({dim: p.declared()})
                 continue
             taken = set(layout.axes) - set(p.axes)
-            homes = [
+            ancestors = [
                 o
                 for o in p.origins
                 if not o.is_dynamic and o.length == p.length
                 if taken.isdisjoint(o.axes) and set(p.axes) <= set(o.axes)
             ]
-            if homes:
-                first = min(homes, key=lambda o: order.index(o) if o in order else len(order))
+            if ancestors:
+                first = min(ancestors, key=lambda o: order.index(o) if o in order else len(order))
                 layout = layout.with_partitions({dim: first})
         return layout
 

@@ -35,13 +35,13 @@ def stands_for_sharded(y: Value, alike: Sequence[Value]) -> bool:
     if not alike or not all(x.forward.sharded for x in alike):
         return False
     gradients, terms, others = _sources(y)
-    return bool(gradients or not y.free) and not any(map(_is_stated, (*terms, *others)))
+    return bool(gradients or not y.from_plain) and not any(map(_is_stated, (*terms, *others)))
 
 
 def is_new_weight(y: Value) -> bool:
     """Whether the program makes ``y`` from nothing and uses it whole on sharded data, as a model's
     ``init`` does. Then it has a sharded length only by chance."""
-    stack, seen = [y] if y.born and y.free else [], set[Node]()
+    stack, seen = [y] if y.created_dims and y.from_plain else [], set[Node]()
     while stack:
         x = stack.pop()
         for user in set(x.users) - seen:
@@ -49,7 +49,7 @@ def is_new_weight(y: Value) -> bool:
             whole = not any(need.axes for z, need in user.inputs if z is x)
             if whole and any(need.sharded for _, need in user.inputs):
                 return True
-            stack += [z for z in user.results if z.free and z.size == x.size]
+            stack += [z for z in user.results if z.from_plain and z.size == x.size]
     return False
 
 
@@ -100,6 +100,6 @@ def _is_for_plain(gradient: Value) -> bool:
     partners = [
         z for u in products for z in u.operands if z is not factor and z.shape == factor.shape
     ]
-    if factor.free:
-        return all(z.free for z in partners)
-    return bool(partners) and all(z.free and z not in passed for z in partners)
+    if factor.from_plain:
+        return all(z.from_plain for z in partners)
+    return bool(partners) and all(z.from_plain and z not in passed for z in partners)

@@ -51,16 +51,16 @@ def _layout(
     if layout.sharded and not layout.partial and stands_for_plain(y, alike):
         return None
     if not any(aval.sharding.spec):
-        free = range(y.ndim) if not layout.axes and stands_for_sharded(y, alike) else y.born
+        free = range(y.ndim) if not layout.axes and stands_for_sharded(y, alike) else y.created_dims
         # As in `zeros_like(x)`, the whole shape may tell what one length does not.
         if free and len(models := {x.forward.with_partial(None) for x in alike}) == 1:
             like = models.pop().sharded
             layout = layout.adding({d: p.descending_from(p) for d, p in like.items() if d in free})
-        layout = graph.lengths.matching(layout, y.shape, y.born)
+        layout = graph.lengths.matching(layout, y.shape, y.created_dims)
     if not layout.axes:
         return None
     with run_time_errors(y.site):
-        layout = graph.lengths.at_home(layout)
+        layout = graph.lengths.as_declared(layout)
     if not any(p.is_dynamic for p in layout.sharded.values()):
         layout = layout.adding(even_layout(graph, aval).sharded)
     return layout

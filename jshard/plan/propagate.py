@@ -1,11 +1,11 @@
 """The second pass: partitions flow along the nodes, both ways, until nothing changes.
 
 Forward, a node is placed from its operands' layouts. Backward, where it needs an operand split
-that is whole so far, it leaves a *wish* on that operand, which the node before it adopts. Where it
-needs one whole that was split only by such means, it leaves a *veto*. Wishes and vetoes only
+that is whole so far, it leaves a preference on that operand, which the node before it adopts. Where
+it needs one whole that was split only by such means, it marks the dim as needed whole. Both only
 accumulate, so the pass ends.
 
-In ``m = noise > 0; (x * m).sum() / m.sum()``, the product wishes ``m`` split like ``x``. That goes
+In ``m = noise > 0; (x * m).sum() / m.sum()``, the product prefers ``m`` split like ``x``. That goes
 back to the noise, and forward again to ``m.sum()``.
 """
 
@@ -29,7 +29,7 @@ def place_forward(node: Node, first: bool = False) -> list[Value]:
         at = node.place(Offer(layouts, [{}] * len(node.results), last, resolve=node.resolve))
     node.at = node.forward = at
     changed = []
-    for y, layout in zip(node.results, at.homes or at.results):
+    for y, layout in zip(node.results, at.restored or at.results):
         if first or layout != y.forward:
             y.forward = y.layout = layout
             changed.append(y)
@@ -76,7 +76,7 @@ class Propagation:
 
     def __init__(self, nodes: Sequence[Node], lengths: Lengths) -> None:
         self.live, self._lengths = set(nodes), lengths
-        self._stale = _Queue(node for node in nodes if node.at.open or node.at.homes)
+        self._stale = _Queue(node for node in nodes if node.at.open or node.at.restored)
         self._asking = _Queue(nodes, reverse=True)
 
     def run(self) -> None:
@@ -91,10 +91,10 @@ class Propagation:
                     self._asking.discard(node)
                 self._ask(node)
 
-    def wish(self, x: Value, dim: int, partition: Partition) -> None:
-        """Asks for ``x`` to be split so. The first wish for a dim stands."""
-        if dim not in x.wishes and dim not in x.vetoes:
-            x.wishes[dim] = _uncrowded(partition.descending_from(partition))
+    def prefer(self, x: Value, dim: int, partition: Partition) -> None:
+        """Asks for ``x`` to be split so. The first preference for a dim stands."""
+        if dim not in x.preferences and dim not in x.needed_whole:
+            x.preferences[dim] = _uncrowded(partition.descending_from(partition))
             self._revisit(x)
 
     def _revisit(self, x: Value) -> None:
@@ -117,12 +117,12 @@ class Propagation:
                 continue
             for dim, p in need.sharded.items():
                 if not x.layout.partitions[dim] and set(p.axes).isdisjoint(x.layout.axes):
-                    self.wish(x, dim, p)
-            for dim, p in _soft(x, x.layout).items():
+                    self.prefer(x, dim, p)
+            for dim, p in _inferred(x, x.layout).items():
                 lost = not set(p.axes) <= set(need.axes)
-                if lost and dim not in x.vetoes and not self._is_collected(x):
-                    causes = (site for y in node.results for site in y.vetoes.values())
-                    x.vetoes[dim] = next(causes, node.site)
+                if lost and dim not in x.needed_whole and not self._is_collected(x):
+                    causes = (site for y in node.results for site in y.needed_whole.values())
+                    x.needed_whole[dim] = next(causes, node.site)
                     self._revisit(x)
 
     def _is_collected(self, x: Value) -> bool:
@@ -137,35 +137,35 @@ class Propagation:
         blocks = [elements(y.shape, need) for y, need in x.node.inputs if need.sharded]
         if blocks and x.size <= max(blocks) and x.size < max(y.size for y in x.node.operands):
             return True
-        return not x.free and x.size >= LARGE and not self._lengths.is_like_plain(x.shape)
+        return not x.from_plain and x.size >= LARGE and not self._lengths.is_like_plain(x.shape)
 
 
-def _soft(x: Value, layout: Layout) -> dict[int, Partition]:
+def _inferred(x: Value, layout: Layout) -> dict[int, Partition]:
     """The partitions of ``layout`` over mesh axes that the arguments alone do not give ``x``."""
     return {d: p for d, p in layout.sharded.items() if not set(p.axes) <= set(x.forward.axes)}
 
 
 def _held(node: Node, at: Placement) -> list[Layout]:
     """The results' layouts. One stays where it was computed, unless that is whole."""
-    pairs = zip(node.results, at.results, at.homes or at.results)
+    pairs = zip(node.results, at.results, at.restored or at.results)
     return [made if set(y.forward.axes) <= set(made.axes) else home for y, made, home in pairs]
 
 
 def _place(node: Node) -> Placement:
-    """The best placement that splits no result along a vetoed dim."""
+    """The best placement that splits no result along a refused dim."""
     banned: frozenset[str] = frozenset()
     while True:
         at = _place_without(node, banned)
-        vetoed = {
+        refused = {
             axis
             for y, layout in zip(node.results, _held(node, at))
-            for dim, p in _soft(y, layout).items()
+            for dim, p in _inferred(y, layout).items()
             for axis in p.axes
-            if dim in y.vetoes
+            if dim in y.needed_whole
         }
-        if vetoed <= banned:
+        if refused <= banned:
             return at
-        banned |= vetoed
+        banned |= refused
 
 
 def _place_without(node: Node, banned: frozenset[str]) -> Placement:
@@ -174,16 +174,16 @@ def _place_without(node: Node, banned: frozenset[str]) -> Placement:
     def allowed(partitions: dict[int, Partition], axes: frozenset[str]) -> dict[int, Partition]:
         return {d: p for d, p in partitions.items() if axes.isdisjoint(p.axes)}
 
-    def at_home(x: Value, axes: frozenset[str]) -> Layout:
-        return x.forward.adding(allowed(_soft(x, x.layout), axes))
+    def as_given(x: Value, axes: frozenset[str]) -> Layout:
+        return x.forward.adding(allowed(_inferred(x, x.layout), axes))
 
     def place(layouts: Sequence[Layout]) -> Placement:
-        wishes = [allowed(y.wishes, banned) for y in node.results]
-        return node.place(Offer(layouts, wishes, node.at, node.forward, banned, node.resolve))
+        preferences = [allowed(y.preferences, banned) for y in node.results]
+        return node.place(Offer(layouts, preferences, node.at, node.forward, banned, node.resolve))
 
-    hard = frozenset(axis for x in node.operands for axis in x.forward.axes)
-    safe = [at_home(x, hard | banned) for x in node.operands]
-    found = [at_home(x, banned) if node.rigid or banned else x.layout for x in node.operands]
+    given_axes = frozenset(axis for x in node.operands for axis in x.forward.axes)
+    safe = [as_given(x, given_axes | banned) for x in node.operands]
+    found = [as_given(x, banned) if node.rigid or banned else x.layout for x in node.operands]
     if found != safe:
         try:
             if _is_harmless(node, found, at := place(found)):
@@ -196,8 +196,8 @@ def _place_without(node: Node, banned: frozenset[str]) -> Placement:
 def _is_harmless(node: Node, given: Sequence[Layout], at: Placement) -> bool:
     """Whether a placement moves no mesh axis of the arguments', and holds no more than it must."""
     for x, layout, need in zip(node.operands, given, at.operands):
-        hard = (d for d, p in layout.sharded.items() if set(p.axes) & set(x.forward.axes))
-        if any(layout.spec[d] != need.spec[d] for d in hard):
+        given_axes = (d for d, p in layout.sharded.items() if set(p.axes) & set(x.forward.axes))
+        if any(layout.spec[d] != need.spec[d] for d in given_axes):
             return False
     largest = max((elements(x.shape, n) for x, n in zip(node.operands, at.operands)), default=0)
     return all(

@@ -66,10 +66,11 @@ def _held(nodes: Sequence[Node]) -> Iterator[Held]:
     blockers: dict[Value, Site] = {}
     for node in reversed(nodes):
         cause = next(
-            (c for y in node.results for c in (*y.vetoes.values(), blockers.get(y)) if c), None
+            (c for y in node.results for c in (*y.needed_whole.values(), blockers.get(y)) if c),
+            None,
         )
         if any(
-            y.wishes and not made.sharded and not y.vetoes
+            y.preferences and not made.sharded and not y.needed_whole
             for y, made in zip(node.results, node.at.results)
         ):
             cause = node.site
@@ -90,7 +91,7 @@ def _held(nodes: Sequence[Node]) -> Iterator[Held]:
             if made.sharded or not (y.maker and y.maker.at.step) or y.origin.node is None:
                 continue
             sources = [inherited[x] for x, _ in node.inputs if x in inherited and x.size >= y.size]
-            cause = next(iter(y.vetoes.values()), blockers.get(y))
+            cause = next(iter(y.needed_whole.values()), blockers.get(y))
             if gathered or cause:
                 held = Held(y, node.site, "{} needs it whole", node.site if gathered else cause)
             elif any(need.sharded for _, need in node.inputs):

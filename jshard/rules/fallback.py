@@ -60,12 +60,12 @@ def on_whole(op: Op, operands: Sequence[Value], offer: Offer) -> Placement:
     shapes = [getattr(aval, "shape", ()) for aval in op.avals]
     outs = [op.graph.whole(len(shape)) for shape in shapes]
     if offer.forward:
-        homes = offer.forward.homes
+        restored = offer.forward.restored
     else:
-        homes = [_split_again(*y, operands, offer.layouts) for y in zip(shapes, outs)]
+        restored = [_split_again(*y, operands, offer.layouts) for y in zip(shapes, outs)]
     compute = functools.partial(bind_as_typed, op, ins)
     step = lambda given: Step(list(map(Need, given, ins)), compute)
-    return Placement(ins, outs, step, None if homes == outs else homes)
+    return Placement(ins, outs, step, None if restored == outs else restored)
 
 
 def _split_again(

@@ -77,7 +77,7 @@ def _stay_whole(operands: Sequence[Value]) -> bool:
     while stack:
         x = stack.pop()
         is_carry = not (x.node or x.constant or x.label)
-        if not x.free or is_carry:
+        if not x.from_plain or is_carry:
             return False
         new = set(x.node.operands if x.node else ()) - seen
         stack += new

@@ -42,8 +42,8 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
     closed_over, meshes, policies = [x for x in consts if isinstance(x, ShardArray)], [], set()
     has_effects = False
     for eqn in inner.eqns:
-        if eqn.primitive is markers.state_p and isinstance(eqn.params["wish"], tuple):
-            meshes.append(getattr(eqn.params["wish"][0], "mesh", None))
+        if eqn.primitive is markers.state_p and isinstance(eqn.params["target"], tuple):
+            meshes.append(getattr(eqn.params["target"][0], "mesh", None))
         elif eqn.primitive is check_p and "policies" in eqn.params:
             policies.add(eqn.params["policies"])
         parts = inside(eqn.params)

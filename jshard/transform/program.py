@@ -139,7 +139,7 @@ class Program:
             aval = jax.typeof(x)
             value = Value(aval, graph.whole(aval.ndim), self.site, label=label)
             if isinstance(aval, jax.core.ShapedArray):
-                value.even = outputs.even_layout(graph, aval)
+                value.typed_layout = outputs.even_layout(graph, aval)
             given[value] = x
             return value
         padded = jax.typeof(x.padded)

@@ -52,8 +52,11 @@ def _callback(op: Op, *operands: Value) -> list[Value]:
 
     def place(offer: Offer) -> Placement:
         whole = on_whole(op, given, offer)
-        outs = [layout.adding(wishes) for layout, wishes in zip(whole.results, offer.wishes)]
-        if not cuts or (given == list(operands) and not any(offer.wishes)):
+        outs = [
+            layout.adding(preferences)
+            for layout, preferences in zip(whole.results, offer.preferences)
+        ]
+        if not cuts or (given == list(operands) and not any(offer.preferences)):
             return whole
         compute = functools.partial(_cut_on_host, host, op.avals, outs)
         step = lambda given: Step(list(map(Need, given, whole.operands)), compute)

@@ -20,7 +20,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_serial
 from jshard.plan.propagate import flow_forward
-from jshard.rules.control import along
+from jshard.rules.control import sharded_scan
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.indexing.device_routes import RoutedCarries, out_of_branches
 from jshard.rules.lax import run_time
@@ -52,15 +52,15 @@ def _join(
             for more in (
                 offer.last.results[0].sharded,
                 *(x.sharded for x in offer.layouts),
-                *offer.wishes,
+                *offer.preferences,
             ):
                 usable = {d: p for d, p in more.items() if offer.banned.isdisjoint(p.axes)}
                 layout = layout.adding(usable)
         return Placement([layout] * len(operands), [layout] * len(results))
 
     node = op.graph.add(Node(op.site, list(operands), list(results), place))
-    results[-1].born = frozenset.intersection(*(x.born for x in operands))
-    results[-1].free = all(x.free for x in operands)
+    results[-1].created_dims = frozenset.intersection(*(x.created_dims for x in operands))
+    results[-1].from_plain = all(x.from_plain for x in operands)
     return node
 
 
@@ -113,9 +113,11 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
 
 def _carries(op: Op, inits: Sequence[Value]) -> list[Value]:
     """The carries as a loop's body gets them. `_close` ties them."""
-    carries = [Value(x.aval, x.forward.contiguous(), op.site, born=x.born) for x in inits]
+    carries = [
+        Value(x.aval, x.forward.contiguous(), op.site, created_dims=x.created_dims) for x in inits
+    ]
     for carry, x in zip(carries, inits):
-        carry.free = x.free
+        carry.from_plain = x.from_plain
     return carries
 
 
@@ -172,7 +174,7 @@ def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list
             old, partial = carry.forward, offer.layouts[1].partial
             layouts = [old, offer.layouts[1], offer.layouts[0].contiguous()]
             met = _meet(op, [carry, following, init], layouts, offer)
-            layout = _next_carry(old, op.graph.lengths.at_home(met))
+            layout = _next_carry(old, op.graph.lengths.as_declared(met))
             resolved |= bool(
                 (old.partial and old.partial != partial) or set(partial) & set(layout.axes)
             )
@@ -210,9 +212,9 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     consts, inits, xs = operands[:first], operands[first : first + count], operands[first + count :]
 
     xs = tuple(run_time.split(op, x, 0) for x in xs)
-    if results := along.on_own_rows(op, consts, inits, xs):
+    if results := sharded_scan.on_own_rows(op, consts, inits, xs):
         return results
-    sent = [x for x in xs if along.is_sent_by_row(x)]
+    sent = [x for x in xs if sharded_scan.is_sent_by_row(x)]
     # The partition of the steps, if the stacked results are to be split along them.
     steps = sent[0].forward.contiguous().sharded[0] if sent else None
     if is_symbolic(op.params["length"]) and not steps:
@@ -232,7 +234,7 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
             given = offer.layouts[0].contiguous().with_partial(None)
             out = Layout(given.mesh, [None, *given.partitions])
             out = out.adding({0: steps.descending_from(steps)})
-            out = out.adding({d: p for d, p in offer.wishes[0].items() if d})
+            out = out.adding({d: p for d, p in offer.preferences[0].items() if d})
             return Placement([Layout(given.mesh, out.partitions[1:])], [out])
 
         (stacked,) = op.giving(aval).node([y], place).results
@@ -270,9 +272,11 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
 
         carry = _constrained(arrays[:count], carries)
         if not steps:
-            return along.whole_scan(op, turn, carry, arrays[count:])
+            return sharded_scan.whole_scan(op, turn, carry, arrays[count:])
         ins = [need_of((row, 0)).layout for row in body.rows]
-        return along.in_step(op, turn, carry, arrays[count:], ins, [y.layout for y in stacks])
+        return sharded_scan.in_step(
+            op, turn, carry, arrays[count:], ins, [y.layout for y in stacks]
+        )
 
     enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
     return [*(kept[i] if i in kept else sums[i]() for i in range(len(given))), *outputs]

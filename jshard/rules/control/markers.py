@@ -32,7 +32,7 @@ def _moved(
         if offer.forward:
             stated = range(x.ndim - op.params["ranks"][0], x.ndim) if final else ()
             layout = offer.forward.results[0]
-            for more in (given.sharded, offer.wishes[0]):
+            for more in (given.sharded, offer.preferences[0]):
                 layout = layout.adding({d: p for d, p in more.items() if d not in stated})
         else:
             last = target(*offer.layouts)
@@ -45,14 +45,14 @@ def _moved(
 
         return Placement([layout], [layout], step)
 
-    (y,) = op.node(operands, place, [frozenset() if final else x.born]).results
+    (y,) = op.node(operands, place, [frozenset() if final else x.created_dims]).results
     y.label, y.known = x.label, False
     return [y]
 
 
 @rule("jshard_state")
 def _state(op: Op, *operands: Value) -> list[Value]:
-    wish, ranks = op.params["wish"], op.params["ranks"]
+    stated, ranks = op.params["target"], op.params["ranks"]
     shape, *other = (x.shape[x.ndim - rank :] for x, rank in zip(operands, ranks))
 
     def target(given: Layout, like: Layout | None = None) -> Layout:
@@ -61,9 +61,9 @@ def _state(op: Op, *operands: Value) -> list[Value]:
             theirs = _last_dims(like.contiguous(), ranks[1])
             # A plain array has no boundaries to take.
             return aligned_layout(old, shape, theirs, other[0]) if theirs.sharded else old
-        if wish == "whole":
+        if stated == "whole":
             return op.graph.whole(ranks[0])
-        sharding, sizes, by_dim = wish
+        sharding, sizes, by_dim = stated
         wanted = restated(old.contiguous(), shape, sharding, dict(sizes) if by_dim else sizes)
         new = wanted.layout
         check_meshes([("the arguments", old), ("the sharding", new)], op.site)

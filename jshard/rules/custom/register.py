@@ -23,7 +23,11 @@ from jshard.plan.graph import Value
 from jshard.rules.custom import notation
 from jshard.rules.custom.claim import COMBINE, Claim, read_sample
 from jshard.rules.opening import open_or_gather
-from jshard.rules.table import RULES
+from jshard.rules.table import (
+    RULES,
+    Rule,
+    TileForm,
+)
 
 CLAIMS: dict[core.Primitive, Claim] = {}
 
@@ -77,7 +81,7 @@ def register_rule(
     claim = Claim(primitive, factors, [*map(read_sample, samples)], needed, reduction)
     for args, params in claim.samples:
         claim.names([x.shape for x in args], None, params)
-    namesake = RULES.get(primitive.name, open_or_gather)
+    namesake = RULES.get(primitive.name, Rule(open_or_gather))
 
     def fn(op: Op, *operands: Value) -> Sequence[Value]:
         # The table goes by name, and the user's primitive may share its name with one of JAX's.
@@ -85,7 +89,11 @@ def register_rule(
             return _plan(claim, op, operands)
         return namesake(op, *operands)
 
-    RULES[primitive.name], CLAIMS[primitive] = fn, claim
+    def tile(op: Op, *operands: Value) -> TileForm | None:
+        theirs = op.primitive is not primitive and namesake.tile
+        return theirs(op, *operands) if theirs else None
+
+    RULES[primitive.name], CLAIMS[primitive] = Rule(fn, tile), claim
     # Programs that are already traced have planned the primitive without this rule.
     jax.clear_caches()
 

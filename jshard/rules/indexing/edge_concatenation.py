@@ -83,7 +83,7 @@ def _on_blocks(
 
     def place(offer: Offer) -> Placement:
         result = rest.with_partitions({dim: made})
-        for more in (*(layout.sharded for layout in offer.layouts), *offer.wishes):
+        for more in (*(layout.sharded for layout in offer.layouts), *offer.preferences):
             usable = {d: p for d, p in more.items() if offer.banned.isdisjoint(p.axes)}
             result = result.adding(usable)
         needs = [result.with_partitions({dim: p}) for p in given]

@@ -27,7 +27,7 @@ from jshard.rules.indexing.static_indices import COMBINE, StaticIndices
 from jshard.rules.indexing.strategy import Column
 from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule
 
 _KINDS = {
     "scatter-add": "sum",
@@ -48,7 +48,25 @@ _PASSES = {
 }
 
 
-@rule("gather")
+def access_of(op: Op, operands: Sequence[Value]) -> Access:
+    """What a gather or a scatter reaches."""
+    values = op.shape if op.name == "gather" else operands[2].shape
+    return Access.of(op.params["dimension_numbers"], op.params["mode"], operands[0].shape, values)
+
+
+def _tile(op: Op, *operands: Value) -> TileForm:
+    access = access_of(op, operands)
+    table = [None if d in access.columns else access.tied.get(d) for d in range(len(access.shape))]
+    indices = [*access.index_dims, None]
+    values = [v if v in table or v in indices else None for v in range(len(access.values))]
+    if op.name == "gather":
+        return TileForm([table, indices], values)
+    return TileForm(
+        [table, indices, values], table, "scatter" if op.name == "scatter-add" else None
+    )
+
+
+@rule("gather", _tile)
 def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     access = Access.of(op.params["dimension_numbers"], op.params["mode"], x.shape, op.shape)
     if 0 in op.shape:
@@ -71,9 +89,9 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         if not offer.forward:
             partitioning.remember_rows(op, access, x, given)
         split, local_axes = known.localize(split) if known else (split, ())
-        wished = factors.wished(offer.wishes)
-        wished = {f: p for f, p in wished.items() if set(p.axes).isdisjoint(given.partial)}
-        split = _adding(split, wished, factors)
+        preferred = factors.preferred(offer.preferences)
+        preferred = {f: p for f, p in preferred.items() if set(p.axes).isdisjoint(given.partial)}
+        split = _adding(split, preferred, factors)
         split |= partitioning.spread_result(access, split, local_axes) if not offer.banned else {}
         used = axes_of(split, list(split))
         partial = given.partial if set(given.partial).isdisjoint(used) else None
@@ -91,13 +109,15 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         if source.node and not source.node.cheap:
             yield from _latent(access, factors, node, source, column)
 
-    born = {v for d, v in access.tied.items() if d in x.born}
-    born |= {v for i, v in enumerate(access.index_dims) if i in indices.born and v in access.free}
+    created_dims = {v for d, v in access.tied.items() if d in x.created_dims}
+    created_dims |= {
+        v for i, v in enumerate(access.index_dims) if i in indices.created_dims and v in access.free
+    }
     operands = [x, indices, *_slots(column)]
-    return op.node(operands, place, [frozenset(born)], rigid=True, suggest=suggest).results
+    return op.node(operands, place, [frozenset(created_dims)], rigid=True, suggest=suggest).results
 
 
-@rule(" ".join(_KINDS))
+@rule(" ".join(_KINDS), _tile)
 def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     numbers, mode = op.params["dimension_numbers"], op.params["mode"]
     access = Access.of(numbers, mode, x.shape, updates.shape)
@@ -127,9 +147,9 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         else:
             split |= partitioning.spread_zeros(op, access, split, x)
             partial = _pending(op, access, split, kind, x, given, offer.layouts[2])
-        wished = factors.wished(offer.wishes)
-        wished = {f: p for f, p in wished.items() if set(p.axes).isdisjoint(partial)}
-        split = _adding(split, wished, factors)
+        preferred = factors.preferred(offer.preferences)
+        preferred = {f: p for f, p in preferred.items() if set(p.axes).isdisjoint(partial)}
+        split = _adding(split, preferred, factors)
         split, local_axes = known.localize(split) if known else (split, ())
         operand, index, values = layouts(op, access, split, partial)
         if kind == "prod" or _shifts(kind, x, given):
@@ -151,11 +171,11 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         points = Points(access, operand, values, x.shape, local_axes, single=kind == "set")
         reach = _Reach(op, kind, points, split, column, known)
         at = reach.placement(kernel, [operand, index, values], operand)
-        return at._replace(homes=None if home == operand else [home])
+        return at._replace(restored=None if home == operand else [home])
 
     suggest = lambda node: _latent(access, factors, node, node.results[0], column)
     operands = [x, indices, updates, *_slots(column)]
-    return op.node(operands, place, [x.born], rigid=True, suggest=suggest).results
+    return op.node(operands, place, [x.created_dims], rigid=True, suggest=suggest).results
 
 
 def _slots(column: Column | None) -> list[Value]:
@@ -204,7 +224,12 @@ def _divide(
         # A scatter keeps its operand's layout, unless only a shape argument made that dim.
         for d, v in access.tied.items():
             hard = v in updates[0].forward.sharded
-            if hard and d not in access.batch and d not in given.sharded and d not in x.born:
+            if (
+                hard
+                and d not in access.batch
+                and d not in given.sharded
+                and d not in x.created_dims
+            ):
                 split.pop(v, None)
     split = divide(split, described, factors)[0]
     if column:
@@ -215,14 +240,16 @@ def _divide(
         into, own = strategy.served(provenance, x.shape[dim]), split.get(row)
         if into and set(into.axes).isdisjoint(others):
             yields = own and (own.derived or provenance.strict) and set(own.axes) <= set(into.axes)
-            if (yields and own and not own.same_boundaries(into)) or (not own and dim in x.born):
+            if (yields and own and not own.same_boundaries(into)) or (
+                not own and dim in x.created_dims
+            ):
                 split[row] = into.descending_from(own or into)
     if not offer.forward:
         return _adding(split, partitioning.by_length(op, access, split, x), factors)
     # What a length gave stays, unless a user of a scatter's result knows better.
     usual = _split_of(factors, offer.forward)
-    wished = factors.wished(offer.wishes)
-    better = {f: p for f, p in wished.items() if f in usual and usual[f].axes == p.axes}
+    preferred = factors.preferred(offer.preferences)
+    better = {f: p for f, p in preferred.items() if f in usual and usual[f].axes == p.axes}
     return _adding(split, usual | better, factors)
 
 

@@ -65,7 +65,7 @@ def remember_rows(op: Op, access: Access, x: Value, layout: Layout) -> None:
     indexed = op.graph.lengths.indexed
     for dim in access.indexed:
         partition = layout.partitions[dim]
-        if partition or dim not in x.born:
+        if partition or dim not in x.created_dims:
             indexed[x.shape, dim] = partition
             indexed[x.shape[dim]] = partition or indexed.get(x.shape[dim])
 
@@ -81,7 +81,7 @@ def by_length(op: Op, access: Access, split: Split, x: Value) -> Split:
     }
     for dim in access.indexed:
         length = x.shape[dim]
-        if is_symbolic(length) or (dim in x.born and axes_of(split, access.free)):
+        if is_symbolic(length) or (dim in x.created_dims and axes_of(split, access.free)):
             seen = lengths.indexed.get((x.shape, dim), lengths.indexed.get(length))
             found["row", dim] = seen.descending_from(seen) if seen else lengths.partition_of(length)
     return {factor: partition for factor, partition in found.items() if partition}
@@ -106,7 +106,7 @@ def spread_zeros(op: Op, access: Access, split: Split, x: Value) -> Split:
     A length that an input has unsharded is left alone: that may be the gradient of a weight.
     """
     for dim, partition, block, total in _spreadable(access, split):
-        own = dim in x.born and op.graph.lengths.indexed.get(x.shape[dim], True)
+        own = dim in x.created_dims and op.graph.lengths.indexed.get(x.shape[dim], True)
         if own and math.prod(x.shape[d] for d in access.indexed) > max(
             block, min(total - 1, _FEW_ROWS)
         ):

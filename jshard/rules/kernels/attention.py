@@ -82,12 +82,12 @@ def _attention(op: Op, *operands: Value) -> list[Value]:
 
     def place(offer: Offer) -> Placement:
         at, layouts = usual.place(offer), dict(zip(given, offer.layouts))
-        found = zip(outputs, at.homes or at.results)
-        homes = [_like_primal(x, layouts.get(name.removeprefix("d_"))) for name, x in found]
-        return at._replace(homes=None if homes == at.results else homes)
+        found = zip(outputs, at.restored or at.results)
+        restored = [_like_primal(x, layouts.get(name.removeprefix("d_"))) for name, x in found]
+        return at._replace(restored=None if restored == at.results else restored)
 
     usual = Description(op, operands, factors, compute)
-    return op.node(operands, place, usual.born_dims(), rigid=True).results
+    return op.node(operands, place, usual.created_dims(), rigid=True).results
 
 
 def _like_primal(derivative: Layout, primal: Layout | None) -> Layout:

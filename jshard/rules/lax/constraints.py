@@ -44,11 +44,13 @@ def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:
         return layout if set(given.axes) <= set(layout.axes) else given.adding(layout.sharded)
 
     def place(offer: Offer) -> Placement:
-        layout = obeying(offer.layouts[0].with_partial(None)).adding(offer.wishes[0])
+        layout = obeying(offer.layouts[0].with_partial(None)).adding(offer.preferences[0])
 
         def step(operands: Sequence[Value]) -> Step:
             return Step([Need(operands[0], layout)], lambda padded: padded, keeps_zeros=True)
 
         return Placement([layout], [layout], step)
 
-    return op.node([x], place, [x.born]).results[0] if obeying(x.forward) != x.forward else x
+    return (
+        op.node([x], place, [x.created_dims]).results[0] if obeying(x.forward) != x.forward else x
+    )

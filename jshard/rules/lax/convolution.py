@@ -126,7 +126,7 @@ def _slides_result(op: Op, rhs: Value, offer: Offer, left: int, right: int, out:
         return alike and length <= max(field // 2, _KERNEL)
     if not offer.layouts[0].partitions[left]:
         return False
-    if right not in rhs.born:
+    if right not in rhs.created_dims:
         return field > max(length, _KERNEL)
     # The gradient for the input has the flipped kernel as `rhs`; that for the kernel has not.
     backward = is_backward(op.site) and rhs.site.op != "rev"

@@ -24,7 +24,7 @@ from jshard.plan.graph import Shape, Value
 from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.lax.slices import linked, padding_link
-from jshard.rules.table import rule
+from jshard.rules.table import resized_dims, rule, tile_across
 
 
 def _known_starts(op: Op, starts: Sequence[Value], long: Shape, short: Shape) -> dict[int, int]:
@@ -46,7 +46,7 @@ def _clamped(start: jax.Array, most: Any) -> jax.Array:
     return jnp.minimum(narrow, true_length(most)).astype(np.int32)
 
 
-@rule("dynamic_slice")
+@rule("dynamic_slice", tile_across(resized_dims))
 def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     sizes = op.shape
     cut = [d for d in range(x.ndim) if sizes[d] != x.shape[d]]
@@ -90,7 +90,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     return apply(op, [x, *starts], factors, compute, passing=passing)
 
 
-@rule("dynamic_update_slice")
+@rule("dynamic_update_slice", tile_across(lambda op, _, update, *__: resized_dims(op, update)))
 def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Value]:
     sizes, dims = update.shape, range(x.ndim)
     cut = [d for d in dims if sizes[d] != x.shape[d]]

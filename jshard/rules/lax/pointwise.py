@@ -19,7 +19,11 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
 from jshard.rules.lax.constraints import constrained
-from jshard.rules.table import RULES, rule
+from jshard.rules.table import (
+    RULES,
+    rule,
+    tile_like,
+)
 
 _UNCHANGING = "copy name stop_gradient random_clone"
 _INCREASING = "asinh atan cbrt ceil erf exp exp2 exp2m1 expm1 floor logistic round sinh tanh"
@@ -42,7 +46,7 @@ def broadcast_factors(op: Op, operands: Sequence[Value]) -> Factors:
     return Factors(names, [range(len(op.shape))] * len(op.avals))
 
 
-@rule(f"{_UNCHANGING} {_INCREASING} {_COMPLEX_PARTS} {_OTHERS}")
+@rule(f"{_UNCHANGING} {_INCREASING} {_COMPLEX_PARTS} {_OTHERS}", tile_like(broadcast_factors))
 def _pointwise(op: Op, *operands: Value) -> list[Value]:
     return apply(
         op,
@@ -57,7 +61,7 @@ def _pointwise(op: Op, *operands: Value) -> list[Value]:
 
 def is_pointwise(name: str) -> bool:
     """Whether a primitive has the rule above."""
-    return RULES.get(name) is _pointwise
+    return name in RULES and RULES[name].describe is _pointwise
 
 
 @functools.cache
@@ -95,12 +99,16 @@ def _passing(name: str, old: np.dtype, new: np.dtype, count: int) -> list[pendin
     return []
 
 
-@rule("bitcast_convert_type random_wrap random_unwrap")
-def _reinterpret(op: Op, x: Value) -> list[Value]:
+def _reinterpreted(op: Op, operands: Sequence[Value]) -> Factors:
     """An element becomes several along a new last dim, or the other way round."""
-    shared = min(x.ndim, len(op.shape))
-    names = [[d if d < shared else None for d in range(n)] for n in (x.ndim, len(op.shape))]
-    return apply(op, [x], Factors(names[:1], names[1:]))
+    ranks = operands[0].ndim, len(op.shape)
+    old, new = ([d if d < min(ranks) else None for d in range(n)] for n in ranks)
+    return Factors([old], [new])
+
+
+@rule("bitcast_convert_type random_wrap random_unwrap", tile_like(_reinterpreted))
+def _reinterpret(op: Op, x: Value) -> list[Value]:
+    return apply(op, [x], _reinterpreted(op, [x]))
 
 
 @rule("sharding_constraint reshard")

@@ -28,7 +28,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Names, Split
 from jshard.plan.graph import LARGE, Offer, Value, elements
-from jshard.rules.table import rule
+from jshard.rules.table import rule, tile_like
 
 _TWO_DIMS = "More than two of its dims want the same mesh axis, or an operand has to be stored."
 
@@ -44,7 +44,7 @@ def product_factors(op: Op, operands: Sequence[Value]) -> Factors:
     return Factors([left, right], [result])
 
 
-@rule("dot_general")
+@rule("dot_general", tile_like(product_factors, "sum"))
 def _dot(op: Op, *operands: Value) -> list[Value]:
     return apply(
         op,
@@ -84,7 +84,7 @@ def _keep_split(
     def is_burden(i: int) -> bool:
         """Whether an operand is a matrix made in the program, and far larger than the blocks."""
         x, largest = values[i], max(block(operands[1 - i].factors), block(result))
-        made = x.node and not x.vetoes and not op.graph.lengths.is_like_plain(x.shape)
+        made = x.node and not x.needed_whole and not op.graph.lengths.is_like_plain(x.shape)
         return bool(made and not x.forward.axes and x.size > max(LARGE, largest))
 
     for i, x in enumerate(operands):
@@ -113,8 +113,8 @@ def _keep_split(
                 split[taker] = partition
                 break
         else:
-            wished = factors.wished(offer.wishes).items()
-            asked = [(f, p) for f, p in wished if f in takers and p.axes == held.axes]
+            preferred = factors.preferred(offer.preferences).items()
+            asked = [(f, p) for f, p in preferred if f in takers and p.axes == held.axes]
             for taker, partition in (*asked, *takers.items()):
                 if not isinstance(partition, Compound):
                     return split, split | {taker: partition}
@@ -138,8 +138,8 @@ def _is_even(p: Partition) -> bool:
 
 
 def _merit(p: Partition, held: Partition) -> tuple[float, ...]:
-    home = any(map(p.same_boundaries, held.origins or [held]))
-    return _is_even(p), home, p.length / p.padded_length, p.length
+    declared = any(map(p.same_boundaries, held.origins or [held]))
+    return _is_even(p), declared, p.length / p.padded_length, p.length
 
 
 def _multiply(at: Blocks, *padded: jax.Array) -> jax.Array:

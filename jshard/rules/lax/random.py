@@ -19,7 +19,7 @@ from jshard.plan.factors import Factors
 from jshard.plan.graph import Offer, Placement, Value
 from jshard.rules.lax.pointwise import broadcast_factors
 from jshard.rules.lax.shapes import true_length
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule, tile_like
 
 _ONE_STREAM = (
     "Under vmap, rbg keys are not independent. Threefry keys, the default, need no gather."
@@ -37,7 +37,12 @@ def is_drawn_by_index(op: Op, key: Value) -> bool:
     return _is_partitionable(op) and key.dtype.name == "key<fry>" and single
 
 
-@rule("random_bits random_split")
+def _bits_tile(op: Op, key: Value) -> TileForm | None:
+    return TileForm([range(key.ndim)], range(len(op.shape))) if is_drawn_by_index(op, key) else None
+
+
+@rule("random_split")
+@rule("random_bits", _bits_tile)
 def _random(op: Op, key: Value) -> list[Value]:
     by_index, drawn = is_drawn_by_index(op, key), range(key.ndim, len(op.shape))
 
@@ -66,11 +71,11 @@ def _random(op: Op, key: Value) -> list[Value]:
     factors = Factors([range(key.ndim)], [range(len(op.shape))] * len(op.avals))
     usual = Description(op, [key], _together(key, factors), compute)
     return op.node(
-        [key], place, usual.born_dims(), cheap=by_index, costly=by_index, advice=_ONE_STREAM
+        [key], place, usual.created_dims(), cheap=by_index, costly=by_index, advice=_ONE_STREAM
     ).results
 
 
-@rule("random_fold_in")
+@rule("random_fold_in", tile_like(broadcast_factors))
 def _fold_in(op: Op, key: Value, data: Value) -> list[Value]:
     factors = broadcast_factors(op, [key, data])
     factors = _together(key, factors) if key.dtype.name == "key<urbg>" else factors

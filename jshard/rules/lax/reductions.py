@@ -13,10 +13,17 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule
 
 
-@rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
+def reduction_tile(op: Op, x: Value) -> TileForm:
+    """The tile form of a reduction over the dims in its ``axes`` param."""
+    kept = [d for d in range(x.ndim) if d not in op.params["axes"]]
+    return TileForm([range(x.ndim)], kept, op.name.removeprefix("reduce_"))
+
+
+@rule("reduce_sum reduce_prod reduce_max reduce_min", reduction_tile)
+@rule("reduce_and reduce_or reduce_xor", reduction_tile)
 def _reduce(op: Op, x: Value) -> list[Value]:
     kind = op.name.removeprefix("reduce_")
     if x.dtype == bool:

@@ -19,7 +19,7 @@ from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
 from jshard.rules.lax import run_time
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule
 
 
 def _flat(shape: Sequence[Any], partitions: Sequence[DimLayout | None], dims: range) -> Any:
@@ -31,13 +31,26 @@ def _groups(x: Value, shape: Sequence[Any]) -> list[Group]:
     found: list[Group] = []
     for old, new in groups(x.shape, shape):
         unsplit = not any(x.forward.partitions[d] for d in old)
-        if found and not found[-1][1] and old and new and unsplit and old[0] in x.born:
+        if found and not found[-1][1] and old and new and unsplit and old[0] in x.created_dims:
             old = range(found.pop()[0].start, old.stop)
         found.append((old, new))
     return found
 
 
-@rule("reshape")
+def _tile(op: Op, x: Value) -> TileForm | None:
+    """A reshape leaves a dim alone if it keeps its length, and that of all before it."""
+    if op.params["dimensions"] is not None:
+        return None
+    old, new = (
+        [None if n == 1 else (math.prod(shape[:d]), n) for d, n in enumerate(shape)]
+        for shape in (x.shape, op.shape)
+    )
+    return TileForm(
+        [[p if p in new else None for p in old]], [p if p in old else None for p in new]
+    )
+
+
+@rule("reshape", _tile)
 def _reshape(op: Op, x: Value) -> list[Value]:
     shape, order = op.shape, op.params["dimensions"]
     if order is not None:
@@ -70,13 +83,13 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
             partitions += parts(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
-        wishes = {
+        preferences = {
             dim: p
-            for dim, p in offer.wishes[0].items()
+            for dim, p in offer.preferences[0].items()
             if (old := group_of[dim][0]) and not any(source.partitions[d] for d in old)
             if set(p.axes).isdisjoint(given.axes) and (old[0] in kept or not isinstance(p, Joined))
         }
-        final = Layout(given.mesh, partitions, given.partial).adding(wishes)
+        final = Layout(given.mesh, partitions, given.partial).adding(preferences)
         before: list[DimLayout | None] = []
         for old, new in pairs:
             own, flat = source.partitions[old.start : old.stop], _flat(shape, final.partitions, new)
@@ -84,8 +97,10 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         need = Layout(given.mesh, before, given.partial)
         return Placement([need], [final], functools.partial(_step, op, pairs, need, final))
 
-    born = frozenset(d for d, (old, _) in group_of.items() if x.born.issuperset(old))
-    return op.node([x], place, [born]).results
+    created_dims = frozenset(
+        d for d, (old, _) in group_of.items() if x.created_dims.issuperset(old)
+    )
+    return op.node([x], place, [created_dims]).results
 
 
 def _step(

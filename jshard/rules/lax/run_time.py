@@ -57,7 +57,7 @@ def _beside(offer: Offer, dim: int, partition: Partition) -> Layout:
     layout = Layout(given.mesh, [None] * len(given.partitions)).adding({dim: partition})
     if set(given.partial).isdisjoint(partition.axes):
         layout = layout.with_partial(given.partial)
-    return layout.adding(given.sharded).adding(offer.wishes[0]).with_partitions({dim: None})
+    return layout.adding(given.sharded).adding(offer.preferences[0]).with_partitions({dim: None})
 
 
 def window(op: Op, x: Value, dim: int, length: Length, start: Value | Length) -> Value:
@@ -89,7 +89,7 @@ def window(op: Op, x: Value, dim: int, length: Length, start: Value | Length) ->
         return Placement([need, scalar], [out], step)
 
     aval = x.aval.update(shape=(*x.shape[:dim], length, *x.shape[dim + 1 :]))
-    return op.giving(aval).node([x, start], place, [x.born - {dim}]).results[0]
+    return op.giving(aval).node([x, start], place, [x.created_dims - {dim}]).results[0]
 
 
 def _rows(like: jax.Array, dim: int) -> jax.Array:

@@ -19,7 +19,8 @@ from jshard.plan.describe import Op
 from jshard.plan.emit import Schedule, key_of
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Value
-from jshard.rules.table import rule
+from jshard.rules.lax.reductions import reduction_tile
+from jshard.rules.table import rule, tile_across
 
 _CUMULATIVE: dict[str, tuple[Callable[..., Any], str]] = {
     "cumsum": (jnp.add, "sum"),
@@ -30,7 +31,7 @@ _CUMULATIVE: dict[str, tuple[Callable[..., Any], str]] = {
 }
 
 
-@rule(" ".join(_CUMULATIVE))
+@rule(" ".join(_CUMULATIVE), tile_across("axis"))
 def _cumulative(op: Op, x: Value) -> list[Value]:
     (combine, kind), dims = _CUMULATIVE[op.name], range(x.ndim)
     dim, reverse = op.params["axis"], op.params["reverse"]
@@ -54,7 +55,7 @@ def _cumulative(op: Op, x: Value) -> list[Value]:
     return apply(op, [x], factors, compute, passing=pending.jointly(kinds))
 
 
-@rule("argmax argmin")
+@rule("argmax argmin", reduction_tile)
 def _argmax(op: Op, x: Value) -> list[Value]:
     (dim,), dtype = op.params["axes"], op.avals[0].dtype
 

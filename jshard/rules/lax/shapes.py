@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,16 @@ from jshard.plan.apply import Blocks, Description, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule, tile_like
 
 
-@rule("broadcast_in_dim")
+def _broadcast_factors(op: Op, operands: Sequence[Value]) -> Factors:
+    places = zip(op.params["broadcast_dimensions"], operands[0].shape)
+    return Factors([[d if n == op.shape[d] else None for d, n in places]], [range(len(op.shape))])
+
+
+@rule("broadcast_in_dim", tile_like(_broadcast_factors))
 def _broadcast(op: Op, x: Value) -> list[Value]:
-    dims = op.params["broadcast_dimensions"]
-    names = [d if n == op.shape[d] else None for d, n in zip(dims, x.shape)]
-
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
         return at.spmd(lambda block: op.bind(block, shape=at.shape()), padded)
 
@@ -33,9 +35,8 @@ def _broadcast(op: Op, x: Value) -> list[Value]:
         assert step
         return at._replace(step=lambda given: _on_owner(op, given[0], at) or step(given))
 
-    factors = Factors([names], [range(len(op.shape))])
-    usual = Description(op, [x], factors, compute, passing=pending.jointly())
-    return op.node([x], place, usual.born_dims(), cheap=True).results
+    usual = Description(op, [x], _broadcast_factors(op, [x]), compute, passing=pending.jointly())
+    return op.node([x], place, usual.created_dims(), cheap=True).results
 
 
 def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
@@ -62,33 +63,30 @@ def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
     return Step([Need(terms, given, 0)], lambda x: on_shards(local, [given], final)(x))
 
 
-@rule("transpose")
-def _transpose(op: Op, x: Value) -> list[Value]:
-    factors = Factors([range(x.ndim)], [op.params["permutation"]])
-    return apply(op, [x], factors, passing=pending.jointly(), keeps_zeros=True)
+def _rearranged(op: Op, operands: Sequence[Value]) -> Factors:
+    """The factors of a transpose, a squeeze or a stack."""
+    dims = range(operands[0].ndim)
+    if op.name == "transpose":
+        return Factors([dims], [op.params["permutation"]])
+    if op.name == "stack":
+        axis = op.params["axis"]
+        return Factors([dims] * len(operands), [[*dims[:axis], None, *dims[axis:]]])
+    names = [None if d in op.params["dimensions"] else d for d in dims]
+    return Factors([names], [[d for d in names if d is not None]])
 
 
-@rule("squeeze")
-def _squeeze(op: Op, x: Value) -> list[Value]:
-    names = [None if d in op.params["dimensions"] else d for d in range(x.ndim)]
-    factors = Factors([names], [[d for d in names if d is not None]])
-    return apply(op, [x], factors, passing=pending.jointly(), keeps_zeros=True)
-
-
-@rule("stack")
-def _stack(op: Op, *operands: Value) -> list[Value]:
-    if any(x.route is not None for x in operands):
+@rule("transpose squeeze stack", tile_like(_rearranged))
+def _rearrange(op: Op, *operands: Value) -> list[Value]:
+    if op.name == "stack" and any(x.route is not None for x in operands):
         # Routes are followed through a concatenation.
         axis = op.params["axis"]
         join = lambda *xs: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)
         return op.expand(join, *operands)
-    names: list[Any] = list(range(operands[0].ndim))
-    stacked = [*names[: op.params["axis"]], None, *names[op.params["axis"] :]]
-    factors = Factors([names] * len(operands), [stacked])
+    factors = _rearranged(op, operands)
     return apply(op, operands, factors, passing=pending.jointly(), keeps_zeros=True)
 
 
-@rule("iota")
+@rule("iota", lambda op: TileForm([], range(len(op.shape))))
 def _iota(op: Op) -> list[Value]:
     dim = op.params["dimension"]
 
@@ -107,7 +105,7 @@ def _empty(op: Op) -> list[Value]:
     return op.expand(lambda: jnp.zeros(op.shape, op.avals[0].dtype))
 
 
-def true_length(length: Any) -> Any:
+def true_length(length: symbols.Length) -> jax.Array | int:
     """A logical length as a number, which is traced if the sizes are run-time data."""
     if not symbols.is_symbolic(length):
         return length

@@ -21,7 +21,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Value
 from jshard.rules.lax import run_time
-from jshard.rules.table import rule
+from jshard.rules.table import resized_dims, rule, tile_across
 
 
 def linked(ndim: int, links: Sequence[Link], scalars: int = 0) -> Factors:
@@ -31,7 +31,7 @@ def linked(ndim: int, links: Sequence[Link], scalars: int = 0) -> Factors:
     return Factors([old, *[()] * scalars], [range(ndim)], links=links)
 
 
-@rule("slice")
+@rule("slice", tile_across(resized_dims))
 def _slice(op: Op, x: Value) -> list[Value]:
     if (dim := run_time.changed_dim(x.shape, op.shape)) is not None:
         return run_time.slice_(op, x, dim)
@@ -106,10 +106,13 @@ def padding_link(source: Any, target: Any, old: int, new: int, low: int, step: i
     )
 
 
-@rule("pad")
+def _padded_dims(op: Op, *_: Value) -> list[int]:
+    return [d for d, edges in enumerate(op.params["padding_config"]) if any(n != 0 for n in edges)]
+
+
+@rule("pad", tile_across(_padded_dims))
 def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
-    config = op.params["padding_config"]
-    padded_dims = [d for d in range(x.ndim) if any(n != 0 for n in config[d])]
+    config, padded_dims = op.params["padding_config"], _padded_dims(op)
     for dim in (d for d in padded_dims if is_symbolic(x.shape[d]) or is_symbolic(op.shape[d])):
         return run_time.pad(op, x, fill, dim)
 
@@ -177,7 +180,7 @@ def _spread(
     return assemble([(block, held, wanted)], dim, new, fill)
 
 
-@rule("concatenate")
+@rule("concatenate", tile_across("dimension"))
 def _concatenate(op: Op, *operands: Value) -> list[Value]:
     dim, dims = int(op.params["dimension"]), range(len(op.shape))
     pieces = [x for x in operands if x.shape[dim] != 0] or [operands[0]]
@@ -211,7 +214,7 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
     return apply(op, pieces, factors, compute, passing=pending.jointly())
 
 
-@rule("rev")
+@rule("rev", tile_across("dimensions"))
 def _reverse(op: Op, x: Value) -> list[Value]:
     dims = list(map(int, op.params["dimensions"]))
     for dim in (d for d in dims if is_symbolic(x.shape[d])):

@@ -21,10 +21,10 @@ from jshard.plan.factors import Factors
 from jshard.plan.graph import Offer, Value
 from jshard.rules.lax import run_time
 from jshard.rules.lax.whole import along, stays_split
-from jshard.rules.table import rule
+from jshard.rules.table import TileForm, rule, tile_across
 
 
-@rule("sort")
+@rule("sort", tile_across("dimension"))
 def _sort(op: Op, *operands: Value) -> list[Value]:
     dim, dims = op.params["dimension"], range(len(op.shape))
 
@@ -57,7 +57,12 @@ def _approx_top_k(op: Op, x: Value) -> list[Value]:
     return op.expand(exact, x)
 
 
-@rule("top_k")
+def _top_k_tile(op: Op, x: Value) -> TileForm:
+    dims = range(x.ndim)
+    return TileForm([dims], [None if d == op.params["axis"] % x.ndim else d for d in dims], "top_k")
+
+
+@rule("top_k", _top_k_tile)
 def _top_k(op: Op, x: Value) -> list[Value]:
     dim, k = op.params["axis"] % x.ndim, op.params["k"]
     kept = [None if d == dim else d for d in range(x.ndim)]

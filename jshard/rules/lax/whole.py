@@ -46,7 +46,9 @@ def stays_split(
     ``takers``, by default the others, could hold its mesh axes and leave few devices idle."""
     x = operands[0]
     given = [layout.partitions[dim] for layout in offer.layouts]
-    held = next(filter(None, [*given, *(wishes.get(dim) for wishes in offer.wishes)]), None)
+    held = next(
+        filter(None, [*given, *(preferences.get(dim) for preferences in offer.preferences)]), None
+    )
     if not held or (x.size < LARGE and not any(y.forward.partitions[dim] for y in operands)):
         return False
 
@@ -171,8 +173,10 @@ def _orthogonal(op: Op, x: Value) -> list[Value]:
 
     def factors(offer: Offer) -> Factors:
         # The other results have dims of their own in the place of the long one.
-        wishes = [w for w, own in zip(offer.wishes, has_long) if own]
-        if not thin or not stays_split([x], offer._replace(wishes=wishes), long, range(batch)):
+        preferences = [w for w, own in zip(offer.preferences, has_long) if own]
+        if not thin or not stays_split(
+            [x], offer._replace(preferences=preferences), long, range(batch)
+        ):
             return usual
         factor = usual.operands[0][long]
         results = [

@@ -28,10 +28,11 @@ from jshard.plan.graph import (
 )
 from jshard.rules.pairwise import extremes, online, picks
 from jshard.rules.pairwise.folds import Fold, Search, Top
-from jshard.rules.pairwise.forms import SCATTERS, Form, form_of
+from jshard.rules.pairwise.forms import SCATTERS, form_of
 from jshard.rules.pairwise.pins import Record, Wanted
 from jshard.rules.pairwise.region import Recipe, Side, Term, behind, recipe, term_of, wanted
 from jshard.rules.pairwise.stream import Stream
+from jshard.rules.table import TileForm
 
 _FROM_A_SHAPE = ("broadcast_in_dim", "iota", "random_bits")
 
@@ -114,7 +115,7 @@ def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
     return op.expand(first, record.places if op.name.startswith("arg") else record.values)
 
 
-def _split(op: Op, form: Form, operands: Sequence[Value]) -> Split | None:
+def _split(op: Op, form: TileForm, operands: Sequence[Value]) -> Split | None:
     """The partition that each factor wants; ``None`` if a dim that wants one cannot be cut."""
     split: Split = {}
     for x, names in sorted(zip(operands, form.operands), key=lambda item: not item[0].pairing):
@@ -133,7 +134,7 @@ def _split(op: Op, form: Form, operands: Sequence[Value]) -> Split | None:
     return split
 
 
-def _sides(op: Op, form: Form, operands: Sequence[Value], split: Split) -> list[Factor]:
+def _sides(op: Op, form: TileForm, operands: Sequence[Value], split: Split) -> list[Factor]:
     """The factors of the rows and the columns, if just two want one mesh axis."""
     pairs = itertools.combinations(split, 2)
     rivals = [(a, b) for a, b in pairs if not set(split[a].axes).isdisjoint(split[b].axes)]
@@ -158,7 +159,7 @@ def _sides(op: Op, form: Form, operands: Sequence[Value], split: Split) -> list[
     return sides if all(x.is_thin for x in behind(terms, [split[f] for f in sides])[1]) else []
 
 
-def _check(op: Op, form: Form, operands: Sequence[Value]) -> None:
+def _check(op: Op, form: TileForm, operands: Sequence[Value]) -> None:
     """Raises if stored operands are misaligned. A pairwise one can be made on any boundaries."""
     layouts = [op.graph.whole(x.ndim) if x.pairing else x.forward for x in operands]
     described = Factors(form.operands, [form.result]).describe(operands, layouts)
@@ -166,7 +167,7 @@ def _check(op: Op, form: Form, operands: Sequence[Value]) -> None:
 
 
 def _postpone(
-    op: Op, form: Form, operands: Sequence[Value], split: Split, sides: Sequence[Factor]
+    op: Op, form: TileForm, operands: Sequence[Value], split: Split, sides: Sequence[Factor]
 ) -> list[Value]:
     """Pairwise results. They have no node until an operation needs them stored."""
     partitions = {form.result.index(f): split[f] for f in sides}
@@ -216,4 +217,4 @@ def _add(op: Op, stream: Stream, results: list[Value]) -> None:
         Node(op.site, [x.value for x in stream.leaves], results, lambda _: at, {"loop": stream})
     )
     for y in results:
-        y.free = False
+        y.from_plain = False

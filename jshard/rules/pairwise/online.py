@@ -143,7 +143,7 @@ def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
     while ours:
         x = max(ours | theirs, key=lambda x: x.serial)
         made = x.equation if x.pairing or x.node is not x.maker else x.node
-        operands = {y for y in made.operands if y.pairing or not y.free} if made else set()
+        operands = {y for y in made.operands if y.pairing or not y.from_plain} if made else set()
         if x in theirs:
             theirs = theirs - {x} | operands
         elif not x.pairing and x.node and "loop" in x.node.params:

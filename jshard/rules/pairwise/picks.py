@@ -18,7 +18,8 @@ from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.pairwise.forms import REARRANGING, access_of, form_of
+from jshard.rules.indexing.gather_scatter import access_of
+from jshard.rules.pairwise.forms import REARRANGING, form_of
 from jshard.rules.pairwise.region import wanted
 
 # Each element that a row picks costs a pass over that row.

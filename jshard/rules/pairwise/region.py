@@ -15,7 +15,8 @@ from jshard.layout import DimLayout, Partition
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Value
-from jshard.rules.pairwise.forms import Form, form_of
+from jshard.rules.pairwise.forms import form_of
+from jshard.rules.table import TileForm
 
 _SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
 
@@ -47,7 +48,7 @@ class Recipe(NamedTuple):
     """An operation on terms. ``labels`` has those of its factors that have one."""
 
     op: Op
-    form: Form
+    form: TileForm
     labels: Mapping[Factor | None, Side | Partition]
     operands: Sequence[Term]
 
@@ -77,7 +78,10 @@ def term_of(y: Value) -> Term:
 
 
 def recipe(
-    op: Op, form: Form, operands: Sequence[Value], labels: Mapping[Factor | None, Side | Partition]
+    op: Op,
+    form: TileForm,
+    operands: Sequence[Value],
+    labels: Mapping[Factor | None, Side | Partition],
 ) -> Recipe:
     def term(x: Value, names: Names) -> Term:
         return Term(x, tuple(map(labels.get, names)))

@@ -63,8 +63,8 @@ def on_own_rows(
         ]
         held = op.align(described, offer, lenient=True).get(0)
         if not held:
-            wished = (wishes.get(0) for wishes in offer.wishes[count:])
-            return None if in_turn else next(filter(None, wished), None)
+            preferred = (preferences.get(0) for preferences in offer.preferences[count:])
+            return None if in_turn else next(filter(None, preferred), None)
         more = list(dict.fromkeys(a for x in given for p in x.sharded.values() for a in p.axes))
         if (more := [a for a in more if a not in held.axes]) and not held.is_dynamic:
             held = held.balanced() if isinstance(held, Compound) else held
