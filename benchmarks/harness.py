@@ -20,14 +20,18 @@ def line_mesh(devices: int) -> Mesh:
     return jax.make_mesh((devices,), ("x",), (AxisType.Auto,))
 
 
-def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[str, float]:
+def interleaved(
+    calls: Mapping[str, Callable[[], Any]],
+    rounds: int = 9,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """The median seconds of each call. They take turns, so that a slow spell hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds + 1):
         for name, call in calls.items():
-            start = time.perf_counter()
+            start = clock()
             jax.block_until_ready(call())
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 

@@ -28,13 +28,16 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs/libraries.md"
 
 
 class Sharded:
-    """Makes the inputs of a program for 8 devices."""
+    """Makes the inputs of a program for some devices."""
+
+    def __init__(self, devices=DEVICES):
+        self.devices = devices
 
     def field(self, x, dim=0):
-        return poison(jshard.shard(x, on(DEVICES, *[None] * dim, "x")))
+        return poison(jshard.shard(x, on(self.devices, *[None] * dim, "x")))
 
     def indices(self, i, into):
-        return jshard.route(jshard.shard(i, on(DEVICES, "x")), into)
+        return jshard.route(jshard.shard(i, on(self.devices, "x")), into)
 
     def matrix(self, a, x):
         return jshard.graph.shard_matrix(a, x)
@@ -194,8 +197,8 @@ def _bytes(compiled):
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
-def run(case):
-    """Takes the gradient for every array of floats, and for the entries of a sparse matrix."""
+def with_gradients(case):
+    """The case's loss, and its gradient for every array of floats and every sparse matrix."""
 
     def loss(arguments):
         out = case.program(*arguments)
@@ -205,6 +208,11 @@ def run(case):
         value, gradients = eqx.filter_value_and_grad(loss)(arguments)
         return value, jax.tree.leaves(gradients)
 
+    return step
+
+
+def run(case):
+    step = with_gradients(case)
     sharded, whole = case.arguments(Sharded()), case.arguments(Whole())
     ours = jshard.jit(step, on_gather="raise")
     compiled = ours.lower(*sharded).compile()

@@ -9,11 +9,11 @@ import pytest
 from absl.testing import parameterized
 
 import jshard
+from benchmarks import swin, training
 from jshard.testing import poison
-from tests import swin
 from tests.support import assert_close, check, moved, normal, on, traffic
 
-WINDOW = (2, 4)
+SMALL = swin.Config(channels=8, width=8, heads=2, depth=1, patch=1, window=(2, 4))
 
 
 class MergeTest(parameterized.TestCase):
@@ -45,28 +45,34 @@ class MergeTest(parameterized.TestCase):
         check(lambda w, x: ((x @ w)[1] @ w, jshard.unshard(x @ w)), w, x, gathers=True)
 
 
-def block_loss(weights, x, window=WINDOW):
-    return (swin.block(weights, x, window, shifted=True) ** 2).mean()
+def block(rngs, config=SMALL):
+    return swin.Block(config, config.width, shifted=True, rngs=rngs)
 
 
-def unet_loss(weights, x):
-    return ((swin.unet(weights, x, WINDOW) - x[..., ::-1]) ** 2).mean()
+def unet(rngs):
+    return swin.UNet(SMALL, rngs)
+
+
+def step_and_weights(build):
+    apply, weights = training.functional(build)
+    loss = lambda weights, x: ((apply(weights, x) - x[..., ::-1]) ** 2).mean()
+    return jax.value_and_grad(loss, (0, 1)), weights
 
 
 @functools.cache
-def on_one_device(loss):
-    make = swin.block_weights if loss is block_loss else swin.unet_weights
-    args = make(np.random.default_rng(0), 8, WINDOW), normal(2, 19, 12, 8)
-    return args, jax.jit(jax.value_and_grad(loss, (0, 1)))(*args)
+def on_one_device(build):
+    (step, weights), x = step_and_weights(build), normal(2, 19, 12, 8)
+    return step, weights, x, jax.jit(step)(weights, x)
 
 
 class SwinTest(parameterized.TestCase):
-    def assert_matches(self, loss, mesh, fsdp, auto):
-        (weights, x), expected = on_one_device(loss)
+    def assert_matches(self, build, mesh, fsdp, auto):
+        step, weights, x, expected = on_one_device(build)
         axes = ("x", "y", "z")[: len(mesh)]
         x = poison(jshard.shard(x, on(mesh, *axes, auto=auto)))
-        weights = jax.device_put(weights, on(mesh, axes if fsdp else None, auto=auto))
-        step = jshard.jit(jax.value_and_grad(loss, (0, 1)), on_gather="raise")
+        place = lambda w: on(mesh, axes if fsdp and len(w) % 8 == 0 else None, auto=auto)
+        weights = jax.device_put(weights, jax.tree.map(place, weights))
+        step = jshard.jit(step, on_gather="raise")
         compiled = step.lower(weights, x).compile()
         assert_close(compiled(weights, x), expected, 1e-4)
         if not fsdp:
@@ -74,16 +80,15 @@ class SwinTest(parameterized.TestCase):
 
     @parameterized.parameters(((2, 4), False, False), ((1, 8), True, True))
     def test_a_shifted_block(self, mesh, fsdp, auto):
-        self.assert_matches(block_loss, mesh, fsdp, auto)
+        self.assert_matches(block, mesh, fsdp, auto)
 
     def test_a_shifted_block_and_its_gradient_move_only_halos(self):
-        window, shape = (6, 12), jax.ShapeDtypeStruct((2, 181, 360, 192), np.float32)
-        weights = swin.block_weights(np.random.default_rng(0), 192, window)
-        step = jax.value_and_grad(functools.partial(block_loss, window=window), (0, 1))
+        shape = jax.ShapeDtypeStruct((2, 181, 360, 192), np.float32)
+        step, weights = step_and_weights(functools.partial(block, config=swin.Config()))
         bytes_ = traffic(step, weights, jshard.shard(shape, on((2, 4), "x", "y")))
         self.assertLess(sum(bytes_.values()), 10 * 2**20)
 
     @parameterized.product(mesh=[(2, 4), (1, 8), (2, 2, 2)], fsdp=[False, True])
     @pytest.mark.slow
     def test_a_unet(self, mesh, fsdp):
-        self.assert_matches(unet_loss, mesh, fsdp, auto=fsdp)
+        self.assert_matches(unet, mesh, fsdp, auto=fsdp)
