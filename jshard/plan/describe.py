@@ -31,7 +31,6 @@ from jshard.plan.graph import (
     Node,
     Offer,
     Placement,
-    Shape,
     Value,
     elements,
     next_serial,
@@ -85,10 +84,6 @@ class Graph:
         self.contents = functools.cache(self._contents)
         # The nodes that run for their effects, though nothing uses them.
         self.effects: list[Node] = []
-        # The partitions of the pairwise values of each shape, unless other values have it too.
-        self.pairings: dict[Shape, dict[int, Partition] | None] = {}
-        # The extremes of pairwise values that are in scope; see `jshard.rules.pairwise.extremes`.
-        self.extremes: dict[Any, dict[Value, Value]] = {}
         # The partitions of routed indices, each with that of the rows which they name.
         self.routed: dict[Partition, Partition] = {}
         # The values of the ShardArrays among the constants, by id.
@@ -199,8 +194,6 @@ class Graph:
         """``x``, or a clone of it if it is cheap and has a user already."""
         if x in self.deferred:
             self.deferred.pop(x)()
-        if x.pairing and not x.node:
-            x.pairing.store()
         if not (x.users and x.ndim and x.node and x.node.cheap):
             return x
         clone = copy.copy(x)
@@ -211,8 +204,7 @@ class Graph:
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[list[Node]]:
         """Collects the effects of a loop's body or of a branch apart from those around it."""
-        around = self.effects, self.extremes
-        self.effects, self.extremes = [], {k: dict(v) for k, v in self.extremes.items()}
+        around, self.effects = self.effects, []
         self._bodies.append(body := contextlib.ExitStack())
         try:
             with body:
@@ -221,7 +213,7 @@ class Graph:
                 yield self.effects
         finally:
             self._bodies.pop()
-            self.effects, self.extremes = around
+            self.effects = around
 
 
 @dataclasses.dataclass

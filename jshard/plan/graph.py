@@ -121,18 +121,6 @@ class Equation(NamedTuple):
     place: int
 
 
-class Pairing(NamedTuple):
-    """The ``partitions`` of two dims that want one mesh axis; see `jshard.rules.pairwise`.
-
-    ``serial`` is that of the first such value that this one comes from. ``store`` gives the value a
-    node, which it has only once an operation needs it in memory.
-    """
-
-    partitions: dict[int, Partition]
-    serial: int
-    store: Callable[[], None]
-
-
 class Value:
     """An array of the program, at its logical shape.
 
@@ -181,7 +169,6 @@ class Value:
         self.route: Any = None
         self.pieces: Sequence[Value] = ()
         self.equation: Equation | None = None
-        self.pairing: Pairing | None = None
         self.serial = next_serial()
 
     @property

@@ -60,7 +60,8 @@ def _is_stated(x: Value) -> bool:
 
 def _alike(x: Value) -> list[Value]:
     """The operands that ``x`` is made from and that have its shape."""
-    if x.pairing and x.equation:
+    # A pairwise value has no node, or that of a loop over its tiles.
+    if x.equation and (not x.node or "loop" in x.node.params):
         return [z for z in x.equation.operands if z.shape == x.shape]
     return [z for z, _ in x.node.inputs if z.shape == x.shape] if x.node else []
 

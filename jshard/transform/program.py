@@ -18,13 +18,14 @@ from jshard.exchange.scope import program_scope
 from jshard.layout import Layout, computed, questions
 from jshard.layout.layout import all_auto, entry_axes
 from jshard.layout.questions import Ledger
-from jshard.plan import outputs, stored, whole
+from jshard.plan import outputs, whole
 from jshard.plan.choose import choose
 from jshard.plan.describe import Graph
 from jshard.plan.emit import Schedule, key_of
 from jshard.plan.graph import Need, Value
 from jshard.plan.policies import Policies
 from jshard.rules import apply_rule
+from jshard.rules.pairwise import stored
 from jshard.source import Site
 from jshard.transform import contents, rewrite
 

@@ -30,8 +30,8 @@ from jshard.validation.shares import DEVICES, Measurement
 MESHES = ((4,), (2, 2), (2, 2, 2))
 # JAX's caches keep compiled programs mapped, and Linux allows a process 65,530 mappings by default.
 _SAMPLES_BETWEEN_CLEARS = 64
-# The validator's own rule, and one whose operand is a `Batch`, which has no layout to vary.
-UNSAMPLED = {as_compound_p.name, "jshard_map_samples"}
+# The validator's own rule, one whose operand is a `Batch`, and two that only tiles of pairs have.
+UNSAMPLED = {as_compound_p.name, "jshard_map_samples", "jshard_clamp", "jshard_tile_max"}
 # Names by which users know some rules.
 _ALIASES = {
     "maximum": "max",

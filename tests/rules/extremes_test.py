@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
-from jshard.rules.pairwise import extremes, folds, stream, tile
+from jshard.rules.pairwise import accumulators, extremes, loop, tile
 from jshard.testing import poison
 from tests.pairwise_programs import distances
 from tests.support import LOPSIDED, assert_close, normal, on, split, whole
@@ -87,11 +87,11 @@ class RoundingTest(parameterized.TestCase):
     """Products and quotients are off by up to two last places, in another way in each loop."""
 
     def setUp(self):
-        made, run, loops = tile._made, stream._Loop.run, []
+        made, run, loops = tile._made, loop._DeviceLoop.run, []
 
-        def run_with_a_seed(loop, numbers):
-            loops.append(any(isinstance(exit, stream.Search) for exit in loop.exits))
-            return run(loop, numbers)
+        def run_with_a_seed(on_device, numbers):
+            loops.append(any(isinstance(exit, loop.Search) for exit in on_device.exits))
+            return run(on_device, numbers)
 
         def rounded(term, recipe, operands, at):
             x = made(term, recipe, operands, at)
@@ -106,9 +106,9 @@ class RoundingTest(parameterized.TestCase):
             return jnp.where(jnp.isfinite(x) & (x != 0), off.view(np.float32), x)
 
         self.enter_context(mock.patch.object(tile, "_made", rounded))
-        self.enter_context(mock.patch.object(stream._Loop, "run", run_with_a_seed))
-        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
-        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
+        self.enter_context(mock.patch.object(loop._DeviceLoop, "run", run_with_a_seed))
+        self.enter_context(mock.patch.object(loop, "_LEAST_AREA", 9))
+        self.enter_context(mock.patch.dict(loop._ELEMENTS, cpu=1))
 
     def check(self, fn, *args):
         assert_close(jshard.jit(fn, on_gather="raise")(*args), on_one_device(fn, *args), 1e-4)
@@ -131,7 +131,7 @@ class RoundingTest(parameterized.TestCase):
     def test_the_accelerators_search_for_ties(self):
         by_default = lambda *args, default, **_: default(*args)
         as_on_a_gpu = types.SimpleNamespace(**vars(lax) | {"platform_dependent": by_default})
-        with mock.patch.object(folds, "lax", as_on_a_gpu):
+        with mock.patch.object(accumulators, "lax", as_on_a_gpu):
             self.check(lambda x, y: gradients(x, y), split(X), split(Y, OTHER))
 
     def test_without_pins_this_rounding_shows(self):

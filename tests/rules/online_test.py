@@ -9,7 +9,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import jshard
-from jshard.rules.pairwise import stream
+from jshard.rules.pairwise import loop
 from jshard.testing import poison
 from tests import pairwise_programs as programs
 from tests.rules.pairwise_test import loops, together
@@ -40,8 +40,8 @@ def not_linear(x, y):
 
 class OnlineTest(parameterized.TestCase):
     def setUp(self):
-        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
-        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1))
+        self.enter_context(mock.patch.object(loop, "_LEAST_AREA", 9))
+        self.enter_context(mock.patch.dict(loop._ELEMENTS, cpu=1))
 
     @parameterized.parameters(
         programs.stock_attention, programs.attention_by_hand, soft_minimum, some_rows_have_no_keys

@@ -13,7 +13,7 @@ from jax import lax
 
 import jshard
 from jshard.errors import RunTimeSizeError
-from jshard.rules.pairwise import stream
+from jshard.rules.pairwise import loop
 from jshard.testing import poison
 from jshard.testing.compare import with_gradients
 from tests import pairwise_programs as programs
@@ -86,8 +86,8 @@ def with_options(x, y):
 class ValuesTest(parameterized.TestCase):
     def setUp(self):
         # Blocks of 9 and 7 rows then have several tiles, which overlap and may be skipped.
-        self.enter_context(mock.patch.object(stream, "_LEAST_AREA", 9))
-        self.enter_context(mock.patch.dict(stream._ELEMENTS, cpu=1, other=1))
+        self.enter_context(mock.patch.object(loop, "_LEAST_AREA", 9))
+        self.enter_context(mock.patch.dict(loop._ELEMENTS, cpu=1, other=1))
 
     @parameterized.parameters(
         [[with_options, programs.forces, programs.contrastive, programs.gaussian_process]],
@@ -97,7 +97,7 @@ class ValuesTest(parameterized.TestCase):
         check(together(*fns), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_the_loops_for_accelerators(self):
-        with mock.patch.object(stream, "mesh_platform", lambda _: "gpu"):
+        with mock.patch.object(loop, "mesh_platform", lambda _: "gpu"):
             check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_reductions(self):

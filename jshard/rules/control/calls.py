@@ -14,7 +14,8 @@ from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.control.bodies import Body, enclose, relay
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.pairwise import replay
+from jshard.rules.pairwise import remat
+from jshard.rules.pairwise.region import pairing_of
 from jshard.rules.table import rule
 from jshard.source import is_library
 
@@ -62,7 +63,7 @@ def _remat(op: Op, *operands: Value) -> list[Value]:
             left[y] = body.leave(relay(op, y))
         return left.get(y, y)
 
-    later = [replay.outside(op, y, leave) if y.pairing else leave(y) for y in body.results]
+    later = [remat.outside(op, y, leave) if pairing_of(y) else leave(y) for y in body.results]
     enclose(op, [body], [], list(left.values()), lambda runs: runs[0](), barrier=True)
     return [y if isinstance(y, Value) else y() for y in later]
 

@@ -24,7 +24,8 @@ from jshard.rules.control import sharded_scan
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.indexing.device_routes import RoutedCarries, out_of_branches
 from jshard.rules.lax import run_time
-from jshard.rules.pairwise import replay
+from jshard.rules.pairwise import remat
+from jshard.rules.pairwise.region import pairing_of
 from jshard.rules.table import rule
 
 
@@ -242,8 +243,8 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         return body.leave(stacked)
 
     def is_pairwise_sum(i: int, carry: Value, following: Value) -> bool:
-        added = following.pairing and not steps and replay.is_only_added_to(jaxpr, first + i, i)
-        return bool(added) and replay.is_less_to_stack(op, carry, following, changing)
+        added = pairing_of(following) and not steps and remat.is_only_added_to(jaxpr, first + i, i)
+        return bool(added) and remat.is_less_to_stack(op, carry, following, changing)
 
     def every_turn(y: Value) -> Value | None:
         aval = jax.core.ShapedArray((op.params["length"], *y.shape), y.dtype, y.aval.weak_type)
@@ -260,7 +261,7 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     outputs = list(map(stack, body.results[count:], op.avals[count:]))
     stacks, carries, lasts, count = list(outputs), body.parameters, list(kept.values()), len(kept)
     sums = {
-        i: replay.summed(op, inits[i], x, body.results[i], every_turn)
+        i: remat.summed(op, inits[i], x, body.results[i], every_turn)
         for i, x in enumerate(given)
         if i not in kept
     }

@@ -20,41 +20,52 @@ from jshard.plan.graph import (
     Need,
     Node,
     Offer,
-    Pairing,
     Placement,
     Step,
     Value,
     next_serial,
 )
-from jshard.rules.pairwise import extremes, online, picks
-from jshard.rules.pairwise.folds import Fold, Search, Top
-from jshard.rules.pairwise.forms import SCATTERS, form_of
-from jshard.rules.pairwise.pins import Record, Wanted
-from jshard.rules.pairwise.region import Recipe, Side, Term, behind, recipe, term_of, wanted
-from jshard.rules.pairwise.stream import Stream
-from jshard.rules.table import TileForm
+from jshard.rules.pairwise import extremes, online_softmax, row_gather
+from jshard.rules.pairwise.accumulators import Accumulator, Search, TopK
+from jshard.rules.pairwise.clamp import Record, Wanted
+from jshard.rules.pairwise.extremes import Extremes
+from jshard.rules.pairwise.loop import TileLoop
+from jshard.rules.pairwise.region import (
+    Pairing,
+    Pairings,
+    Recipe,
+    Side,
+    Term,
+    behind,
+    paired_dims,
+    pairing_of,
+    recipe,
+    term_of,
+    wanted,
+)
+from jshard.rules.table import TileForm, tile_form
 
 _FROM_A_SHAPE = ("broadcast_in_dim", "iota", "random_bits")
 
 
 def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     """The results of an operation that makes or reduces a pairwise value, and else ``None``."""
-    paired = any(x.pairing for x in operands)
+    paired = any(pairing_of(x) for x in operands)
     if paired and op.name in ("sharding_constraint", "reshard"):
         return operands
     several = sum(bool(x.forward.sharded) for x in operands) > 1
     if not (paired or several or op.name in _FROM_A_SHAPE or op.name == "dot_general"):
         return None
-    if not (form := form_of(op, operands)) or any(0 in x.shape for x in (*operands, *op.avals)):
+    if not (form := tile_form(op, operands)) or any(0 in x.shape for x in (*operands, *op.avals)):
         return None
-    if paired and op.graph.extremes:
+    if paired and op.graph.analysis(Extremes).in_scope:
         operands = extremes.agreeing(op, operands)
     if (split := _split(op, form, operands)) is None:
-        indexing = op.name == "gather" or op.name in SCATTERS
-        return picks.as_mask(op, operands) if indexing and operands[0].pairing else None
+        indexing = op.name.startswith(("gather", "scatter"))
+        return row_gather.as_mask(op, operands) if indexing and pairing_of(operands[0]) else None
     if not (sides := _sides(op, form, operands, split)):
         if op.name == "dot_general" and split:
-            op.graph.pairings[op.shape] = None
+            op.graph.analysis(Pairings).of_shape[op.shape] = None
         return None
     _check(op, form, operands)
     labels = {f: p.declared() for f, p in split.items()} | dict(zip(sides, Side))
@@ -79,32 +90,36 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     if extreme or op.name in ("argmax", "argmin", "top_k"):
         return _search(op, made, partitions)
     summed = [f for f in sides if f not in form.result]
-    shifted = form.fold == "sum" and len(summed) == 1 and op.graph.extremes
-    if shifted and (sums := online.as_online_sum(made, summed[0], functools.partial(_fold, op))):
+    shifted = form.fold == "sum" and len(summed) == 1 and op.graph.analysis(Extremes).in_scope
+    if shifted and (
+        sums := online_softmax.as_online_sum(made, summed[0], functools.partial(_fold, op))
+    ):
         return sums
-    results = _fold(op, Fold(made), partitions)
+    results = _fold(op, Accumulator(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
 
 
-def _fold(op: Op, fold: Fold, sides: tuple[Partition, ...]) -> list[Value]:
+def _fold(op: Op, fold: Accumulator, sides: tuple[Partition, ...]) -> list[Value]:
     results = [Value(aval, op.graph.whole(0), op.site) for aval in fold.avals]
-    _add(op, _stream(op.graph, sides, fold), results)
+    _add(op, _loop(op.graph, sides, fold), results)
     return results
 
 
 def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
     """The results of an extreme, of its index or of ``top_k``, which are parts of a `Record`."""
     graph, x, top = op.graph, made.operands[0].value, op.name == "top_k"
-    fold = (Top if top else Search)(made, Wanted(not op.name.endswith("min"), top))
+    fold = (TopK if top else Search)(made, Wanted(not op.name.endswith("min"), top))
     dim, count = fold.dim, fold.lengths[0]
     if twin := extremes.replacing_twin(graph, x, dim, fold.wanted.largest, count):
         found = dataclasses.replace(twin, searched=x)
     else:
         record = Record(*_fold(op, fold, sides))
-        found = extremes.Extreme(x, dim, record, fold.wanted, graph.extremes, x, sides)
+        found = extremes.Extreme(
+            x, dim, record, fold.wanted, graph.analysis(Extremes).in_scope, x, sides
+        )
     record, wanted = found.record, found.wanted
     if extremes.is_float(x) and extremes.is_rounded(x):
-        graph.extremes[found] = {}
+        graph.analysis(Extremes).in_scope[found] = {}
     if top:
         wanted.places = count
         cut = lambda *both: [lax.slice_in_dim(y, 0, count - 1, axis=dim) for y in both]
@@ -118,7 +133,7 @@ def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
 def _split(op: Op, form: TileForm, operands: Sequence[Value]) -> Split | None:
     """The partition that each factor wants; ``None`` if a dim that wants one cannot be cut."""
     split: Split = {}
-    for x, names in sorted(zip(operands, form.operands), key=lambda item: not item[0].pairing):
+    for x, names in sorted(zip(operands, form.operands), key=lambda item: not pairing_of(item[0])):
         for dim, p in wanted(x).items():
             if (factor := names[dim]) is None:
                 return None
@@ -126,7 +141,7 @@ def _split(op: Op, form: TileForm, operands: Sequence[Value]) -> Split | None:
                 split[factor] = p
     if op.name in _FROM_A_SHAPE:
         # Nothing ties the zeros that a cotangent starts from to a partition. Its shape tells.
-        like = op.name == "broadcast_in_dim" and op.graph.pairings.get(op.shape)
+        like = op.name == "broadcast_in_dim" and op.graph.analysis(Pairings).of_shape.get(op.shape)
         for dim, n in enumerate(op.shape):
             named = is_symbolic(n) and name_of(n) and op.graph.lengths.partition_of(n)
             if known := named or (like and like.get(dim)):
@@ -141,7 +156,7 @@ def _sides(op: Op, form: TileForm, operands: Sequence[Value], split: Split) -> l
     if len(rivals) != 1:
         return []
     pair, given = set(rivals[0]), list(zip(operands, form.operands))
-    if paired := [(x.pairing, names) for x, names in given if x.pairing]:
+    if paired := [(p, names) for x, names in given if (p := pairing_of(x))]:
         # All that comes from one value has the same rows, so that it can share loops.
         pairing, names = min(paired, key=lambda item: item[0].serial)
         sides = [names[d] for d in pairing.partitions]
@@ -161,7 +176,7 @@ def _sides(op: Op, form: TileForm, operands: Sequence[Value], split: Split) -> l
 
 def _check(op: Op, form: TileForm, operands: Sequence[Value]) -> None:
     """Raises if stored operands are misaligned. A pairwise one can be made on any boundaries."""
-    layouts = [op.graph.whole(x.ndim) if x.pairing else x.forward for x in operands]
+    layouts = [op.graph.whole(x.ndim) if pairing_of(x) else x.forward for x in operands]
     described = Factors(form.operands, [form.result]).describe(operands, layouts)
     op.align(described, Offer(layouts, []), lenient=op.name == "add_any")
 
@@ -171,29 +186,29 @@ def _postpone(
 ) -> list[Value]:
     """Pairwise results. They have no node until an operation needs them stored."""
     partitions = {form.result.index(f): split[f] for f in sides}
-    serial = min((x.pairing.serial for x in operands if x.pairing), default=next_serial())
+    serial = min((p.serial for p in map(pairing_of, operands) if p), default=next_serial())
     kept = min(partitions, key=lambda d: (not partitions[d].is_dynamic, d))
     others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
-    op.graph.pairings.setdefault(op.shape, partitions)
+    op.graph.analysis(Pairings).of_shape.setdefault(op.shape, partitions)
     results = [Value(aval, layout, op.site) for aval in op.avals]
     for place, y in enumerate(results):
         y.equation = Equation(op, operands, place)
-        y.pairing = Pairing(partitions, serial, functools.partial(_store, op, y))
+        op.graph.analysis(Pairings).of_value[y] = Pairing(partitions, serial)
+        op.graph.deferred[y] = functools.partial(_store, op, y)
     return results
 
 
 def _store(op: Op, y: Value) -> None:
     """Has a loop fill in ``y``, which is split along one side and whole along the other."""
-    assert y.pairing
-    term, sides = term_of(y), tuple(y.pairing.partitions.values())
-    anchor = next(side for side, d in zip(Side, y.pairing.partitions) if d in y.forward.sharded)
-    _add(op, _stream(op.graph, sides, term, anchor), [y])
+    term, sides = term_of(y), tuple(paired_dims(y).values())
+    anchor = next(side for side, d in zip(Side, paired_dims(y)) if d in y.forward.sharded)
+    _add(op, _loop(op.graph, sides, term, anchor), [y])
 
 
-def _stream(
-    graph: Graph, sides: tuple[Partition, ...], exit: Fold | Term, anchor: Side | None = None
-) -> Stream:
+def _loop(
+    graph: Graph, sides: tuple[Partition, ...], exit: Accumulator | Term, anchor: Side | None = None
+) -> TileLoop:
     roots = [exit] if isinstance(exit, Term) else exit.roots
     recipes, leaves = behind(roots, sides)
     if anchor is None and (stored := [x for x in leaves if not x.is_thin]):
@@ -202,19 +217,19 @@ def _stream(
     if anchor is not None and isinstance(other := sides[1 - anchor], Compound):
         # A tile of a stored term is a stretch of its whole dim.
         sides = tuple(sides[side] if side == anchor else other.balanced() for side in Side)
-    return Stream(graph, sides, anchor, recipes, leaves, [exit])
+    return TileLoop(graph, sides, anchor, recipes, leaves, [exit])
 
 
-def _add(op: Op, stream: Stream, results: list[Value]) -> None:
-    layouts = [stream.layout(x.labels) for x in stream.leaves]
+def _add(op: Op, loop: TileLoop, results: list[Value]) -> None:
+    layouts = [loop.layout(x.labels) for x in loop.leaves]
 
     def step(operands: Sequence[Value]) -> Step:
-        extremes.note_pins(stream.recipes)
-        return Step(list(map(Need, operands, layouts)), stream, share=stream.sharing)
+        extremes.note_clamps(loop.recipes)
+        return Step(list(map(Need, operands, layouts)), loop, share=loop.sharing)
 
-    at = Placement(layouts, stream.results, step)
+    at = Placement(layouts, loop.results, step)
     op.graph.add(
-        Node(op.site, [x.value for x in stream.leaves], results, lambda _: at, {"loop": stream})
+        Node(op.site, [x.value for x in loop.leaves], results, lambda _: at, {"loop": loop})
     )
     for y in results:
         y.from_plain = False

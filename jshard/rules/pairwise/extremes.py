@@ -4,12 +4,11 @@ In ``d - d.min(1, keepdims=True)``, one loop finds the minima and a later one ma
 Wherever something that depends on the minima meets something made from ``d``, that is made from the
 pinned ``d`` instead (see `pins`). The difference is then never negative, and is zero at the same
 places in every loop. The gradient of a minimum is one such program.
-
-``graph.extremes`` has each `Extreme` that is in scope, with the values that were made again for it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,11 +19,17 @@ import numpy as np
 from jax import lax
 
 from jshard.layout import Partition
-from jshard.plan.describe import Graph, Op
+from jshard.plan.describe import Analysis, Graph, Op
 from jshard.plan.graph import Value
-from jshard.rules.pairwise.forms import REARRANGING, UNCHANGING, form_of
-from jshard.rules.pairwise.pins import MOST_TIES, Record, Wanted, pin_p
-from jshard.rules.pairwise.region import Recipe, Term
+from jshard.rules.pairwise.clamp import MOST_TIES, Record, Wanted, clamp_p
+from jshard.rules.pairwise.region import (
+    REARRANGING,
+    UNCHANGING,
+    Recipe,
+    Term,
+    pairing_of,
+)
+from jshard.rules.table import tile_form
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Each element of their results is an element of an operand, but for its sign or its dtype.
@@ -40,7 +45,7 @@ class Extreme:
     """The ``record`` of the best elements of ``searched`` along ``dim``.
 
     Attributes:
-      scope: the ``graph.extremes`` of the program or the body that it was found in.
+      scope: `Extremes.in_scope` in the program or the body that it was found in.
       first: the value that the record's loop makes. A later search of its like shares the record.
       sides: the partitions of that loop.
     """
@@ -82,6 +87,21 @@ class Extreme:
         return False
 
 
+class Extremes(Analysis):
+    """Each `Extreme` that is in scope, with the values that were made again to agree with it."""
+
+    def __init__(self) -> None:
+        self.in_scope: dict[Extreme, dict[Value, Value]] = {}
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[None]:
+        around, self.in_scope = self.in_scope, {k: dict(v) for k, v in self.in_scope.items()}
+        try:
+            yield
+        finally:
+            self.in_scope = around
+
+
 def is_float(x: Value) -> bool:
     return jnp.issubdtype(x.dtype, np.floating)
 
@@ -91,10 +111,10 @@ def _chosen_from(y: Value) -> Iterator[tuple[int, Value]]:
     if not (y.equation and y.equation.op.name in _CHOOSING):
         return
     op, operands, _ = y.equation
-    form = form_of(op, operands)
+    form = tile_form(op, operands)
     assert form
     for place, (x, names) in enumerate(zip(operands, form.operands)):
-        if x.pairing and is_float(x) and x.dtype.itemsize <= y.dtype.itemsize:
+        if pairing_of(x) and is_float(x) and x.dtype.itemsize <= y.dtype.itemsize:
             ours, theirs = (
                 {f for f, n in zip(own, z.shape) if n != 1}
                 for own, z in [(names, x), (form.result, y)]
@@ -105,9 +125,9 @@ def _chosen_from(y: Value) -> Iterator[tuple[int, Value]]:
 
 def is_rounded(x: Value) -> bool:
     """Whether a pairwise value is computed, and not only a thin array that is repeated."""
-    while x.pairing and x.equation and x.equation.op.name in REARRANGING:
+    while pairing_of(x) and x.equation and x.equation.op.name in REARRANGING:
         x = x.equation.operands[0]
-    return bool(x.pairing)
+    return bool(pairing_of(x))
 
 
 def same(graph: Graph, a: Value, b: Value) -> bool:
@@ -151,19 +171,19 @@ def replacing_twin(graph: Graph, x: Value, dim: int, largest: bool, count: int) 
     It is returned if its record can serve again, which one from around a body does not: a body that
     is rematerialised is meant to keep nothing.
     """
-    for old in graph.extremes:
+    for old in graph.analysis(Extremes).in_scope:
         alike = old.dim, old.wanted.largest, old.record.values.shape[old.dim]
         if alike == (dim, largest, count) and same(graph, old.searched, x):
-            del graph.extremes[old]
-            return old if old.scope is graph.extremes else None
+            del graph.analysis(Extremes).in_scope[old]
+            return old if old.scope is graph.analysis(Extremes).in_scope else None
     return None
 
 
 def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
     """The operands, made from pinned values wherever one of them depends on an extreme."""
-    graph, known = op.graph, op.graph.extremes
+    graph, known = op.graph, op.graph.analysis(Extremes).in_scope
     # The operations that pin a value depend on its extreme themselves.
-    graph.extremes = {}
+    graph.analysis(Extremes).in_scope = {}
     try:
         for extreme, made in reversed(known.items()):
             stale = _stale(graph, extreme, made, operands)
@@ -178,16 +198,16 @@ def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
                         other[y] = y
             operands = [made.get(x, x) for x in operands]
     finally:
-        graph.extremes = known
+        graph.analysis(Extremes).in_scope = known
     return operands
 
 
-def note_pins(recipes: Mapping[Term, Recipe]) -> None:
+def note_clamps(recipes: Mapping[Term, Recipe]) -> None:
     """Has the records hold what the pins of a loop read, now that the loop is sure to run."""
     behind: dict[Term, set[Wanted]] = {}
     for term, made in recipes.items():
         behind[term] = set().union(*(behind.get(x, ()) for x in made.operands))
-        if made.op.primitive is pin_p:
+        if made.op.primitive is clamp_p:
             behind[term].add(wanted := made.op.params["wanted"])
             # A smooth function hardly cares which of several near ties count as ties.
             wanted.places, wanted.bound = max(wanted.places, 2), True
@@ -206,7 +226,7 @@ def _stale(
     """
     stack, found = list(operands), dict[Value, Value | None]()
     while stack:
-        if (x := stack.pop()).pairing and is_float(x) and x not in made and x not in found:
+        if pairing_of(x := stack.pop()) and is_float(x) and x not in made and x not in found:
             assert x.equation
             found[x] = next((y for y in extreme.sources if same(graph, x, y)), None)
             stack += [] if found[x] else x.equation.operands
@@ -230,7 +250,7 @@ def _made_again(
     if not source:
         return op.expand(op.bind, *(made.get(y, y) for y in operands))[place]
     if not (user := extreme.sources[source]):
-        pin = functools.partial(pin_p.bind, dim=extreme.dim, wanted=extreme.wanted)
+        pin = functools.partial(clamp_p.bind, dim=extreme.dim, wanted=extreme.wanted)
         return op.expand(pin, x, *extreme.record)[0]
     result = user[0]
     made[result] = _made_again(extreme, made, result, result)
@@ -243,7 +263,7 @@ def _following(
     """``x``, which is operand ``place`` of ``result``, with the changes that pinning made there."""
     assert result.equation
     op, operands, _ = result.equation
-    form = form_of(op, operands)
+    form = tile_form(op, operands)
     assert form
     names = list(form.operands[place])
     kept = [d for d, n in enumerate(result.shape) if n != 1]

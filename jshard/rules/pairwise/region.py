@@ -12,13 +12,44 @@ from typing import NamedTuple
 
 from jshard.array.alignment import Factor
 from jshard.layout import DimLayout, Partition
-from jshard.plan.describe import Op
+from jshard.plan.describe import Analysis, Op
 from jshard.plan.factors import Names
-from jshard.plan.graph import Value
-from jshard.rules.pairwise.forms import form_of
-from jshard.rules.table import TileForm
+from jshard.plan.graph import Shape, Value
+from jshard.rules.table import TileForm, tile_form
 
+# Their results hold the elements of their operand and no others.
+REARRANGING = ("broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose")
+UNCHANGING = ("copy", "name", "stop_gradient")
 _SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
+
+
+class Pairing(NamedTuple):
+    """The ``partitions`` of the two dims of a pairwise value that want one mesh axis.
+
+    ``serial`` is that of the first pairwise value that this one is made from.
+    """
+
+    partitions: dict[int, Partition]
+    serial: int
+
+
+class Pairings(Analysis):
+    """Which values of a program are pairwise."""
+
+    def __init__(self) -> None:
+        self.of_value: dict[Value, Pairing] = {}
+        # The partitions of the pairwise values of each shape, unless other values have it too.
+        self.of_shape: dict[Shape, dict[int, Partition] | None] = {}
+
+
+def pairing_of(x: Value) -> Pairing | None:
+    """``None`` unless ``x`` is pairwise."""
+    return x.equation and x.equation.op.graph.analysis(Pairings).of_value.get(x)
+
+
+def paired_dims(x: Value) -> dict[int, Partition]:
+    """The partitions of the rows and of the columns, by dim. Empty unless ``x`` is pairwise."""
+    return found.partitions if (found := pairing_of(x)) else {}
 
 
 class Side(enum.IntEnum):
@@ -64,14 +95,13 @@ class Recipe(NamedTuple):
 
 def wanted(x: Value) -> dict[int, Partition]:
     """The partition that each dim wants. One row is not worth cutting into tiles."""
-    both = x.forward.sharded | (x.pairing.partitions if x.pairing else {})
+    both = x.forward.sharded | paired_dims(x)
     return {d: p for d, p in both.items() if x.shape[d] != 1}
 
 
 def term_of(y: Value) -> Term:
     """A pairwise value, labelled by its own partitions."""
-    assert y.pairing
-    sides = dict(zip(y.pairing.partitions, Side))
+    sides = dict(zip(paired_dims(y), Side))
     return Term(
         y, tuple(sides.get(d, p and p.declared()) for d, p in enumerate(y.forward.partitions))
     )
@@ -111,14 +141,14 @@ def behind(
 def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
     """How to make a tile of ``term``, unless it is better read from memory."""
     x = term.value
-    if not (x.equation and (form := form_of(*x.equation[:2]))):
+    if not (x.equation and (form := tile_form(*x.equation[:2]))):
         return None
     op, operands, _ = x.equation
     # A product that is no larger than its operands, as in a dense layer, is dear to make again.
-    if op.name == "dot_general" and not x.pairing and x.size <= sum(y.size for y in operands):
+    if op.name == "dot_general" and not pairing_of(x) and x.size <= sum(y.size for y in operands):
         return None
     # Made again, it might not agree with the extremes that were found where it is stored.
-    if not x.pairing and any(node.site.op in _SEARCHES for node in x.users):
+    if not pairing_of(x) and any(node.site.op in _SEARCHES for node in x.users):
         return None
     labels = {f: label for f, label in zip(form.result, term.labels) if label is not None}
     if None in labels:

@@ -16,19 +16,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import DimLayout, Partition
 from jshard.ops.platforms import kept_in_memory
+from jshard.plan.describe import Op
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
-from jshard.rules.pairwise import forms, order, pins
-from jshard.rules.pairwise.region import Label, Recipe, Side, Term
+from jshard.rules.opening import open_or_gather
+from jshard.rules.pairwise import clamp, dim_order
+from jshard.rules.pairwise.region import (
+    REARRANGING,
+    Label,
+    Recipe,
+    Side,
+    Term,
+)
+from jshard.rules.table import TileForm, rule
 
 Recipes = Mapping[Term, Recipe]
 # A mask, and the value that all its elements are taken to have.
 Assumption = tuple[Term, bool]
+
+# In each tile, the maximum of the tile's true elements along `dim`, for the online softmax.
+tile_max_p = core.Primitive("jshard_tile_max")
+tile_max_p.def_abstract_eval(lambda x, dim: x)
+rule(tile_max_p.name, lambda op, x: TileForm([range(x.ndim)], range(x.ndim)))(open_or_gather)
 
 
 @dataclasses.dataclass
@@ -84,7 +99,7 @@ def pruned(
     found: dict[Term, Recipe | Term | bool] = {}
     for term, made in recipes.items():
         first = known.get(made.operands[0]) if made.operands else None
-        if first is not None and made.op.name in (*forms.REARRANGING, "not"):
+        if first is not None and made.op.name in (*REARRANGING, "not"):
             known[term] = first != (made.op.name == "not")
         chosen = first is not None and made.op.name == "select_n"
         found[term] = known.get(term, made.operands[1 + bool(first)] if chosen else made)
@@ -119,9 +134,7 @@ def best_mask(recipes: Recipes, roots: Sequence[Term]) -> Assumption | None:
         ):
             dear.add(term)
         if made.op.name == "select_n" and (mask := made.operands[0]) in recipes:
-            while (
-                recipes[mask].op.name in forms.REARRANGING and recipes[mask].operands[0] in recipes
-            ):
+            while recipes[mask].op.name in REARRANGING and recipes[mask].operands[0] in recipes:
                 mask = recipes[mask].operands[0]
             if mask not in dear and mask.value.dtype == bool:
                 masks[mask] = None
@@ -158,7 +171,9 @@ def evaluate(
         else:
             tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
         if term in kept:
-            tiles[term] = order.restored(kept_in_memory(order.prepared(tiles[term], term)), term)
+            tiles[term] = dim_order.restored(
+                kept_in_memory(dim_order.prepared(tiles[term], term)), term
+            )
     return tiles
 
 
@@ -171,10 +186,10 @@ def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: T
 
     @jax.jit
     def taken(arrays: list[jax.Array], rows: Any, true: Any) -> Any:
-        tiles = {x: order.restored(y, x) for x, y in zip(given, arrays)}
+        tiles = {x: dim_order.restored(y, x) for x, y in zip(given, arrays)}
         return fn(tiles, Tile(rows, true))
 
-    operands = [order.prepared(y, x) for x, y in given.items()], tile.rows, tile.true
+    operands = [dim_order.prepared(y, x) for x, y in given.items()], tile.rows, tile.true
     like = taken.eval_shape(*operands)
     # Flat results have no layout for XLA to pass on to the large arrays that they are added to.
     flat = lambda *operands: jax.tree.map(jnp.ravel, taken(*operands))
@@ -190,13 +205,13 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
         total = all_reduce(reduced(recipe, operands, tile), axes, str(recipe.form.fold))
         return total.astype(term.value.dtype)
     indices = {d: tile.indices(k) for d, k in enumerate(labels) if k is not None}
-    if op.primitive is forms.tile_max_p:
+    if op.primitive is tile_max_p:
         dim = op.params["dim"]
         return tile.searched(operands[0], labels, dim, -np.inf).max(dim, keepdims=True)
-    if op.primitive is pins.pin_p:
+    if op.primitive is clamp.clamp_p:
         (x, *record), dim = operands, op.params["dim"]
         rest = [None if d == dim else k for d, k in enumerate(labels)]
-        return pins.pinned(tile.full(x, rest), indices[dim], pins.Record(*record), **op.params)
+        return clamp.clamped(tile.full(x, rest), indices[dim], clamp.Record(*record), **op.params)
     if op.name == "random_bits":
         keys = tile.full(operands[0], recipe.operands[0].labels)
         return drawn_at(op, keys, indices, tile.shape(op.shape, labels))
@@ -208,17 +223,33 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
     if op.name == "iota" and dim in indices:
         return lax.broadcast_in_dim(indices[dim].astype(term.value.dtype), shape, (dim,))
     if op.name == "dot_general":
-        return order.product(recipe, operands)
+        return dim_order.product(recipe, operands)
     if op.name.startswith("reduce_") and recipe.form.fold:
-        return order.reduction(recipe, operands[0])
+        return dim_order.reduction(recipe, operands[0])
     pointwise = is_pointwise(op.name)
     out = (
-        order.pointwise(recipe, operands)
+        dim_order.pointwise(recipe, operands)
         if pointwise
-        else forms.bind(op, operands, shape, recipe.form)
+        else _bind(op, operands, shape, recipe.form)
     )
     assert term.value.equation
     return out[term.value.equation.place] if op.primitive.multiple_results else out
+
+
+def _bind(op: Op, tiles: Sequence[jax.Array], shape: Sequence[int], form: TileForm) -> Any:
+    """Applies the operation to ``tiles``, for a result of ``shape``."""
+
+    def resized(param: str) -> dict[str, tuple[int, ...]]:
+        """A param with an entry a dim, in which each that spans its dim spans the tile's."""
+        entries = zip(op.params[param], tiles[0].shape, form.operands[0])
+        return {param: tuple(old if f is None or old == 1 else new for old, new, f in entries)}
+
+    if op.name == "slice":
+        return op.bind(*tiles, **resized("limit_indices"))
+    if op.name in ("gather", "dynamic_slice"):
+        return op.bind(*tiles, **resized("slice_sizes"))
+    param = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}.get(op.name)
+    return op.bind(*tiles, **({param: tuple(shape)} if param else {}))
 
 
 def _matched(
@@ -249,7 +280,7 @@ def reduced(recipe: Recipe, operands: Sequence[jax.Array], tile: Tile) -> jax.Ar
     x = tile.filled(
         operands[0], labels[0], along, identity(str(recipe.form.fold), operands[0].dtype)
     )
-    return order.reduction(recipe, _wide(x))
+    return dim_order.reduction(recipe, _wide(x))
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -275,8 +306,8 @@ def _product(recipe: Recipe, pair: list[jax.Array], tile: Tile) -> jax.Array:
             pair[1 - varying[0]] = jnp.where(mask.any(), pair[1 - varying[0]], 0)
     pair = _matched(recipe, pair)[0]
     if dtype == recipe.op.avals[0].dtype:
-        return order.product(recipe, pair)
-    return order.product(recipe, pair, preferred_element_type=dtype)
+        return dim_order.product(recipe, pair)
+    return dim_order.product(recipe, pair, preferred_element_type=dtype)
 
 
 def width(terms: Iterable[Term]) -> int:

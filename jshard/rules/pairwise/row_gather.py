@@ -19,8 +19,12 @@ from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.indexing.gather_scatter import access_of
-from jshard.rules.pairwise.forms import REARRANGING, form_of
-from jshard.rules.pairwise.region import wanted
+from jshard.rules.pairwise.region import (
+    REARRANGING,
+    paired_dims,
+    wanted,
+)
+from jshard.rules.table import tile_form
 
 # Each element that a row picks costs a pass over that row.
 _MOST_PICKS = 256
@@ -45,8 +49,7 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
     places = {v: d for d, v in tied.items()} | {v: x.ndim + i for i, v in enumerate(free)}
     joint = (*x.shape, *(access.values[v] for v in free))
     picks = math.prod(access.values[v] for v in free)
-    assert x.pairing
-    if x.pairing.partitions.keys() <= set(searched) or not jnp.issubdtype(x.dtype, np.number):
+    if paired_dims(x).keys() <= set(searched) or not jnp.issubdtype(x.dtype, np.number):
         return None
     if is_symbolic(picks) or picks > _MOST_PICKS:
         return None
@@ -135,7 +138,7 @@ def _counts(x: Value, dim: int) -> bool:
         # JAX wraps negative indices, of which a count has none.
         tested, zero = test.operands
         return _equals(op, zero, 0) and _counts(tested, dim) and _counts(operands[1], dim)
-    if op.name in REARRANGING and (form := form_of(op, operands)):
+    if op.name in REARRANGING and (form := tile_form(op, operands)):
         factor, names = form.result[dim], list(form.operands[0])
         return factor is not None and factor in names and _counts(operands[0], names.index(factor))
     widens = op.name == "convert_element_type" and np.can_cast(operands[0].dtype, x.dtype)

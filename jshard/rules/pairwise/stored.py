@@ -12,6 +12,7 @@ from jshard.layout.symbols import is_symbolic, names_in
 from jshard.plan.graph import Node, elements
 from jshard.plan.outputs import OUTPUT
 from jshard.plan.policies import explaining
+from jshard.rules.pairwise.region import pairing_of
 
 _IN_A_BODY = (
     "it leaves the body of {}, as a residual for the gradient does. Put that body under "
@@ -27,7 +28,7 @@ _OTHERWISE = "{} cannot work on its tiles. Reduce it first, or cut the arrays th
 def account(nodes: Sequence[Node]) -> None:
     """Raises for one that has no static shape. Under `jshard.explain`, lists them in the jaxpr."""
     live = set(nodes)
-    for y in (y for node in nodes for y in node.results if y.pairing):
+    for y in (y for node in nodes for y in node.results if pairing_of(y)):
         user = next(user for user in y.users if user in live)
         reason = _REMEDIES.get(user.site.op, _OTHERWISE).format(user.site)
         if any(map(is_symbolic, y.layout.block_shape(y.shape))):

@@ -20,6 +20,10 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jshard.ops.primitive import BatchDims, batch_at_front
+from jshard.plan.describe import Op
+from jshard.plan.graph import Value
+from jshard.rules.opening import open_or_gather
+from jshard.rules.table import TileForm, rule
 
 _Array = TypeVar("_Array")
 # With fewer ties than this, as a point has among the cells of a grid, all are known by their index.
@@ -58,7 +62,7 @@ class Wanted:
     bound: bool = False
 
 
-def pinned(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wanted) -> jax.Array:
+def clamped(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wanted) -> jax.Array:
     """``x`` in agreement with ``record``. ``index`` numbers ``dim``, where ``x`` may not vary."""
     signed = jnp.asarray if wanted.largest else jnp.negative
     values, bound = signed(record.values), signed(record.bound)
@@ -105,17 +109,24 @@ def pinned(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wan
 
 
 def _on_whole(x: jax.Array, *record: jax.Array, dim: int, wanted: Wanted) -> jax.Array:
-    return pinned(x, lax.iota(np.int32, x.shape[dim]), Record(*record), dim, wanted)
+    return clamped(x, lax.iota(np.int32, x.shape[dim]), Record(*record), dim, wanted)
 
 
 def _batch(
     args: Sequence[jax.Array], dims: BatchDims, *, dim: int, wanted: Wanted
 ) -> tuple[jax.Array, int]:
-    return pin_p.bind(*batch_at_front(args, dims), dim=dim + 1, wanted=wanted), 0
+    return clamp_p.bind(*batch_at_front(args, dims), dim=dim + 1, wanted=wanted), 0
 
 
-# Bound as `pin_p.bind(x, *record, dim=dim, wanted=wanted)`, and only while a program is planned.
-pin_p = core.Primitive("jshard_pin")
-pin_p.def_impl(_on_whole)
-pin_p.def_abstract_eval(lambda x, *_, **__: x)
-batching.primitive_batchers[pin_p] = _batch
+def _tile(op: Op, x: Value, *record: Value) -> TileForm:
+    dims = range(x.ndim)
+    others = [None if d == op.params["dim"] else d for d in dims]
+    return TileForm([dims, *[others] * len(record)], dims)
+
+
+# Bound as `clamp_p.bind(x, *record, dim=dim, wanted=wanted)`, and only while a program is planned.
+clamp_p = core.Primitive("jshard_clamp")
+clamp_p.def_impl(_on_whole)
+clamp_p.def_abstract_eval(lambda x, *_, **__: x)
+batching.primitive_batchers[clamp_p] = _batch
+rule(clamp_p.name, _tile)(open_or_gather)

@@ -22,10 +22,14 @@ from jshard.ops.platforms import mesh_platform
 from jshard.plan.describe import Graph
 from jshard.plan.graph import Step, elements
 from jshard.rules.pairwise import tile as tiles
-from jshard.rules.pairwise.folds import Fold, Search, State
-from jshard.rules.pairwise.forms import tile_max_p
-from jshard.rules.pairwise.region import Label, Recipe, Side, Term
-from jshard.rules.pairwise.tile import Tile
+from jshard.rules.pairwise.accumulators import Accumulator, Search, State
+from jshard.rules.pairwise.region import (
+    Label,
+    Recipe,
+    Side,
+    Term,
+)
+from jshard.rules.pairwise.tile import Tile, tile_max_p
 
 # The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
 _ELEMENTS = {"cpu": 2**20, "other": 2**24}
@@ -33,7 +37,7 @@ _LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class TileLoop:
     """A loop that gives the results of its ``exits``: reductions, or terms that must be stored.
 
     Attributes:
@@ -47,7 +51,7 @@ class Stream:
     anchor: Side | None
     recipes: Mapping[Term, Recipe]
     leaves: Sequence[Term]
-    exits: Sequence[Fold | Term]
+    exits: Sequence[Accumulator | Term]
 
     def layout(self, labels: Sequence[Label]) -> Layout:
         """That of a leaf or a result."""
@@ -66,7 +70,7 @@ class Stream:
         """One loop in place of two, if their tiles have work in common."""
         other = theirs.fn
         if not (
-            isinstance(other, Stream)
+            isinstance(other, TileLoop)
             and [p.declared() for p in self.sides] == [p.declared() for p in other.sides]
             and len({self.anchor, other.anchor} - {None}) < 2
             and not self.recipes.keys().isdisjoint(other.recipes)
@@ -95,7 +99,7 @@ class Stream:
         def local(numbers: list[jax.Array], *blocks: jax.Array) -> list[jax.Array]:
             # A user's stricter settings are meant for their own code.
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                return _Loop(self, dict(zip(arrays, blocks))).run(numbers)
+                return _DeviceLoop(self, dict(zip(arrays, blocks))).run(numbers)
 
         return on_shards(local, [rows, *layouts], results)(numbers, *arrays.values())
 
@@ -105,32 +109,30 @@ def _numbers(partition: Partition) -> jax.Array:
     return jnp.where(local_mask(partition), local_rows(partition), -1)
 
 
-def _shapes(exit: Fold | Term) -> list[tuple[Any, ...]]:
+def _shapes(exit: Accumulator | Term) -> list[tuple[Any, ...]]:
     avals = [exit.value.aval] if isinstance(exit, Term) else exit.avals
     return [aval.shape for aval in avals]
 
 
-def _roots(exit: Fold | Term) -> Sequence[Term]:
+def _roots(exit: Accumulator | Term) -> Sequence[Term]:
     return [exit] if isinstance(exit, Term) else exit.roots
 
 
-class _Loop:
-    """A `Stream` on one device's ``blocks``."""
+class _DeviceLoop:
+    """A `TileLoop` on one device's ``blocks``."""
 
-    def __init__(self, stream: Stream, blocks: Mapping[Term, jax.Array]) -> None:
-        self.stream, self.blocks, self.exits = stream, blocks, stream.exits
+    def __init__(self, loop: TileLoop, blocks: Mapping[Term, jax.Array]) -> None:
+        self.loop, self.blocks, self.exits = loop, blocks, loop.exits
         self.roots = [term for exit in self.exits for term in _roots(exit)]
-        self.moving = min((s for s in reversed(Side) if s != stream.anchor), key=self._load)
-        self.ring = [a for a in stream.sides[0].axes if a in stream.sides[1].axes]
-        self.on_cpu = mesh_platform(stream.graph.mesh) == "cpu"
+        self.moving = min((s for s in reversed(Side) if s != loop.anchor), key=self._load)
+        self.ring = [a for a in loop.sides[0].axes if a in loop.sides[1].axes]
+        self.on_cpu = mesh_platform(loop.graph.mesh) == "cpu"
         self.kept = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
-        self.kept |= {
-            r.operands[0] for r in stream.recipes.values() if r.op.primitive is tile_max_p
-        }
+        self.kept |= {r.operands[0] for r in loop.recipes.values() if r.op.primitive is tile_max_p}
         self.lengths = self._tile_lengths()
-        self.counts = [ceil_div(p.capacity, n) for p, n in zip(stream.sides, self.lengths)]
+        self.counts = [ceil_div(p.capacity, n) for p, n in zip(loop.sides, self.lengths)]
         worth_it = math.prod(self.lengths) >= _LEAST_AREA
-        self.assumed = tiles.best_mask(stream.recipes, self.roots) if worth_it else None
+        self.assumed = tiles.best_mask(loop.recipes, self.roots) if worth_it else None
 
     def _travels(self, labels: Sequence[Label], side: Side | None = None) -> bool:
         side = self.moving if side is None else side
@@ -140,19 +142,19 @@ class _Loop:
         """The elements that would go round the ring with ``side``."""
         arrays = [(x.value.shape, x.labels) for x in self.blocks]
         arrays += [(shape, e.labels) for e in self.exits for shape in _shapes(e)]
-        return sum(elements(s, self.stream.layout(k)) for s, k in arrays if self._travels(k, side))
+        return sum(elements(s, self.loop.layout(k)) for s, k in arrays if self._travels(k, side))
 
     def _tile_lengths(self) -> list[int]:
-        stream, on_cpu = self.stream, self.on_cpu
+        loop, on_cpu = self.loop, self.on_cpu
         area = _ELEMENTS["cpu" if on_cpu else "other"]
-        area //= tiles.width([*stream.recipes, *stream.leaves])
+        area //= tiles.width([*loop.recipes, *loop.leaves])
         area = max(min(area, _MOST_AREA_ON_CPU) if on_cpu else area, _LEAST_AREA)
-        capacities = [p.capacity for p in stream.sides]
+        capacities = [p.capacity for p in loop.sides]
         shorter = min(*capacities, math.isqrt(area))
         most = [area // shorter if n == max(capacities) else shorter for n in capacities]
-        if stream.anchor is not None:
+        if loop.anchor is not None:
             # A tile of a stored term must fit its whole dim.
-            most[self.moving] = min(most[self.moving], stream.sides[self.moving].length)
+            most[self.moving] = min(most[self.moving], loop.sides[self.moving].length)
         even = [ceil_div(n, ceil_div(n, m)) for n, m in zip(capacities, most)]
         # Whole vectors, where that costs no more turns.
         return [min(ceil_div(n, 16) * 16, m, c) for n, m, c in zip(even, most, capacities)]
@@ -187,15 +189,15 @@ class _Loop:
         states = _repeat(lax.axis_size(tuple(self.ring)), visit, carry)[0]
         return [y for exit, state in zip(self.exits, states) for y in self._finish(exit, state)]
 
-    def _start(self, exit: Fold | Term) -> State:
-        shape = self.stream.layout(exit.labels).block_shape(_shapes(exit)[0])
+    def _start(self, exit: Accumulator | Term) -> State:
+        shape = self.loop.layout(exit.labels).block_shape(_shapes(exit)[0])
         return (
             (jnp.zeros(shape, exit.value.dtype),) if isinstance(exit, Term) else exit.start(shape)
         )
 
-    def _finish(self, exit: Fold | Term, state: State) -> list[jax.Array]:
+    def _finish(self, exit: Accumulator | Term, state: State) -> list[jax.Array]:
         """Combines the states of the devices that saw other rows of a reduced dim."""
-        sides, kept = self.stream.sides, self.stream.layout(exit.labels).axes
+        sides, kept = self.loop.sides, self.loop.layout(exit.labels).axes
         over = [self.moving] if isinstance(exit, Term) else exit.recipe.reduced
         split = (sides[k] if isinstance(k, Side) else k for k in over)
         axes = list(dict.fromkeys(a for p in split for a in p.axes if a not in kept))
@@ -215,7 +217,7 @@ class _Loop:
         """Adds one tile to the states. The last along a side overlaps the one before it."""
         starts, rows, true = [], [], []
         for side, place in zip(Side, places):
-            length, p = self.lengths[side], self.stream.sides[side]
+            length, p = self.lengths[side], self.loop.sides[side]
             first = place * length if self.counts[side] > 1 else 0
             overlaps = p.capacity % length != 0
             starts.append(jnp.minimum(first, p.capacity - length) if overlaps else first)
@@ -232,9 +234,9 @@ class _Loop:
         ]
 
     def _parts(self, given: Mapping[Term, jax.Array], tile: Tile) -> list[State]:
-        recipes = self.stream.recipes
+        recipes = self.loop.recipes
 
-        def part(exit: Fold | Term, operands: list[jax.Array]) -> State:
+        def part(exit: Accumulator | Term, operands: list[jax.Array]) -> State:
             arrays = operands if isinstance(exit, Term) else exit.part(operands, tile)
             return tuple(tile.full(x, exit.labels) for x in arrays)
 
@@ -269,7 +271,7 @@ class _Loop:
         return x if late is None else jnp.roll(x, -late, labels.index(self.moving))
 
     def _updated(
-        self, exit: Fold | Term, state: State, part: State, starts: Sequence[Any], tile: Tile
+        self, exit: Accumulator | Term, state: State, part: State, starts: Sequence[Any], tile: Tile
     ) -> list[jax.Array]:
         labels = exit.labels
         corner, late = self._window(state[0], labels, starts, tile)

@@ -22,11 +22,18 @@ from jshard.layout import Partition
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Equation, Value
-from jshard.rules.pairwise.extremes import Extreme, is_float
-from jshard.rules.pairwise.folds import Rescaled, as_result, finite_or_zero
-from jshard.rules.pairwise.forms import REARRANGING, UNCHANGING, form_of, tile_max_p
-from jshard.rules.pairwise.pins import pin_p
-from jshard.rules.pairwise.region import Recipe, Term
+from jshard.rules.pairwise.accumulators import Rescaled, as_result, finite_or_zero
+from jshard.rules.pairwise.clamp import clamp_p
+from jshard.rules.pairwise.extremes import Extreme, Extremes, is_float
+from jshard.rules.pairwise.region import (
+    REARRANGING,
+    UNCHANGING,
+    Recipe,
+    Term,
+    pairing_of,
+)
+from jshard.rules.pairwise.tile import tile_max_p
+from jshard.rules.table import tile_form
 
 _LINEAR = (*REARRANGING, *UNCHANGING, "neg", "convert_element_type")
 # The search for an exponential branches at each product, so it stops after this many operations.
@@ -87,7 +94,7 @@ def as_online_sum(
         or any(k in outside for k in masks)
         or len(masks) > 1
         or not all(is_float(k.other.value) for k in outside if k.other)
-        or extreme.scope is not op.graph.extremes
+        or extreme.scope is not op.graph.analysis(Extremes).in_scope
         or _waits_longer(inside, extreme.first)
     ):
         return None
@@ -142,11 +149,13 @@ def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
     ours, theirs = set(values) - {searched}, {searched}
     while ours:
         x = max(ours | theirs, key=lambda x: x.serial)
-        made = x.equation if x.pairing or x.node is not x.maker else x.node
-        operands = {y for y in made.operands if y.pairing or not y.from_plain} if made else set()
+        made = x.equation if pairing_of(x) or x.node is not x.maker else x.node
+        operands = (
+            {y for y in made.operands if pairing_of(y) or not y.from_plain} if made else set()
+        )
         if x in theirs:
             theirs = theirs - {x} | operands
-        elif not x.pairing and x.node and "loop" in x.node.params:
+        elif not pairing_of(x) and x.node and "loop" in x.node.params:
             return True
         else:
             ours |= operands
@@ -156,10 +165,10 @@ def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
 
 def _operands(y: _Named) -> list[_Named]:
     """The operands of a pairwise value, if each of their dims of length over 1 is one of its."""
-    if not (y.value.pairing and y.value.equation and is_float(y.value)):
+    if not (pairing_of(y.value) and y.value.equation and is_float(y.value)):
         return []
     op, operands, _ = y.value.equation
-    form = form_of(op, operands)
+    form = tile_form(op, operands)
     assert form
     named = {f: name for f, name in zip(form.result, y.names) if f is not None}
     found = [
@@ -167,7 +176,7 @@ def _operands(y: _Named) -> list[_Named]:
         for x, names in zip(operands, form.operands)
     ]
     lost = (f is None and n != 1 for x in found for f, n in zip(x.names, x.value.shape))
-    return found if op.primitive is pin_p or not any(lost) else []
+    return found if op.primitive is clamp_p or not any(lost) else []
 
 
 def _down_to_exp(y: _Named, links: list[_Link]) -> tuple[list[_Link], _Shifted] | None:
@@ -205,8 +214,12 @@ def _exponent(y: _Named, scale: float) -> _Shifted | None:
             return _exponent(x, scale * number if op.name == "mul" else scale / number)
         x = _before_rearranging(x)
         made = x.value.equation
-        if op.name == "sub" and made and made.op.primitive is pin_p:
-            own = (e for e in op.graph.extremes if e.record.values is made.operands[1])
+        if op.name == "sub" and made and made.op.primitive is clamp_p:
+            own = (
+                e
+                for e in op.graph.analysis(Extremes).in_scope
+                if e.record.values is made.operands[1]
+            )
             extreme, signed = next(own, None), -scale if i else scale
             if extreme and not extreme.wanted.ranked and (signed > 0) == extreme.wanted.largest:
                 return _Shifted(y.names, x._replace(value=made.operands[0]), other, signed, extreme)

@@ -17,8 +17,12 @@ from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.exchange.ring import reduce_shards
 from jshard.plan.factors import Names
 from jshard.rules.lax.sorting import sortable, unsorted
-from jshard.rules.pairwise.pins import MOST_TIES, Wanted
-from jshard.rules.pairwise.region import Label, Recipe, Term
+from jshard.rules.pairwise.clamp import MOST_TIES, Wanted
+from jshard.rules.pairwise.region import (
+    Label,
+    Recipe,
+    Term,
+)
 from jshard.rules.pairwise.tile import Tile, reduced
 
 State = tuple[jax.Array, ...]
@@ -35,7 +39,7 @@ _COMBINE = {
 
 
 @dataclasses.dataclass
-class Fold:
+class Accumulator:
     """A sum, a product, a bitwise reduction, or an extreme of exact numbers."""
 
     recipe: Recipe
@@ -85,7 +89,7 @@ def _full(shape: Sequence[int], fill: object, dtype: jax.typing.DTypeLike) -> ja
 
 
 @dataclasses.dataclass
-class Rescaled(Fold):
+class Rescaled(Accumulator):
     """A sum whose terms each have a factor ``exp(scale * (x - level))``; see `online`.
 
     In a tile, ``level`` is the maximum of ``x`` there, and its dims have the sum's ``names``. In
@@ -145,7 +149,7 @@ def as_result(x: jax.Array, names: Names, result: Names) -> jax.Array:
 
 
 @dataclasses.dataclass
-class Search(Fold):
+class Search(Accumulator):
     """A maximum or a minimum along one side, or its index. The results are those of a `Record`.
 
     A NaN wins, and then the first. The state has only what is ``wanted``.
@@ -270,7 +274,7 @@ def _least(x: jax.Array, dim: int, count: int, none: float) -> jax.Array:
     )
 
 
-class Top(Search):
+class TopK(Search):
     """``top_k``, with one element to spare, so that the bound is clear of the last that counts.
 
     The state has the values as integers that ascend from the best.

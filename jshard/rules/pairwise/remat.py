@@ -16,13 +16,16 @@ from jshard import compat
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.pairwise.region import behind, term_of
+from jshard.rules.pairwise.region import (
+    behind,
+    paired_dims,
+    term_of,
+)
 
 
 def _as_function(y: Value) -> tuple[Callable[..., jax.Array], list[Value]]:
     """The leaves behind ``y``, and ordinary JAX code that makes it from them."""
-    assert y.pairing
-    recipes, terms = behind([term_of(y)], y.pairing.partitions.values())
+    recipes, terms = behind([term_of(y)], paired_dims(y).values())
     leaves = list(dict.fromkeys(term.value for term in terms))
 
     def make(*arrays: jax.Array) -> jax.Array:
