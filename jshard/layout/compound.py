@@ -22,6 +22,7 @@ from typing import Self
 
 import numpy as np
 
+from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
 from jshard.layout.partition import DimLayout, Partition, Run
 from jshard.layout.symbols import Length
@@ -113,6 +114,12 @@ class Merged(Compound):
     def balanced(self, length: int | None = None) -> Partition:
         if length is not None or not self.is_dynamic:
             return super().balanced(length)
+        if symbols.is_symbolic(self.capacity):
+            raise RunTimeSizeError(
+                f"It flattens the shape {tuple(n for n, _ in self.parts)}, which pairs all rows "
+                "with all rows and cannot be stored with run-time sizes. Reduce it first, or shard "
+                "with static sizes in place of jshard.Dynamic."
+            )
         name = symbols.formula(math.prod(n for n, _ in self.parts))
         return Partition.dynamic(self.axes, self.shards, name, self.capacity).descending_from(self)
 
