@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from jshard.layout.partition import Partition
+from jshard.layout.partition import DimLayout, Partition
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -22,6 +22,14 @@ def mapped(old: Partition, length: int, place: Callable[[int], int]) -> Partitio
         for b in old.bounds[1:-1]
     ]
     return old.derive([hi - lo for lo, hi in itertools.pairwise([0, *inner, length])])
+
+
+def is_crowded(p: DimLayout) -> bool:
+    """Whether an operation has left rows on few of the shards, as a slice does."""
+    if not isinstance(p, Partition) or p.is_dynamic or any(o.is_dynamic for o in p.origins):
+        return False
+    fullest = (o.capacity / max(o.length, 1) for o in p.origins)
+    return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + 8
 
 
 def settled(

@@ -9,56 +9,62 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from jshard.layout import Partition
+from jshard.plan import constants
 from jshard.plan.describe import Graph
 from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, live_nodes
+from jshard.plan.plan import Plan
 from jshard.plan.propagate import Propagation, flow_forward
 
 
-def choose(graph: Graph, outputs: Sequence[Node]) -> list[Node]:
-    """Gives every value its final layout, and returns the live nodes."""
-    roots = [*graph.effects, *outputs]
-    nodes = live_nodes(roots)
+def choose(graph: Graph, outputs: Sequence[Node]) -> Plan:
+    """Fills in the graph's plan, and returns it."""
+    roots, plan = [*graph.effects, *outputs], graph.plan
+    plan.nodes = nodes = live_nodes(roots)
     _resolve_early(nodes)
-    propagation = Propagation(nodes, graph.lengths)
+    propagation = Propagation(plan, graph.lengths)
     propagation.run()
 
     def grant(x: Value, dim: int, partition: Partition) -> None:
-        if not x.layout.partitions[dim] and set(partition.axes).isdisjoint(x.layout.axes):
+        if plan.layout(x).adding({dim: partition}) is not plan.layout(x):
             propagation.prefer(x, dim, partition)
             propagation.run()
 
     for node in nodes:
-        for suggestion in list(node.suggest(node)) if node.suggest else ():
+        for suggestion in list(node.suggest(node, plan.placement(node))) if node.suggest else ():
             grant(*suggestion)
-    for x, dim, partition in _like_other_uses(graph, nodes, propagation.live):
+    for x, dim, partition in _like_other_uses(graph, propagation.live):
         grant(x, dim, partition)
     for x in (node.results[0] for node in nodes if node.cheap and node.results[0].size >= LARGE):
-        for dim, partition in graph.lengths.matching(
-            x.layout, x.shape, x.created_dims
-        ).sharded.items():
+        matched = graph.lengths.matching(plan.layout(x), x.shape, x.created_dims)
+        for dim, partition in matched.sharded.items():
             grant(x, dim, partition)
-    nodes = live_nodes(roots)
-    _materialize_shared(nodes)
-    return nodes
+    plan.nodes = live_nodes(roots)
+    if folded := constants.worth_folding(plan):
+        for x in folded:
+            graph.fold(x)
+        plan.nodes = live_nodes(roots)
+    plan.materialized = set(_shared(plan))
+    return plan
 
 
-def _materialize_shared(nodes: Sequence[Node]) -> None:
-    """Has the first value with several users that comes from a costly node stored, as a mask is."""
-    live = set(nodes)
-    for x in (node.results[0] for node in nodes if node.costly):
+def _shared(plan: Plan) -> Iterator[Value]:
+    """After each costly node, the first value with several users, such as a dropout mask."""
+    live = set(plan.nodes)
+    for x in (node.results[0] for node in plan.nodes if node.costly):
         while len(users := [user for user in x.users if user in live]) == 1:
             y = users[0].results[0] if users[0].results else None
             if not (y and y.from_plain and y.size == x.size and y.serial > x.serial):
                 break
             x = y
-        x.materialized = len(users) > 1 and x.size >= LARGE and bool(x.layout.sharded)
+        if len(users) > 1 and x.size >= LARGE and plan.layout(x).sharded:
+            yield x
 
 
 def _resolve_early(nodes: Sequence[Node]) -> None:
     """Where every user resolves a pending result, resolves the operand, if that is no larger."""
     live = set(nodes)
     for node in reversed(nodes):
-        if node.at.resolvable and not any(
+        if node.forward.resolvable and not any(
             x is y and need.partial == y.forward.partial
             for y in node.results
             for user in y.users
@@ -69,22 +75,21 @@ def _resolve_early(nodes: Sequence[Node]) -> None:
             flow_forward([node])
 
 
-def _like_other_uses(
-    graph: Graph, nodes: Sequence[Node], live: set[Node]
-) -> Iterator[tuple[Value, int, Partition]]:
+def _like_other_uses(graph: Graph, live: set[Node]) -> Iterator[tuple[Value, int, Partition]]:
     """For each use that works on the whole of an array that is there for the taking, such as a
     plain argument, the partitions in which other uses take it."""
+    plan = graph.plan
     uses = [
         (node, i, x)
-        for node in nodes
+        for node in plan.nodes
         for i, (x, _) in enumerate(node.inputs)
         if x.size >= LARGE and (x.node.cheap if x.node else not x.forward.axes)
     ]
     taken: dict[Value, dict[int, Partition]] = {}
     for _, _, x in uses:
-        taken[x.origin] = x.preferences | taken.get(x.origin, {})
+        taken[x.origin] = plan.preferences[x] | taken.get(x.origin, {})
     for node, i, x in uses:
-        if taken[x.origin] and not any(need.axes for need in node.at.operands):
+        if taken[x.origin] and not any(need.axes for need in plan.placement(node).operands):
             if not x.node:
                 x = node.operands[i] = _view(graph, x, node)
                 live.update(filter(None, [x.node]))

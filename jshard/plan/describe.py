@@ -20,14 +20,12 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard import compat
 from jshard.array.alignment import Factor, Operand, align_factors
-from jshard.exchange.rebind import meshless
 from jshard.layout import Layout, Partition
-from jshard.plan import propagate
-from jshard.plan.emit import Schedule
+from jshard.plan import constants, propagate
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import (
     LARGE,
-    Need,
+    Constant,
     Node,
     Offer,
     Placement,
@@ -36,6 +34,7 @@ from jshard.plan.graph import (
     next_serial,
 )
 from jshard.plan.lengths import Lengths
+from jshard.plan.plan import Plan
 from jshard.plan.policies import Policies
 from jshard.source import Site
 
@@ -81,7 +80,9 @@ class Graph:
         self.stage = stage or (lambda fn, *types: jax.make_jaxpr(fn)(*types))
         self.lengths = Lengths()
         self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
-        self.contents = functools.cache(self._contents)
+        self.contents = functools.cache(constants.evaluate)
+        # It stays empty until the graph is complete.
+        self.plan, self.tables = Plan(), constants.Tables()
         # The nodes that run for their effects, though nothing uses them.
         self.effects: list[Node] = []
         # The partitions of routed indices, each with that of the rows which they name.
@@ -143,17 +144,6 @@ class Graph:
             return self.closed_over[id(array)]
         array = np.bool_(array) if isinstance(array, bool) else array
 
-        def read() -> Any:
-            if isinstance(array, np.ndarray) and jax.typeof(array).sharding.mesh.manual_axes:
-                # A literal of a user's shard_map, which may now run with fewer manual axes.
-                return np.asarray(array)
-            if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
-                return array
-            if jax.sharding.get_abstract_mesh().empty:
-                return meshless(array)
-            # Its type still has the user's Explicit axes, which are Auto during emission.
-            return jax.sharding.reshard(array, PartitionSpec())
-
         aval = jax.typeof(array) if aval is None else aval
         key = None
         if elements(aval.shape) >= LARGE:
@@ -162,22 +152,18 @@ class Graph:
             data = hashlib.sha256(np.asarray(array).tobytes()).digest() if on_host else id(array)
             if (key := (aval, data)) in self._constants:
                 return self._constants[key]
-        value = self._constants[key] = Value(aval, self.whole(aval.ndim), site, constant=read)
+        value = self._constants[key] = Value(
+            aval, self.whole(aval.ndim), site, constant=Constant(array)
+        )
         value.known = not isinstance(array, jax.Ref)
         if value.ndim:
             self.lengths.note_plain(value.shape)
         return value
 
-    def _contents(self, value: Value) -> np.ndarray:
-        """The array of a ``known`` value."""
-        allowing = Policies(on_gather="allow")
-        schedule = Schedule([Need(value, value.forward)], value.site, allowing, forward=True)
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            if value.ndim > 1:
-                # Op by op, indices that come from floats would round otherwise than in a program.
-                return np.asarray(jax.jit(lambda: schedule.run({})[0]).lower().compile()())
-            with jax.ensure_compile_time_eval():
-                return np.asarray(schedule.run({})[0])
+    def fold(self, x: Value) -> None:
+        """Makes a ``known`` value a constant."""
+        x.constant, x.node, x.maker = Constant(self.contents(x)), None, None
+        self.plan.layouts.pop(x, None)
 
     def add(self, node: Node) -> Node:
         """Joins a node to its operands and results, and places it."""
@@ -197,7 +183,7 @@ class Graph:
         if not (x.users and x.ndim and x.node and x.node.cheap):
             return x
         clone = copy.copy(x)
-        clone.users, clone.preferences, clone.needed_whole = [], {}, {}
+        clone.users = []
         self.add(dataclasses.replace(x.node, results=[clone]))
         return clone
 
@@ -261,12 +247,12 @@ class Op:
         created_dims: Sequence[frozenset[int]] | None = None,
         **traits: Any,
     ) -> Node:
-        """Adds a node with this operation's results, whose ``created_dims`` dims are as given."""
+        """Adds a node with this operation's results, whose ``created_dims`` are as given."""
         results = [Value(aval, self.graph.whole(0), self.site) for aval in self.avals]
         node = self.graph.add(
             Node(self.site, list(operands), results, place, self.params, **traits)
         )
-        plain = not any(layout.axes for layout in (*node.at.operands, *node.at.results))
+        plain = not any(layout.axes for layout in (*node.forward.operands, *node.forward.results))
         for i, y in enumerate(results):
             y.created_dims = created_dims[i] if created_dims else y.created_dims
             y.known = plain and not self.eqn.effects and all(x.known for x in operands)

@@ -9,31 +9,30 @@ from __future__ import annotations
 import collections
 import urllib.parse
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
+from jax.sharding import PartitionSpec
 
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
 from jshard.exchange.convert import convert, fill_padding, gathered_dims
 from jshard.exchange.local import constrain
+from jshard.exchange.rebind import meshless
 from jshard.layout import Compound, Layout
 from jshard.layout.symbols import is_symbolic, names_in
 from jshard.ops.platforms import kept_in_memory
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
+from jshard.plan.plan import Plan
 from jshard.plan.policies import Policies, explaining
 from jshard.source import Site
 
 # A padded array: a value in a layout that has no derived marks.
 Key = tuple[Value, Layout]
-
-
-def key_of(value: Value) -> Key:
-    """The key under which the array of an argument, or of a loop's carry, is given."""
-    return value, value.layout.declared()
 
 
 class _Task(NamedTuple):
@@ -47,11 +46,12 @@ class Schedule:
     """The steps that some ``effects`` and ``needs`` take, in order.
 
     Args:
-      floor: values older than this belong to the program around a loop or a branch. They are not
-        computed here: ``outer`` lists them, for the caller to give.
-      given: values that the caller gives under `key_of`, besides the arguments. ``read`` lists
-        those that are used.
-      forward: whether to go by the layouts that follow from the arguments alone.
+      parameters: the values whose arrays `run` takes. ``read`` lists those that are used.
+      plan: by default, the layouts that follow from the arguments alone.
+      floor: values older than this belong to the program around a loop or a branch.
+      is_table: says whether a constant is to be an argument, in a layout and for a user.
+
+    ``outer`` lists those older values and tables, which the caller of `run` has to give.
     """
 
     def __init__(
@@ -59,13 +59,15 @@ class Schedule:
         needs: Sequence[Need],
         site: Site,
         policies: Policies,
+        parameters: Sequence[Value] = (),
         *,
+        plan: Plan | None = None,
         effects: Sequence[Node] = (),
         floor: int = -1,
-        given: Collection[Value] = (),
-        forward: bool = False,
+        is_table: Callable[[Value, Layout, Site], bool] = lambda *_: False,
     ) -> None:
-        self._policies, self._floor, self._given, self._forward = policies, floor, given, forward
+        self._policies, self._floor, self._is_table = policies, floor, is_table
+        self._plan, self._parameters = plan or Plan(), dict.fromkeys(parameters)
         self._tasks: list[_Task] = []
         self._done: dict[Node, _Task] = {}
         self._masked: set[Key] = set()
@@ -92,29 +94,27 @@ class Schedule:
 
     def _made(self, value: Value) -> Layout:
         """The layout in which a value is computed or given."""
-        if not value.node:
-            return value.layout.declared()
-        at = value.node.forward if self._forward else value.node.at
-        return at.results[value.node.results.index(value)].declared()
+        if not value.node or value in self._parameters:
+            return self._plan.layout(value).declared()
+        return self._plan.placement(value.node).results[value.node.results.index(value)].declared()
 
     def _fetch(self, key: Key, user: Site) -> _Task | Node | None:
         """What gives the array of ``key``, unless the caller does."""
         value, layout = key
-        if given := value in self._given:
+        if given := value in self._parameters:
             self.read.add(value)
-        if value.serial < self._floor and not given:
+        elif value.serial < self._floor or (value.constant and self._is_table(*key, user)):
             self.outer.append(key)
             return None
-        made = value.layout.declared() if given else self._made(value)
-        if made != layout:
+        if (made := self._made(value)) != layout:
             step = Step([], lambda padded: _bridge(value, padded, made, layout))
             return _Task([key], [((value, made), None)], step, user)
-        if value.constant:
-            return _Task([key], [], Step([], value.constant), value.site)
+        if constant := value.constant:
+            return _Task([key], [], Step([], lambda: _embedded(constant.array)), value.site)
         return None if given else value.maker
 
     def _compute(self, node: Node) -> _Task:
-        at, keys = node.forward if self._forward else node.at, []
+        at, keys = self._plan.placement(node), []
         assert at.step, f"{node.site} only ties values together."
         with run_time_errors(node.site):
             for y in node.results:
@@ -133,8 +133,11 @@ class Schedule:
         self._masked.update(key for key, fill in inputs if fill == 0)
         return inputs
 
-    def run(self, given: Mapping[Key, jax.Array]) -> list[jax.Array]:
-        """The padded arrays of the needs, from those that are given and those of ``outer``."""
+    def run(
+        self, parameters: Mapping[Value, jax.Array] = {}, outer: Mapping[Key, jax.Array] = {}
+    ) -> list[jax.Array]:
+        """The padded arrays of the needs."""
+        given = {(x, self._made(x)): array for x, array in parameters.items()} | dict(outer)
         arrays: dict[tuple[Key, Any], Any] = {(key, None): array for key, array in given.items()}
 
         def read(key: Key, fill: Any) -> jax.Array:
@@ -156,7 +159,7 @@ class Schedule:
                 out = step.fn(*(read(*i) for i in inputs))
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
                     arrays[key, None] = padded = (
-                        kept_in_memory(padded) if key[0].materialized else padded
+                        kept_in_memory(padded) if key[0] in self._plan.materialized else padded
                     )
                     if explaining.value and isinstance(padded, jax.core.Tracer):
                         _note_block(padded, key[1], site)
@@ -223,6 +226,19 @@ def _warn(message: str, policies: Policies) -> None:
         raise GatherError(message)
     if policies.on_gather == "warn":
         warnings.warn(message, GatherWarning, stacklevel=2)
+
+
+def _embedded(array: Any) -> Any:
+    """A constant that every device is to hold whole, typed for the mesh that is set."""
+    if isinstance(array, np.ndarray) and jax.typeof(array).sharding.mesh.manual_axes:
+        # A literal of a user's shard_map, which may now run with fewer manual axes.
+        return np.asarray(array)
+    if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
+        return array
+    if jax.sharding.get_abstract_mesh().empty:
+        return meshless(array)
+    # Its type still has the user's Explicit axes, which are Auto during emission.
+    return jax.sharding.reshard(array, PartitionSpec())
 
 
 def _bridge(value: Value, padded: jax.Array, made: Layout, layout: Layout) -> jax.Array:

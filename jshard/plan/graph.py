@@ -1,4 +1,4 @@
-"""The data that the passes share: values, the nodes between them, and how each is laid out.
+"""The graph of a program: values, the nodes between them, and the ways in which a node can run.
 
 ``y = tanh(x)`` is two `Value`s and one `Node`. Offered a layout for ``x``, the node answers with a
 `Placement`: the layout in which it needs ``x``, the one in which it gives ``y``, and the `Step`
@@ -121,24 +121,24 @@ class Equation(NamedTuple):
     place: int
 
 
+class Constant(NamedTuple):
+    """An array that the traced function closed over, or that a rule has computed."""
+
+    array: Any
+
+
 class Value:
     """An array of the program, at its logical shape.
 
     Attributes:
       forward: the layout that follows from the arguments' alone. Misalignments, gathers and the
         kinds of outputs are judged by it.
-      layout: the layout that it is given in the end. A mesh axis that ``forward`` lacks is
-        inferred: the planner added it, and gives it up rather than gather.
       node: the node that places it; ``None`` for an argument or a constant.
       maker: the node that computes it, which for the result of a loop or branch is another one.
-      preferences: the partitions in which users would like it.
-      needed_whole: the dims that must not be split, each with the operation that says so.
       created_dims: the dims whose length came from a shape argument, and not from an input.
       known: whether it depends on constants alone.
       from_plain: whether it depends on no sharded array.
-      constant: gives the array of a constant.
       typed_layout: for a plain argument that XLA may have split, the split that its type states.
-      materialized: whether XLA is to keep it in memory, and not compute it again for each user.
       origin: the value that it is a clone of, or itself.
       route: for an index array, what `jshard.rules.indexing.provenance` knows of it.
       pieces: the values that were joined along the last dim to make it, as columns of indices are.
@@ -152,20 +152,18 @@ class Value:
         *,
         label: str | None = None,
         created_dims: frozenset[int] = frozenset(),
-        constant: Callable[[], Any] | None = None,
+        constant: Constant | None = None,
     ) -> None:
         self.aval, self.site, self.label, self.created_dims = aval, site, label, created_dims
         self.shape: tuple[Any, ...] = getattr(aval, "shape", ())
         self.ndim = len(self.shape)
-        self.forward = self.layout = layout
+        self.forward = layout
         self.node: Node | None = None
         self.maker: Node | None = None
         self.users: list[Node] = []
-        self.preferences: dict[int, Partition] = {}
-        self.needed_whole: dict[int, Site] = {}
         self.constant, self.known, self.from_plain = constant, False, not layout.axes
         self.typed_layout: Layout | None = None
-        self.origin, self.materialized = self, False
+        self.origin = self
         self.route: Any = None
         self.pieces: Sequence[Value] = ()
         self.equation: Equation | None = None
@@ -194,7 +192,7 @@ class Node:
       advice: what to tell a user for whom it gathers.
       keeps: for a loop or a branch, the nodes at its edges and those of its effects.
       resolve: as in `Offer`.
-      at: its placement; ``forward`` is the one from the arguments' layouts alone.
+      forward: its placement from the arguments' layouts alone.
     """
 
     site: Site
@@ -205,18 +203,17 @@ class Node:
     cheap: bool = False
     costly: bool = False
     rigid: bool = False
-    suggest: Callable[[Node], Iterable[tuple[Value, int, Partition]]] | None = None
+    suggest: Callable[[Node, Placement], Iterable[tuple[Value, int, Partition]]] | None = None
     advice: str = NO_OTHER_DIM
     keeps: Sequence[Node] = ()
     resolve: bool = False
     serial: int = dataclasses.field(default_factory=next_serial)
-    at: Placement = dataclasses.field(init=False)
     forward: Placement = dataclasses.field(init=False)
 
     @property
     def inputs(self) -> list[tuple[Value, Layout]]:
-        """Each operand that it reads, with the layout in which it needs it."""
-        return list(zip(self.operands, self.at.operands))
+        """Each operand that it reads, with the layout in which its forward placement needs it."""
+        return list(zip(self.operands, self.forward.operands))
 
 
 def live_nodes(roots: Iterable[Node]) -> list[Node]:

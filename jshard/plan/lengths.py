@@ -24,6 +24,7 @@ class Lengths:
         # The partitions that declared arrays have on their dims of one length, by (length, count).
         self._squares: dict[tuple[Any, int], set[tuple[Partition | None, ...]]] = {}
         self._plain: set[tuple[int, ...]] = set()
+        self._arguments: set[tuple[int, ...]] = set()
         # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
         # It starts with ``None`` for each length that an input has unsharded.
         self.indexed: dict[Any, Partition | None] = {}
@@ -43,14 +44,19 @@ class Lengths:
         self._unsharded.update(unsharded)
         self.indexed |= dict.fromkeys(unsharded)
         if not x.forward.sharded:
+            self._arguments |= {_outline(x.shape), _outline(x.shape[1:])}
             self.note_plain(x.shape)
 
     def note_plain(self, shape: Shape) -> None:
         """Notes a plain argument or a constant, and its rows, over which a scan may run."""
         self._plain |= {_outline(shape), _outline(shape[1:])}
 
-    def is_like_plain(self, shape: Shape) -> bool:
+    def is_like_argument(self, shape: Shape) -> bool:
         """Whether a plain argument has this shape, but for the order of dims and those of 1."""
+        return _outline(shape) in self._arguments
+
+    def is_like_plain(self, shape: Shape) -> bool:
+        """The same for a plain argument or a constant."""
         return _outline(shape) in self._plain
 
     def partition_of(self, length: Any) -> Partition | None:

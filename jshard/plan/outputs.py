@@ -8,12 +8,15 @@ so that a training step gives back what it took and compiles once. No name has a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import contextlib
+from collections.abc import Mapping, Sequence
 
 import jax
 
+from jshard.errors import RunTimeSizeError
 from jshard.exchange.convert import convert
-from jshard.layout import Layout
+from jshard.layout import Layout, Partition
 from jshard.layout.request import request
 from jshard.plan.describe import Graph
 from jshard.plan.errors import run_time_errors
@@ -36,12 +39,46 @@ def kinds(
     graph: Graph,
     inputs: Sequence[Value],
     outputs: Sequence[tuple[Value, jax.core.ShapedArray]],
+    placed: Mapping[Value, Layout],
 ) -> list[Layout | None]:
-    """The layout of each output that is a ``ShardArray`` whatever the planner chooses."""
+    """The layout of each output that is a ``ShardArray`` whatever the planner chooses.
+
+    ``placed`` says how plain inputs are split over Auto axes, which their types do not show.
+    """
     weights = [y for y, _ in outputs if is_new_weight(y)]
     for y in weights:
         graph.lengths.declare_input(y)
-    return [_layout(graph, y, aval, [*inputs, *weights]) for y, aval in outputs]
+    found = [_layout(graph, y, aval, [*inputs, *weights]) for y, aval in outputs]
+    reached = _reached(graph, placed) if any(found) else {}
+    return [
+        layout and layout.adding(reached.get(y.origin, {}))
+        for (y, _), layout in zip(outputs, found)
+    ]
+
+
+def _reached(graph: Graph, placed: Mapping[Value, Layout]) -> dict[Value, dict[int, Partition]]:
+    """The dims to which the splits of plain inputs lead, over axes that no ``ShardArray`` uses.
+
+    An ensemble whose keys are split over "e" thus comes out split over "e", as from ``jax.jit``.
+    """
+    domain = {axis for p in graph.lengths.declared for axis in p.axes}
+
+    def spare(layout: Layout) -> dict[int, Partition]:
+        own = {d: p for d, p in layout.sharded.items() if isinstance(p, Partition)}
+        return {d: p.descending_from(p) for d, p in own.items() if domain.isdisjoint(p.axes)}
+
+    found = {x: spare(layout) for x, layout in placed.items() if spare(layout)}
+    stale = collections.deque(user for x in found for user in x.users)
+    while stale:
+        node = stale.popleft()
+        layouts = [x.forward.adding(found.get(x, {})) for x in node.operands]
+        with contextlib.suppress(RunTimeSizeError):
+            at = node.place(Offer(layouts, [{}] * len(node.results), node.forward, node.forward))
+            for y, layout in zip(node.results, at.restored or at.results):
+                if y not in found and spare(layout):
+                    found[y] = spare(layout)
+                    stale += y.users
+    return {y.origin: partitions for y, partitions in found.items()}
 
 
 def _layout(

@@ -20,18 +20,19 @@ from jshard.layout.derived import ceil_div
 from jshard.plan.errors import run_time_errors
 from jshard.plan.graph import LARGE, Node, Offer, Placement, Value, elements
 from jshard.plan.lengths import Lengths
+from jshard.plan.plan import Plan
 
 
 def place_forward(node: Node, first: bool = False) -> list[Value]:
     """Places a node from the arguments' layouts alone, and returns the results that changed."""
-    layouts, last = [x.forward for x in node.operands], None if first else node.at
+    layouts, last = [x.forward for x in node.operands], None if first else node.forward
     with run_time_errors(node.site):
         at = node.place(Offer(layouts, [{}] * len(node.results), last, resolve=node.resolve))
-    node.at = node.forward = at
+    node.forward = at
     changed = []
     for y, layout in zip(node.results, at.restored or at.results):
         if first or layout != y.forward:
-            y.forward = y.layout = layout
+            y.forward = layout
             changed.append(y)
     return changed
 
@@ -72,12 +73,12 @@ class _Queue:
 
 
 class Propagation:
-    """Spreads partitions over the live ``nodes``."""
+    """Spreads partitions over the nodes of a ``plan``, and writes the outcome into it."""
 
-    def __init__(self, nodes: Sequence[Node], lengths: Lengths) -> None:
-        self.live, self._lengths = set(nodes), lengths
-        self._stale = _Queue(node for node in nodes if node.at.open or node.at.restored)
-        self._asking = _Queue(nodes, reverse=True)
+    def __init__(self, plan: Plan, lengths: Lengths) -> None:
+        self.live, self._plan, self._lengths = set(plan.nodes), plan, lengths
+        self._stale = _Queue(n for n in plan.nodes if n.forward.open or n.forward.restored)
+        self._asking = _Queue(plan.nodes, reverse=True)
 
     def run(self) -> None:
         """Goes on to a fixed point."""
@@ -93,8 +94,8 @@ class Propagation:
 
     def prefer(self, x: Value, dim: int, partition: Partition) -> None:
         """Asks for ``x`` to be split so. The first preference for a dim stands."""
-        if dim not in x.preferences and dim not in x.needed_whole:
-            x.preferences[dim] = _uncrowded(partition.descending_from(partition))
+        if dim not in self._plan.preferences[x] and dim not in self._plan.needed_whole[x]:
+            self._plan.preferences[x][dim] = _uncrowded(partition.descending_from(partition))
             self._revisit(x)
 
     def _revisit(self, x: Value) -> None:
@@ -104,37 +105,38 @@ class Propagation:
 
     def _update(self, node: Node) -> None:
         with run_time_errors(node.site):
-            node.at = _place(node)
+            at = self._plan.placements[node] = _place(self._plan, node)
         self._asking.extend([node])
-        for y, layout in zip(node.results, _held(node, node.at)):
-            if layout != y.layout:
-                y.layout = layout
+        for y, layout in zip(node.results, _held(node, at)):
+            if layout != self._plan.layout(y):
+                self._plan.layouts[y] = layout
                 self._stale.extend(user for user in y.users if user in self.live)
 
     def _ask(self, node: Node) -> None:
-        for x, need in node.inputs:
-            if need is x.layout:
+        needed_whole = self._plan.needed_whole
+        for x, need in self._plan.inputs(node):
+            if need is (layout := self._plan.layout(x)):
                 continue
             for dim, p in need.sharded.items():
-                if not x.layout.partitions[dim] and set(p.axes).isdisjoint(x.layout.axes):
+                if not layout.partitions[dim] and set(p.axes).isdisjoint(layout.axes):
                     self.prefer(x, dim, p)
-            for dim, p in _inferred(x, x.layout).items():
+            for dim, p in _inferred(x, layout).items():
                 lost = not set(p.axes) <= set(need.axes)
-                if lost and dim not in x.needed_whole and not self._is_collected(x):
-                    causes = (site for y in node.results for site in y.needed_whole.values())
-                    x.needed_whole[dim] = next(causes, node.site)
+                if lost and dim not in needed_whole[x] and not self._is_collected(x):
+                    causes = (site for y in node.results for site in needed_whole[y].values())
+                    needed_whole[x][dim] = next(causes, node.site)
                     self._revisit(x)
 
     def _is_collected(self, x: Value) -> bool:
         """Whether a value that is needed whole is better computed in pieces and then put together.
 
         That is so for a summary of something larger, and for a field that came from sharded data,
-        where a veto would make whole all that lies between.
+        where all that lies between would otherwise be whole.
         """
         assert x.node
         if any(y.forward.axes for y in x.node.operands):
             return False
-        blocks = [elements(y.shape, need) for y, need in x.node.inputs if need.sharded]
+        blocks = [elements(y.shape, need) for y, need in self._plan.inputs(x.node) if need.sharded]
         if blocks and x.size <= max(blocks) and x.size < max(y.size for y in x.node.operands):
             return True
         return not x.from_plain and x.size >= LARGE and not self._lengths.is_like_plain(x.shape)
@@ -147,43 +149,44 @@ def _inferred(x: Value, layout: Layout) -> dict[int, Partition]:
 
 def _held(node: Node, at: Placement) -> list[Layout]:
     """The results' layouts. One stays where it was computed, unless that is whole."""
-    pairs = zip(node.results, at.results, at.restored or at.results)
-    return [made if set(y.forward.axes) <= set(made.axes) else home for y, made, home in pairs]
+    each = zip(node.results, at.results, at.restored or at.results)
+    return [made if set(y.forward.axes) <= set(made.axes) else back for y, made, back in each]
 
 
-def _place(node: Node) -> Placement:
-    """The best placement that splits no result along a refused dim."""
+def _place(plan: Plan, node: Node) -> Placement:
+    """The best placement that splits no result along a dim which is needed whole."""
     banned: frozenset[str] = frozenset()
     while True:
-        at = _place_without(node, banned)
+        at = _place_without(plan, node, banned)
         refused = {
             axis
             for y, layout in zip(node.results, _held(node, at))
             for dim, p in _inferred(y, layout).items()
             for axis in p.axes
-            if dim in y.needed_whole
+            if dim in plan.needed_whole[y]
         }
         if refused <= banned:
             return at
         banned |= refused
 
 
-def _place_without(node: Node, banned: frozenset[str]) -> Placement:
+def _place_without(plan: Plan, node: Node, banned: frozenset[str]) -> Placement:
     """Takes the operands where they are, if that does no harm, and else where they belong."""
 
     def allowed(partitions: dict[int, Partition], axes: frozenset[str]) -> dict[int, Partition]:
         return {d: p for d, p in partitions.items() if axes.isdisjoint(p.axes)}
 
     def as_given(x: Value, axes: frozenset[str]) -> Layout:
-        return x.forward.adding(allowed(_inferred(x, x.layout), axes))
+        return x.forward.adding(allowed(_inferred(x, plan.layout(x)), axes))
 
     def place(layouts: Sequence[Layout]) -> Placement:
-        preferences = [allowed(y.preferences, banned) for y in node.results]
-        return node.place(Offer(layouts, preferences, node.at, node.forward, banned, node.resolve))
+        preferences = [allowed(plan.preferences[y], banned) for y in node.results]
+        last = plan.placement(node)
+        return node.place(Offer(layouts, preferences, last, node.forward, banned, node.resolve))
 
     given_axes = frozenset(axis for x in node.operands for axis in x.forward.axes)
     safe = [as_given(x, given_axes | banned) for x in node.operands]
-    found = [as_given(x, banned) if node.rigid or banned else x.layout for x in node.operands]
+    found = [as_given(x, banned) if node.rigid or banned else plan.layout(x) for x in node.operands]
     if found != safe:
         try:
             if _is_harmless(node, found, at := place(found)):
@@ -196,8 +199,8 @@ def _place_without(node: Node, banned: frozenset[str]) -> Placement:
 def _is_harmless(node: Node, given: Sequence[Layout], at: Placement) -> bool:
     """Whether a placement moves no mesh axis of the arguments', and holds no more than it must."""
     for x, layout, need in zip(node.operands, given, at.operands):
-        given_axes = (d for d, p in layout.sharded.items() if set(p.axes) & set(x.forward.axes))
-        if any(layout.spec[d] != need.spec[d] for d in given_axes):
+        fixed = (d for d, p in layout.sharded.items() if set(p.axes) & set(x.forward.axes))
+        if any(layout.spec[d] != need.spec[d] for d in fixed):
             return False
     largest = max((elements(x.shape, n) for x, n in zip(node.operands, at.operands)), default=0)
     return all(

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from jshard.errors import GatherError
 from jshard.plan.describe import Graph
-from jshard.plan.graph import Node, Value
+from jshard.plan.graph import LARGE, Value
+from jshard.plan.plan import Plan
 from jshard.plan.policies import explaining
 from jshard.source import Site
 
@@ -35,23 +34,27 @@ class Held(NamedTuple):
         return self.reason.format(self.cause)
 
 
-def account(graph: Graph, nodes: Sequence[Node]) -> None:
-    """Enforces ``max_whole_bytes``, or under `jshard.explain` leaves the list in the jaxpr."""
+def account(graph: Graph) -> Iterator[tuple[object, ...]]:
+    """Enforces ``max_whole_bytes``, or under `jshard.explain` gives a note on each large one."""
     limit = graph.policies.max_whole_bytes
     if graph.mesh.size == 1 or (limit is None and not explaining.value):
         return
     held = [
-        h for h in _held(nodes) if h.value.ndim and isinstance(h.value.aval, jax.core.ShapedArray)
+        h
+        for h in _held(graph.plan, graph.tables.whole)
+        if h.value.ndim and isinstance(h.value.aval, jax.core.ShapedArray)
     ]
     # An array whose type is split over Explicit axes is not whole, though it is plain.
     held = sorted((h for h in held if not any(h.value.aval.sharding.spec)), key=lambda h: -h.nbytes)
     own = [
-        h for h in held if not graph.lengths.is_like_plain(h.value.shape) or h.value.forward.sharded
+        h
+        for h in held
+        if not graph.lengths.is_like_argument(h.value.shape) or h.value.forward.sharded
     ]
     if explaining.value:
         for h in dict.fromkeys([*own[:_LISTED], *held[:_LISTED]]):
             note = str(h.site), str(h.value.dtype), h.value.shape, h.nbytes, h.why
-            checkpoint_name(jnp.zeros(()), ("jshard.whole", *note))
+            yield "jshard.whole", *note
     elif own and limit is not None and own[0].nbytes > limit:
         h = own[0]
         raise GatherError(
@@ -61,40 +64,51 @@ def account(graph: Graph, nodes: Sequence[Node]) -> None:
         )
 
 
-def _held(nodes: Sequence[Node]) -> Iterator[Held]:
+def _held(plan: Plan, constants: Mapping[Value, Site]) -> Iterator[Held]:
+    for x, user in constants.items():
+        if x.size >= LARGE:
+            yield Held(x, user, "it is a constant, and {} needs all of it", user)
     # The operation that keeps each value from being split, found from the users' side.
     blockers: dict[Value, Site] = {}
-    for node in reversed(nodes):
+    for node in reversed(plan.nodes):
         cause = next(
-            (c for y in node.results for c in (*y.needed_whole.values(), blockers.get(y)) if c),
+            (
+                c
+                for y in node.results
+                for c in (*plan.needed_whole[y].values(), blockers.get(y))
+                if c
+            ),
             None,
         )
         if any(
-            y.preferences and not made.sharded and not y.needed_whole
-            for y, made in zip(node.results, node.at.results)
+            plan.preferences[y] and not made.sharded and not plan.needed_whole[y]
+            for y, made in zip(node.results, plan.placement(node).results)
         ):
             cause = node.site
             blockers |= dict.fromkeys(node.results, cause)
-        for x, need in node.inputs:
+        for x, need in plan.inputs(node):
             if cause and not need.sharded:
                 blockers.setdefault(x, cause)
     inherited: dict[Value, Held] = {}
-    for node in nodes:
-        gathered = [x for x, need in node.inputs if x.layout.sharded and not need.sharded]
+    for node in plan.nodes:
+        gathered = [
+            x for x, need in plan.inputs(node) if plan.layout(x).sharded and not need.sharded
+        ]
         yield from (Held(x, node.site, "{} needs it whole", node.site) for x in gathered)
-        step = (
-            node.at.step(node.operands) if node.at.step and node.site.op == "random_bits" else None
-        )
-        for y, made in zip(node.results, node.at.results):
+        make = plan.placement(node).step
+        step = make(node.operands) if make and node.site.op == "random_bits" else None
+        for y, made in zip(node.results, plan.placement(node).results):
             if step and step.gathers:
                 yield Held(y, node.site, "only Threefry bits are drawn shard by shard")
-            if made.sharded or not (y.maker and y.maker.at.step) or y.origin.node is None:
+            if made.sharded or not (y.maker and y.maker.forward.step) or y.origin.node is None:
                 continue
-            sources = [inherited[x] for x, _ in node.inputs if x in inherited and x.size >= y.size]
-            cause = next(iter(y.needed_whole.values()), blockers.get(y))
+            sources = [
+                inherited[x] for x, _ in plan.inputs(node) if x in inherited and x.size >= y.size
+            ]
+            cause = next(iter(plan.needed_whole[y].values()), blockers.get(y))
             if gathered or cause:
                 held = Held(y, node.site, "{} needs it whole", node.site if gathered else cause)
-            elif any(need.sharded for _, need in node.inputs):
+            elif any(need.sharded for _, need in plan.inputs(node)):
                 held = Held(y, node.site, "it is a reduction over a sharded dim")
             elif sources:
                 held = sources[0]._replace(value=y, site=node.site)

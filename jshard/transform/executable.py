@@ -2,16 +2,21 @@
 
 This is the only place where ``jax.jit`` sees padding: an `Executable` packs the arguments on their
 way in, and wraps the results on their way out.
+
+A program's tables are arguments too, but only planning finds them. So a function that has any is
+called in two steps: one ``jax.jit`` looks up the plan for the arguments' types, and the plan's own
+``jax.jit`` runs it with its tables.
 """
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,11 +29,17 @@ from jshard.array.packed import Packed
 from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import common_sizes
 from jshard.layout import balanced_sizes, computed, symbols
+from jshard.layout.layout import entry_axes
+from jshard.plan.constants import Table
 from jshard.source import Site
 from jshard.transform import inspection
 from jshard.transform.program import Program
 
 _committed = operator.attrgetter("committed")
+_T = TypeVar("_T")
+_STATIC = {"static": True}
+# The plan that found the first tables, so that the lookup which follows need not make it again.
+_raised: contextvars.ContextVar[_Planned | None] = contextvars.ContextVar("jshard_planned")
 
 
 @jax.tree_util.register_static
@@ -54,6 +65,45 @@ class Inputs:
         return Inputs(sharded, sorted({*arrays} - {*sharded}))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Extras:
+    """The first argument of a compiled program: all that the user does not pass.
+
+    ``placed`` has the specs of the plain inputs that are split over Auto axes, by place.
+    """
+
+    sizes: Mapping[str, Any]
+    tables: Sequence[Any] | None = None
+    placed: tuple[tuple[int, PartitionSpec], ...] = dataclasses.field(default=(), metadata=_STATIC)
+    planned: _Planned | None = dataclasses.field(default=None, metadata=_STATIC)
+
+
+@jax.tree_util.register_static
+class _Planned(Exception):
+    """A program that is planned for one set of types. It is raised by the first that has tables."""
+
+    def __init__(self, run: Callable[..., Any], tables: Sequence[Table]) -> None:
+        self.run, self.tables = run, tables
+        self.arrays = functools.cache(lambda mesh: [table.on(mesh) for table in tables])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """JAX's traced program. ``jax.export`` stores no arrays, so it gets the one with no tables."""
+
+    traced: jax.stages.Traced
+    embedding: Callable[[], jax.stages.Traced]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.traced, name)
+
+    def lower(self, **options: Any) -> jax.stages.Lowered:
+        return (self.embedding() if "_private_parameters" in options else self.traced).lower(
+            **options
+        )
+
+
 class Executable:
     """The program of ``plan(packed inputs)`` under ``jax.jit``. ``plan`` also gives a note.
 
@@ -71,19 +121,36 @@ class Executable:
         around: Callable[[], AbstractContextManager[None]],
         jit_options: Mapping[str, Any],
     ) -> None:
-        def padded(sizes: Mapping[str, jax.Array], *inputs: Any) -> tuple[list[Any], Outputs]:
+        def planned(extras: _Extras, *inputs: Any) -> _Planned:
+            if found := _raised.get(None):
+                return found
             with around():
                 program, note = plan(inputs)
-                if not compat.is_tracing():
-                    # Under `jax.debug_nans`, JAX has found one, and runs this again op by op.
-                    inspection.raise_at_first_nan(program, inputs, sizes)
-                outputs = program.run(inputs, sizes)
-            return outputs, Outputs([i for i, y in enumerate(outputs) if type(y) is Packed], note)
+                padded = program.plan(inputs, dict(extras.placed))
+            run = padded.run if padded else lambda inputs, sizes, _: program.run(inputs, sizes)
+
+            def outputs(extras: _Extras, inputs: Sequence[Any]) -> tuple[list[Any], Outputs]:
+                with around():
+                    arrays = run(inputs, extras.sizes, extras.tables)
+                return arrays, Outputs([i for i, y in enumerate(arrays) if type(y) is Packed], note)
+
+            return _Planned(outputs, padded.tables if padded else ())
+
+        def padded(extras: _Extras, *inputs: Any) -> tuple[list[Any], Outputs]:
+            if not compat.is_tracing():
+                # Under `jax.debug_nans`, JAX has found one, and runs this again op by op.
+                with around():
+                    inspection.raise_at_first_nan(plan(inputs)[0], inputs, extras.sizes)
+            found = extras.planned or planned(extras, *inputs)
+            if found.tables and not extras.planned:
+                raise found
+            return found.run(extras, inputs)
 
         padded.__name__ = padded.__qualname__ = site.op
         gifts = [i for i, is_gift in enumerate(donated, 1) if is_gift]
         # An unused argument may be the only one that says which devices to run on.
         self.jitted = jax.jit(padded, donate_argnums=gifts, **{"keep_unused": True, **jit_options})
+        self._planner, self._has_tables = jax.jit(planned), False
         self._site, self._labels, self._meshless = site, labels, meshless
 
     def pack(self, inputs: Sequence[Any], kinds: Inputs) -> tuple[list[Any], RunTimeSizes]:
@@ -117,12 +184,64 @@ class Executable:
             with jax.disable_jit(False):
                 return self.call(packed, sizes, compiled)
         arrays = {name: np.array(counts, np.int32) for name, counts in sizes.items()}
-        return unpacked((compiled or self.jitted)(arrays, *packed), sizes)
+        if compiled:
+            placed, planned = compiled.in_tree.children()[0].children()[0].node_data()[1]
+            extras = _Extras(arrays, _tables(planned, False), placed, planned)
+            return unpacked(compiled(extras, *packed), sizes)
+        return unpacked(self._with_tables(self.jitted, arrays, packed, False), sizes)
 
-    def trace(self, packed: Sequence[Any]) -> jax.stages.Traced:
+    def trace(self, packed: Sequence[Any]) -> _Traced:
         """The traced program for inputs that `pack` gave, which may be abstract."""
+
+        def trace(extras: _Extras, *inputs: Any) -> _Traced:
+            embedding = dataclasses.replace(extras, tables=None)
+            traced = self.jitted.trace(extras, *inputs)
+            return _Traced(traced, functools.partial(self.jitted.trace, embedding, *inputs))
+
         named = (item for x in packed if isinstance(x, Packed) for item in x.named.items())
-        return self.jitted.trace({n: np.zeros(p.shards, np.int32) for n, p in named}, *packed)
+        sizes = {name: np.zeros(p.shards, np.int32) for name, p in named}
+        return self._with_tables(trace, sizes, packed, True)
+
+    def _with_tables(
+        self, fn: Callable[..., _T], sizes: Mapping[str, Any], packed: Sequence[Any], abstract: bool
+    ) -> _T:
+        """``fn(extras, *packed)``."""
+        extras, found = _Extras(sizes, placed=_placed(packed)), None
+        if not self._has_tables:
+            try:
+                return fn(extras, *packed)
+            except _Planned as raised:
+                self._has_tables, found = True, raised.with_traceback(None)
+        token = _raised.set(found)
+        try:
+            planned = self._planner.eval_shape(extras, *packed)
+        finally:
+            _raised.reset(token)
+        tables = _tables(planned, abstract)
+        return fn(dataclasses.replace(extras, tables=tables, planned=planned), *packed)
+
+
+def _tables(planned: _Planned | None, abstract: bool) -> list[Any] | None:
+    """The padded arrays of a program's tables, or their types."""
+    if not (planned and planned.tables):
+        return None
+    mesh = planned.tables[0].layout.mesh
+    if abstract:
+        return [table.abstract(mesh) for table in planned.tables]
+    return planned.arrays(mesh if isinstance(mesh, Mesh) else jax.sharding.get_mesh())
+
+
+def _placed(packed: Sequence[Any]) -> tuple[tuple[int, PartitionSpec], ...]:
+    """The specs of the plain inputs that are split over Auto axes which no other input uses."""
+    layouts = {id(x.layout): x.layout for x in packed if type(x) is Packed}.values()
+    mesh = next(iter(layouts)).mesh if layouts else None
+    spare = set(mesh.auto_axes if mesh else ()).difference(*(layout.axes for layout in layouts))
+    found = []
+    for i, x in enumerate(packed if spare else ()):
+        if isinstance(sharding := getattr(x, "sharding", None), NamedSharding):
+            entries = [e if e and spare.issuperset(entry_axes(e)) else None for e in sharding.spec]
+            found += [(i, PartitionSpec(*entries))] if any(entries) else []
+    return tuple(found)
 
 
 def unpacked(result: tuple[list[Any], Outputs], sizes: RunTimeSizes) -> tuple[list[Any], Any]:

@@ -1,13 +1,20 @@
-"""Plans a jaxpr of logical shapes, and runs it on padded arrays."""
+"""Plans a jaxpr of logical shapes, and runs it on padded arrays.
+
+`Program.plan` takes a program through the passes of `jshard.plan`. What it returns can be printed,
+or run under ``jax.jit``: ``program.plan(inputs).run(inputs, sizes)``.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -18,12 +25,15 @@ from jshard.exchange.scope import program_scope
 from jshard.layout import Layout, computed, questions
 from jshard.layout.layout import all_auto, entry_axes
 from jshard.layout.questions import Ledger
+from jshard.layout.request import request
 from jshard.plan import outputs, whole
 from jshard.plan.choose import choose
+from jshard.plan.constants import Table
 from jshard.plan.describe import Graph
-from jshard.plan.emit import Schedule, key_of
-from jshard.plan.graph import Need, Value
+from jshard.plan.emit import Schedule
+from jshard.plan.graph import Need, Value, live_nodes
 from jshard.plan.policies import Policies
+from jshard.plan.rebalance import rebalance
 from jshard.rules import apply_rule
 from jshard.rules.pairwise import stored
 from jshard.source import Site
@@ -66,94 +76,178 @@ class Program:
             return jax.make_jaxpr(fn)(*types)
 
     def run(self, inputs: Sequence[Any], sizes: Mapping[str, jax.Array]) -> list[Any]:
-        """The outputs, each `Packed` if it is sharded or pending.
+        """Plans the program and runs it, with all its constants embedded."""
+        planned = self.plan(inputs)
+        return planned.run(inputs, sizes) if planned else core.jaxpr_as_fun(self.jaxpr)(*inputs)
+
+    def plan(
+        self, inputs: Sequence[Any], placed: Mapping[int, PartitionSpec] = {}
+    ) -> PaddedProgram | None:
+        """The program for inputs of these types and layouts, or ``None`` if nothing is sharded.
 
         ``inputs`` are the arguments and then the arrays that are `closed_over`, each `Packed` or
-        plain. ``sizes`` has the traced sizes of each ``Dynamic`` name.
+        plain. ``placed`` says how some of the plain ones are split over Auto axes.
         """
         labels = [*self.labels, *["a closed-over array"] * len(self.closed_over)]
         mesh = mesh_of(inputs, labels, self.site) or stated_mesh(self.jaxpr)
         if mesh is None:
-            return core.jaxpr_as_fun(self.jaxpr)(*inputs)
+            return None
         named = (item for x in inputs if isinstance(x, Packed) for item in x.named.items())
-        most = dict(sorted((name, p.padded_length) for name, p in named))
-        jaxpr = self._rewritten(self.jaxpr, most)
+        most, ledger = dict(sorted((name, p.padded_length) for name, p in named)), self.ledger
+        jaxpr = _rewritten(self.jaxpr, most, ledger)
 
         def stage(fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
-            with questions.recording(self.ledger if most else None):
+            with questions.recording(ledger if most else None):
                 staged = jax.make_jaxpr(fn)(*types)
-            return self._rewritten(staged, most)
+            return _rewritten(staged, most, ledger)
 
         graph = Graph(mesh, self.options, apply_rule, stage)
-        given: dict[Value, Any] = {}
+        leaves: list[Value] = []
         shapes = [x.shape for x in (*jaxpr.in_avals, *self.closed_over)]
-        values = [self._input(graph, given, *x) for x in zip(inputs, labels, shapes, strict=True)]
+        values = [self._input(graph, leaves, *x) for x in zip(inputs, labels, shapes, strict=True)]
         for value in values:
             graph.lengths.declare_input(value)
         count, avals = len(jaxpr.in_avals), jaxpr.out_avals
         graph.closed_over = dict(zip(map(id, self.closed_over), values[count:]))
         results = graph.describe(jaxpr, values[:count], self.site)
-        layouts = outputs.kinds(graph, values, list(zip(results, avals)))
+        rebalance(live_nodes([*graph.effects, *(y.node for y in results if y.node)]))
+        splits = {
+            values[i]: request(values[i].shape, NamedSharding(mesh, spec)).layout
+            for i, spec in placed.items()
+        }
+        layouts = outputs.kinds(graph, values, list(zip(results, avals)), splits)
         for i, stated in self.out_layouts.items():
             layouts[i] = stated and computed.inside(stated, avals[i].shape)
         ends = [
             outputs.leave(graph, y, layout, not (i in self.out_layouts or any(aval.sharding.spec)))
             for i, (y, layout, aval) in enumerate(zip(results, layouts, avals))
         ]
-        nodes = choose(graph, ends)
-        stored.account(nodes)
-        finals = [end.results[0] for end in ends]
-        needs = [Need(y, y.layout, 0 if y.layout.axes else None) for y in finals]
-        schedule = Schedule(needs, self.site, self.options, effects=graph.effects)
-        whole.account(graph, nodes)
-        loose = {v for v, a in given.items() if v.ndim and not v.layout.axes and _has_no_mesh(a)}
-        # A program with a callback may have only one concrete mesh, so this one is a last resort.
-        on = all_auto(mesh.abstract_mesh if any(isinstance(x, Packed) for x in inputs) else mesh)
-
-        def evaluate(arrays: list[Any], sizes: Mapping[str, jax.Array]) -> list[jax.Array]:
-            with program_scope(sizes, graph.spare_axes()):
-                held = (_replicated(a) if v in loose else a for v, a in zip(given, arrays))
-                padded = schedule.run(dict(zip(map(key_of, given), held)))
-            return [_placed(x, aval, y.layout, on) for x, aval, y in zip(padded, avals, finals)]
-
-        specs = [
-            y.layout.stored_spec if y.layout.axes else aval.sharding.spec
-            for y, aval in zip(finals, avals)
-        ]
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            arrays = _with_auto_axes(evaluate, mesh, specs)(list(given.values()), dict(sizes))
-        routes = {value: x.route for value, x in zip(values, inputs) if isinstance(x, Packed)}
-        return [
-            Packed(x, interned(y.layout), routes.get(value)) if y.layout.axes else x
-            for x, y, value in zip(arrays, finals, results)
-        ]
-
-    def _rewritten(self, jaxpr: core.ClosedJaxpr, most: Mapping[str, int]) -> core.ClosedJaxpr:
-        jaxpr = rewrite.without_refs(jaxpr)
-        return rewrite.with_exact_lengths(jaxpr, most, self.ledger) if most else jaxpr
+        plan = choose(graph, ends)
+        notes = list(stored.account(plan))
+        finals = [Need(y, plan.layout(y)) for end in ends for y in end.results]
+        schedule = Schedule(
+            [need._replace(fill=0) if need.layout.axes else need for need in finals],
+            self.site,
+            self.options,
+            leaves,
+            plan=plan,
+            effects=graph.effects,
+            is_table=graph.tables.takes,
+        )
+        places = {value: i for i, value in enumerate(values)}
+        passed = [places.get(y) for y in results]
+        notes += whole.account(graph)
+        return PaddedProgram(
+            graph, schedule, leaves, avals, [n.layout for n in finals], passed, notes
+        )
 
     def _input(
-        self, graph: Graph, given: dict[Value, Any], x: Any, label: str, shape: Sequence[Any]
+        self, graph: Graph, leaves: list[Value], x: Any, label: str, shape: Sequence[Any]
     ) -> Value:
         """The value of an input, which the jaxpr has seen with that shape."""
         if not isinstance(x, Packed):
             aval = jax.typeof(x)
-            value = Value(aval, graph.whole(aval.ndim), self.site, label=label)
+            leaves.append(value := Value(aval, graph.whole(aval.ndim), self.site, label=label))
             if isinstance(aval, jax.core.ShapedArray):
                 value.typed_layout = outputs.even_layout(graph, aval)
-            given[value] = x
             return value
         padded = jax.typeof(x.padded)
         layout = computed.inside(Layout(graph.mesh, x.layout.partitions, x.layout.partial), shape)
         aval = jax.core.ShapedArray(shape, padded.dtype, padded.weak_type)
-        value = Value(aval, layout, self.site, label=label)
-        on_host = padded.memory_space == jax.memory.Space.Host
-        given[value] = jax.device_put(x.padded, jax.memory.Space.Device) if on_host else x.padded
+        leaves.append(value := Value(aval, layout, self.site, label=label))
         if x.route:
-            enter = lambda p: self._input(graph, given, p, f"the route of {label}", p.shape)
+            enter = lambda p: self._input(graph, leaves, p, f"the route of {label}", p.shape)
             value.route = jax.tree.map(enter, x.route, is_leaf=lambda p: isinstance(p, Packed))
             graph.note_route(layout, x.route.plan.into)
         return value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PaddedProgram:
+    """A planned program. It holds no tracer, so any trace can run it. It prints as its plan.
+
+    Attributes:
+      leaves: the value of each array among the inputs, those of their routes included.
+      avals, layouts: the outputs' logical types and final layouts.
+      passed: for each output that is one of the inputs, the place of that input.
+      notes: under `jshard.explain`, the large values that are whole or stored.
+    """
+
+    graph: Graph
+    schedule: Schedule
+    leaves: Sequence[Value]
+    avals: Sequence[jax.core.ShapedArray]
+    layouts: Sequence[Layout]
+    passed: Sequence[int | None]
+    notes: Sequence[tuple[object, ...]]
+
+    def __str__(self) -> str:
+        return str(self.graph.plan)
+
+    @functools.cached_property
+    def tables(self) -> list[Table]:
+        """The constants of which a device needs only its own rows."""
+        return [Table(self.graph.contents(x), layout) for x, layout in self.schedule.outer]
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[str, jax.Array],
+        tables: Sequence[jax.Array] | None = None,
+    ) -> list[Any]:
+        """The outputs, each `Packed` if it is sharded or pending.
+
+        ``sizes`` has the traced sizes of each ``Dynamic`` name, and ``tables`` the padded arrays of
+        the tables. Without those, they are embedded in the program.
+        """
+        mesh, schedule = self.graph.mesh, self.schedule
+        for note in self.notes:
+            # An equation that compiles to nothing, and that `jshard.explain` finds in the jaxpr.
+            checkpoint_name(jnp.zeros(()), note)
+        given = [
+            _on_device(x) if value.forward.axes else x
+            for x, value in zip(jax.tree.leaves(inputs), self.leaves, strict=True)
+        ]
+        loose = [
+            v.ndim and not v.forward.axes and _has_no_mesh(x) for x, v in zip(given, self.leaves)
+        ]
+        # A program with a callback may have only one concrete mesh, so this one is a last resort.
+        on = all_auto(mesh.abstract_mesh if any(isinstance(x, Packed) for x in inputs) else mesh)
+
+        def evaluate(
+            arrays: list[Any], sizes: Mapping[str, jax.Array], tables: Sequence[jax.Array] | None
+        ) -> list[jax.Array]:
+            with program_scope(sizes, self.graph.spare_axes()):
+                held = (_replicated(x) if is_loose else x for x, is_loose in zip(arrays, loose))
+                outer = [t.embedded() for t in self.tables] if tables is None else tables
+                padded = schedule.run(
+                    dict(zip(self.leaves, held)), dict(zip(schedule.outer, outer))
+                )
+            return [_placed(*output, on) for output in zip(padded, self.avals, self.layouts)]
+
+        specs = [
+            layout.stored_spec if layout.axes else aval.sharding.spec
+            for layout, aval in zip(self.layouts, self.avals)
+        ]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            arrays = _with_auto_axes(evaluate, mesh, specs)(given, dict(sizes), tables)
+        routes = [None if i is None else getattr(inputs[i], "route", None) for i in self.passed]
+        return [
+            Packed(x, interned(layout), route) if layout.axes else x
+            for x, layout, route in zip(arrays, self.layouts, routes)
+        ]
+
+
+def _rewritten(
+    jaxpr: core.ClosedJaxpr, most: Mapping[str, int], ledger: Ledger
+) -> core.ClosedJaxpr:
+    jaxpr = rewrite.without_refs(jaxpr)
+    return rewrite.with_exact_lengths(jaxpr, most, ledger) if most else jaxpr
+
+
+def _on_device(x: jax.Array) -> jax.Array:
+    on_host = jax.typeof(x).memory_space == jax.memory.Space.Host
+    return jax.device_put(x, jax.memory.Space.Device) if on_host else x
 
 
 def mesh_of(inputs: Sequence[Any], labels: Sequence[str], site: Site) -> Mesh | AbstractMesh | None:

@@ -16,7 +16,7 @@ from jax import lax
 from jshard.plan import pending
 from jshard.plan.apply import apply
 from jshard.plan.describe import Op
-from jshard.plan.emit import Key, Schedule, key_of, report_gathers
+from jshard.plan.emit import Key, Schedule, report_gathers
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Node, Placement, Step, Value, next_serial
 
@@ -24,11 +24,11 @@ from jshard.plan.graph import Need, Node, Placement, Step, Value, next_serial
 Tie = tuple[Value, int]
 
 
-def need_of(tie: Tie) -> Need:
+def need_of(op: Op, tie: Tie) -> Need:
     """The operand of a tie, in the layout that the tied value asks of it."""
     value, i = tie
     assert value.node
-    return Need(*value.node.inputs[i])
+    return Need(*op.graph.plan.inputs(value.node)[i])
 
 
 def relay(op: Op, x: Value, aval: Any = None, factors: Factors | None = None) -> Value:
@@ -60,13 +60,16 @@ class Body:
         return tied
 
     def schedule(self, rows: Sequence[Value]) -> Schedule:
+        graph = self._op.graph
         return Schedule(
-            list(map(need_of, self.exits)),
+            [need_of(self._op, tie) for tie in self.exits],
             self._op.site,
-            self._op.graph.policies,
+            graph.policies,
+            [*self.parameters, *rows],
+            plan=graph.plan,
             effects=self.effects,
             floor=self.floor,
-            given={*self.parameters, *rows},
+            is_table=graph.tables.takes,
         )
 
 
@@ -90,7 +93,7 @@ def enclose(
         used = [row for row in rows if any(row in s.read for s in schedules)]
         for body in bodies:
             body.rows = used
-        passed = [need_of(tie) for tie in (*entries, *((row, 0) for row in used))]
+        passed = [need_of(op, tie) for tie in (*entries, *((row, 0) for row in used))]
         keys = list(dict.fromkeys(key for s in schedules for key in s.outer))
 
         def compute(*arrays: jax.Array) -> Any:
@@ -115,7 +118,7 @@ def enclose(
         lambda _: at,
         keeps=[*filter(None, (x.node for x in tied)), *effects],
     )
-    node.at = node.forward = at
+    node.forward = at
     for y in results:
         y.maker = node
     if effects:
@@ -126,4 +129,4 @@ def enclose(
 def _run(
     schedule: Schedule, outer: dict[Key, jax.Array], given: Sequence[Value], *arrays: jax.Array
 ) -> list[jax.Array]:
-    return schedule.run(outer | dict(zip(map(key_of, given), arrays)))
+    return schedule.run(dict(zip(given, arrays)), outer)

@@ -15,6 +15,7 @@ from jshard.array.alignment import Operand
 from jshard.exchange.convert import gathered_dims
 from jshard.exchange.local import constrain
 from jshard.layout import Layout
+from jshard.layout.derived import is_crowded
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
@@ -90,7 +91,7 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
         return result
 
     def pinned(run: Callable[[], Any]) -> list[jax.Array]:
-        return _constrained(run(), results + further)
+        return _constrained(op, run(), results + further)
 
     def switch(runs: Sequence[Callable[[], Any]], index: jax.Array) -> Any:
         # XLA refuses branches whose last operations state their shardings differently.
@@ -175,7 +176,7 @@ def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list
             old, partial = carry.forward, offer.layouts[1].partial
             layouts = [old, offer.layouts[1], offer.layouts[0].contiguous()]
             met = _meet(op, [carry, following, init], layouts, offer)
-            layout = _next_carry(old, op.graph.lengths.as_declared(met))
+            layout = _next_carry(old, op.graph.lengths.as_declared(met), layouts[2])
             resolved |= bool(
                 (old.partial and old.partial != partial) or set(partial) & set(layout.axes)
             )
@@ -192,19 +193,20 @@ def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list
     return lasts
 
 
-def _next_carry(old: Layout, met: Layout) -> Layout:
-    """A carry only gains partitions, or trades derived for declared ones, so planning ends."""
-    kept = {
-        dim: new
-        if p.derived and (new := met.partitions[dim]) and not new.derived and new.axes == p.axes
-        else p
-        for dim, p in old.sharded.items()
-    }
+def _next_carry(old: Layout, met: Layout, first: Layout) -> Layout:
+    """A carry only gains partitions, or trades derived ones for better ones, so planning ends."""
+    kept = {}
+    for dim, p in old.sharded.items():
+        new, given = met.partitions[dim], first.partitions[dim]
+        if p.derived and new and not new.derived and new.axes == p.axes:
+            kept[dim] = new
+        elif is_crowded(p) and given and given.axes == p.axes and given.capacity < p.capacity:
+            kept[dim] = given
     return old.with_partial(None).with_partitions(kept).adding(met.sharded)
 
 
-def _constrained(arrays: Sequence[jax.Array], carries: Sequence[Value]) -> list[jax.Array]:
-    return [constrain(array, x.layout) for array, x in zip(arrays, carries)]
+def _constrained(op: Op, arrays: Sequence[jax.Array], carries: Sequence[Value]) -> list[jax.Array]:
+    return [constrain(array, op.graph.plan.layout(x)) for array, x in zip(arrays, carries)]
 
 
 @rule("scan")
@@ -269,14 +271,14 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     def scan(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> list[jax.Array]:
         def turn(carry: Sequence[jax.Array], rows: Sequence[jax.Array]) -> list[jax.Array]:
             out = runs[0](*carry, *rows)
-            return [*_constrained(out[:count], carries), *out[count:]]
+            return [*_constrained(op, out[:count], carries), *out[count:]]
 
-        carry = _constrained(arrays[:count], carries)
+        carry = _constrained(op, arrays[:count], carries)
         if not steps:
             return sharded_scan.whole_scan(op, turn, carry, arrays[count:])
-        ins = [need_of((row, 0)).layout for row in body.rows]
+        ins = [need_of(op, (row, 0)).layout for row in body.rows]
         return sharded_scan.in_step(
-            op, turn, carry, arrays[count:], ins, [y.layout for y in stacks]
+            op, turn, carry, arrays[count:], ins, list(map(op.graph.plan.layout, stacks))
         )
 
     enclose(op, [body], [(x, 0) for x in lasts], lasts + stacks, scan, rows=rows)
@@ -311,8 +313,8 @@ def _while(op: Op, *operands: Value) -> list[Value]:
     def loop(runs: Sequence[Callable[..., Any]], *arrays: jax.Array) -> Any:
         return lax.while_loop(
             lambda carry: runs[0](*carry)[0],
-            lambda carry: _constrained(runs[1](*carry), carries),
-            _constrained(arrays, carries),
+            lambda carry: _constrained(op, runs[1](*carry), carries),
+            _constrained(op, arrays, carries),
         )
 
     return enclose(op, [condition, body], [(x, 0) for x in lasts], lasts, loop)[: len(inits)]

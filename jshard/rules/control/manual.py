@@ -23,7 +23,7 @@ from jshard.layout.layout import entry_axes, shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.apply import apply
 from jshard.plan.describe import Op
-from jshard.plan.emit import Schedule, key_of
+from jshard.plan.emit import Schedule
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Placement, Shape, Step, Value, live_nodes
 from jshard.rules.fallback import NO_RULE, bind_as_typed, gather_and_bind
@@ -107,14 +107,16 @@ def _with_batch(
     with graph.enclosing():
         results = graph.describe(jaxpr, parameters, op.site)
     for node in live_nodes(n for y in results for n in (y.node, y.maker) if n):
-        axes = (a for layout in (*node.at.operands, *node.at.results) for a in layout.axes)
+        axes = (
+            a for layout in (*node.forward.operands, *node.forward.results) for a in layout.axes
+        )
         if node.advice == NO_RULE or node.params.get("mesh") or not used.isdisjoint(axes):
             return None
     needs = [Need(y, y.forward.contiguous().with_partial(None)) for y in results]
 
     def body(*blocks: jax.Array) -> list[jax.Array]:
-        schedule = Schedule(needs, op.site, graph.policies)
-        return schedule.run(dict(zip(map(key_of, parameters), blocks)))
+        schedule = Schedule(needs, op.site, graph.policies, parameters)
+        return schedule.run(dict(zip(parameters, blocks)))
 
     def in_step(*blocks: jax.Array) -> Sequence[jax.Array]:
         """The user's shards may take different branches, and a transfer waits for them all."""

@@ -34,7 +34,7 @@ from jshard.layout import Compound, DimLayout, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
-from jshard.plan.emit import Schedule, key_of
+from jshard.plan.emit import Schedule
 from jshard.plan.graph import LARGE, Need, Offer, Placement, Step, Value, elements, live_nodes
 from jshard.rules.lax.shapes import true_length
 
@@ -149,10 +149,12 @@ def _plain_body(op: Op) -> Callable[..., Padded] | None:
     with graph.enclosing():
         results = graph.describe(jaxpr, parameters, op.site)
     for node in live_nodes(n for y in results for n in (y.node, y.maker) if n):
-        if node.params.get("mesh") or any(x.axes for x in (*node.at.operands, *node.at.results)):
+        if node.params.get("mesh") or any(
+            x.axes for x in (*node.forward.operands, *node.forward.results)
+        ):
             return None
-    schedule = Schedule([Need(y, y.layout) for y in results], op.site, graph.policies)
-    return lambda *arrays: schedule.run(dict(zip(map(key_of, parameters), arrays)))
+    schedule = Schedule([Need(y, y.forward) for y in results], op.site, graph.policies, parameters)
+    return lambda *arrays: schedule.run(dict(zip(parameters, arrays)))
 
 
 def whole_scan(op: Op, turn: _Turn, carry: Padded, xs: Padded) -> list[jax.Array]:

@@ -104,10 +104,10 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         reach = _Reach(op, "read", points, split, column, known)
         return reach.placement(kernel, [operand, index], values)
 
-    def suggest(node: Node) -> Iterator[tuple[Value, int, Partition]]:
+    def suggest(node: Node, at: Placement) -> Iterator[tuple[Value, int, Partition]]:
         source = node.operands[0]
         if source.node and not source.node.cheap:
-            yield from _latent(access, factors, node, source, column)
+            yield from _latent(access, factors, at, source, column)
 
     created_dims = {v for d, v in access.tied.items() if d in x.created_dims}
     created_dims |= {
@@ -173,7 +173,7 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         at = reach.placement(kernel, [operand, index, values], operand)
         return at._replace(restored=None if home == operand else [home])
 
-    suggest = lambda node: _latent(access, factors, node, node.results[0], column)
+    suggest = lambda node, at: _latent(access, factors, at, node.results[0], column)
     operands = [x, indices, updates, *_slots(column)]
     return op.node(operands, place, [x.created_dims], rigid=True, suggest=suggest).results
 
@@ -267,12 +267,10 @@ def _adding(split: Split, more: Split, factors: Factors) -> Split:
 
 
 def _latent(
-    access: Access, factors: Factors, node: Node, x: Value, column: Column | None
+    access: Access, factors: Factors, at: Placement, x: Value, column: Column | None
 ) -> Iterator[tuple[Value, int, Partition]]:
     """Suggests a partition for the rows of ``x``: that of the indices' route, if they have one."""
-    for dim, partition in partitioning.spread_latent(
-        access, _split_of(factors, node.at), x
-    ).items():
+    for dim, partition in partitioning.spread_latent(access, _split_of(factors, at), x).items():
         yield x, dim, (column and strategy.served(column.provenance, x.shape[dim])) or partition
 
 

@@ -84,7 +84,11 @@ def _keep_split(
     def is_burden(i: int) -> bool:
         """Whether an operand is a matrix made in the program, and far larger than the blocks."""
         x, largest = values[i], max(block(operands[1 - i].factors), block(result))
-        made = x.node and not x.needed_whole and not op.graph.lengths.is_like_plain(x.shape)
+        made = (
+            x.node
+            and not op.graph.plan.needed_whole[x]
+            and not op.graph.lengths.is_like_plain(x.shape)
+        )
         return bool(made and not x.forward.axes and x.size > max(LARGE, largest))
 
     for i, x in enumerate(operands):

@@ -16,7 +16,7 @@ from jshard.exchange.ring import reduce_shards, rotate, scan_shards
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
-from jshard.plan.emit import Schedule, key_of
+from jshard.plan.emit import Schedule
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Value
 from jshard.rules.lax.reductions import reduction_tile
@@ -123,10 +123,10 @@ def _skipping(op: Op) -> Callable[..., tuple[jax.Array, ...]]:
     # Its jaxpr is typed for the user's mesh, and a schedule runs under any.
     scalars = [Value(aval, op.graph.whole(0), op.site) for aval in op.params["jaxpr"].in_avals]
     results = op.graph.describe(op.params["jaxpr"], scalars, op.site)
-    schedule = Schedule([Need(y, y.layout) for y in results], op.site, op.graph.policies)
+    schedule = Schedule([Need(y, y.forward) for y in results], op.site, op.graph.policies, scalars)
 
     def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        both = schedule.run(dict(zip(map(key_of, scalars), [*a[:-1], *b[:-1]])))
+        both = schedule.run(dict(zip(scalars, [*a[:-1], *b[:-1]])))
         chosen = (lax.select(a[-1], lax.select(b[-1], z, x), y) for x, y, z in zip(a, b, both))
         return (*chosen, a[-1] | b[-1])
 

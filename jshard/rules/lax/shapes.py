@@ -46,15 +46,15 @@ def _on_owner(op: Op, x: Value, at: Placement) -> Step | None:
     summed = x.node and x.node is x.maker and x.site.op == "reduce_sum" and "axes" in x.node.params
     if not (summed and x.node and final.sharded):
         return None
-    ((terms, given),), axes = x.node.inputs, x.node.params["axes"]
+    ((terms, given),), axes = op.graph.plan.inputs(x.node), x.node.params["axes"]
     split = [p for d, p in given.sharded.items() if d in axes]
-    if len(split) != 1 or split[0].is_dynamic or given.partial or x.layout.partial:
+    if len(split) != 1 or split[0].is_dynamic or given.partial or op.graph.plan.layout(x).partial:
         return None
     if not isinstance(split[0], Partition):
         return None
     row = Partition(split[0].axes, [min(size, 1) for size in split[0].sizes])
     wanted = row.length == 1 and any(map(row.same_boundaries, final.sharded.values()))
-    if not wanted or x.layout.declared() != at.operands[0].declared():
+    if not wanted or op.graph.plan.layout(x).declared() != at.operands[0].declared():
         return None
 
     def local(block: jax.Array) -> jax.Array:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+from collections.abc import Iterator
 
 from jshard.errors import RunTimeSizeError
 from jshard.layout.symbols import is_symbolic, names_in
-from jshard.plan.graph import Node, elements
+from jshard.plan.graph import elements
 from jshard.plan.outputs import OUTPUT
+from jshard.plan.plan import Plan
 from jshard.plan.policies import explaining
 from jshard.rules.pairwise.region import pairing_of
 
@@ -25,13 +23,13 @@ _REMEDIES = {
 _OTHERWISE = "{} cannot work on its tiles. Reduce it first, or cut the arrays that it is made from"
 
 
-def account(nodes: Sequence[Node]) -> None:
-    """Raises for one that has no static shape. Under `jshard.explain`, lists them in the jaxpr."""
-    live = set(nodes)
-    for y in (y for node in nodes for y in node.results if pairing_of(y)):
+def account(plan: Plan) -> Iterator[tuple[object, ...]]:
+    """Raises for one that has no static shape. Under `jshard.explain`, gives a note on each."""
+    live = set(plan.nodes)
+    for y in (y for node in plan.nodes for y in node.results if pairing_of(y)):
         user = next(user for user in y.users if user in live)
         reason = _REMEDIES.get(user.site.op, _OTHERWISE).format(user.site)
-        if any(map(is_symbolic, y.layout.block_shape(y.shape))):
+        if any(map(is_symbolic, plan.layout(y).block_shape(y.shape))):
             raise RunTimeSizeError(
                 f"{y.site} pairs all rows with all rows, in the shape {y.shape}, which cannot be "
                 f"stored with the run-time sizes of {names_in(str(y.shape))}. It would have to be, "
@@ -40,6 +38,6 @@ def account(nodes: Sequence[Node]) -> None:
         if explaining.value:
             stacks = [z for z in user.results if z.shape[1:] == y.shape]
             held = stacks[0] if stacks else y
-            nbytes = elements(held.shape, held.layout) * y.dtype.itemsize
+            nbytes = elements(held.shape, plan.layout(held)) * y.dtype.itemsize
             note = str(y.site), str(y.dtype), held.shape, nbytes, reason
-            checkpoint_name(jnp.zeros(()), ("jshard.pairwise", *note))
+            yield "jshard.pairwise", *note

@@ -1,0 +1,84 @@
+"""Spreads a slice over the devices, where the work on it is worth the move.
+
+``x[:5000]`` leaves its rows where they are, on the first few devices, and every device's block has
+room for as many. That is best for ``x[:5000].sum()``. For ``tanh(x[:5000] @ w)`` with a wide ``w``,
+each device would hold and compute most of the product, so the slice is balanced first.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jshard.exchange.convert import convert
+from jshard.layout import Layout, Partition, balanced_sizes
+from jshard.layout.derived import ceil_div, is_crowded
+from jshard.plan.graph import LARGE, Node, Offer, Placement, Step, Value, elements
+from jshard.plan.propagate import flow_forward
+
+# Moving an element takes about as long as this many operations on it.
+_MOVE_COST = 32
+# A shard's rows go to this many devices at most, each in a round of its own.
+_MOST_RECEIVERS = 16
+
+
+def rebalance(nodes: Sequence[Node]) -> None:
+    """Changes the forward layouts of the slices among ``nodes`` for which that pays."""
+    # Over all that is computed from a value in crowded layouts: the largest block, and the work.
+    peak: dict[Value, int] = collections.defaultdict(int)
+    work: dict[Value, int] = collections.defaultdict(int)
+    crowded = [node for node in nodes if any(_crowded(y.forward) for y in node.results)]
+    # The second round takes what a loop's body does to the value that enters the loop.
+    for node in [*reversed(crowded)] * 2:
+        blocks = {y: elements(y.shape, y.forward) for y in node.results}
+        for x, _ in node.inputs:
+            peak[x] = max(peak[x], *(max(n, peak[y]) for y, n in blocks.items()))
+            work[x] = max(work[x], *(n + work[y] for y, n in blocks.items()))
+    changed = []
+    for node in crowded:
+        if len(node.results) > 1 or not node.forward.step or node.forward.restored:
+            continue
+        (y,), sources = node.results, [x for x, _ in node.inputs if x.forward.sharded]
+        if not sources or any(_crowded(x.forward) for x in sources):
+            continue
+        share = max(LARGE, *(elements(x.shape, x.forward) for x in sources))
+        if peak[y] > 2 * share or work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward)):
+            node.place = _balancing(node.place)
+            changed.append(node)
+    flow_forward(changed)
+
+
+def _crowded(layout: Layout) -> dict[int, Partition]:
+    return {d: p for d, p in layout.sharded.items() if is_crowded(p)}
+
+
+def _spread(p: Partition) -> Partition:
+    rows = ceil_div(p.capacity, _MOST_RECEIVERS)
+    used = min(ceil_div(p.length, rows), p.shards)
+    # The shards that have the rows now are among those that get some.
+    first = min(next(i for i, size in enumerate(p.sizes) if size), p.shards - used)
+    return p.derive(
+        [*[0] * first, *balanced_sizes(p.length, used), *[0] * (p.shards - used - first)]
+    )
+
+
+def _balancing(place: Callable[[Offer], Placement]) -> Callable[[Offer], Placement]:
+    def balanced(offer: Offer) -> Placement:
+        at = place(offer)
+        (made,), usual = at.results, at.step
+        final = made.with_partitions({d: _spread(p) for d, p in _crowded(made).items()})
+
+        def step(operands: Sequence[Value]) -> Step:
+            assert usual
+            first = usual(operands)
+
+            def compute(*padded: jax.Array) -> jax.Array:
+                return convert(jax.tree.leaves(first.fn(*padded))[0], made, final)
+
+            return first._replace(fn=compute, keeps_zeros=False, share=None)
+
+        return at._replace(results=[final], step=step)
+
+    return balanced
