@@ -85,8 +85,6 @@ class Graph:
         self.plan, self.tables = Plan(), constants.Tables()
         # The nodes that run for their effects, though nothing uses them.
         self.effects: list[Node] = []
-        # The partitions of routed indices, each with that of the rows which they name.
-        self.routed: dict[Partition, Partition] = {}
         # The values of the ShardArrays among the constants, by id.
         self.closed_over: Mapping[int, Value] = {}
         # For each value that has no node until something reads it, what adds that node.
@@ -127,11 +125,6 @@ class Graph:
             for body in self._bodies:
                 body.enter_context(found.enclosing())
         return self._analyses[cls]
-
-    def note_route(self, indices: Layout, into: Partition) -> None:
-        """Notes the layout of indices that have a route."""
-        for partition in indices.declared().sharded.values():
-            self.routed.setdefault(partition, into)
 
     def spare_axes(self) -> set[str]:
         """The Explicit mesh axes that no type in the program names."""

@@ -140,8 +140,6 @@ class Value:
       from_plain: whether it depends on no sharded array.
       typed_layout: for a plain argument that XLA may have split, the split that its type states.
       origin: the value that it is a clone of, or itself.
-      route: for an index array, what `jshard.rules.indexing.provenance` knows of it.
-      pieces: the values that were joined along the last dim to make it, as columns of indices are.
     """
 
     def __init__(
@@ -164,8 +162,6 @@ class Value:
         self.constant, self.known, self.from_plain = constant, False, not layout.axes
         self.typed_layout: Layout | None = None
         self.origin = self
-        self.route: Any = None
-        self.pieces: Sequence[Value] = ()
         self.equation: Equation | None = None
         self.serial = next_serial()
 

@@ -20,14 +20,11 @@ class Lengths:
     def __init__(self) -> None:
         # In order of declaration, so the first argument's come first.
         self.declared: dict[Partition, Any] = {}
-        self._unsharded: set[Any] = set()
+        self.unsharded: set[Any] = set()
         # The partitions that declared arrays have on their dims of one length, by (length, count).
         self._squares: dict[tuple[Any, int], set[tuple[Partition | None, ...]]] = {}
         self._plain: set[tuple[int, ...]] = set()
         self._arguments: set[tuple[int, ...]] = set()
-        # The partitions of the dims that gathers have indexed, by (shape, dim) and by length.
-        # It starts with ``None`` for each length that an input has unsharded.
-        self.indexed: dict[Any, Partition | None] = {}
 
     def declare(self, layout: Layout, shape: Shape) -> None:
         """Notes a layout that the user stated."""
@@ -41,8 +38,7 @@ class Lengths:
         """Notes the lengths of an input, sharded or not."""
         self.declare(x.forward, x.shape)
         unsharded = [n for n, p in zip(x.shape, x.forward.partitions) if not p]
-        self._unsharded.update(unsharded)
-        self.indexed |= dict.fromkeys(unsharded)
+        self.unsharded.update(unsharded)
         if not x.forward.sharded:
             self._arguments |= {_outline(x.shape), _outline(x.shape[1:])}
             self.note_plain(x.shape)
@@ -67,7 +63,7 @@ class Lengths:
         if is_symbolic(length):
             return computed.partition_of(length, self.declared)
         found = [p for p, n in self.declared.items() if n == length]
-        if not found or length == 1 or length in self._unsharded:
+        if not found or length == 1 or length in self.unsharded:
             return None
         unique = all(map(found[0].same_boundaries, found))
         return found[0].descending_from(found[0]) if unique else None

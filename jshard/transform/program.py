@@ -35,6 +35,7 @@ from jshard.plan.graph import Need, Value, live_nodes
 from jshard.plan.policies import Policies
 from jshard.plan.rebalance import rebalance
 from jshard.rules import apply_rule
+from jshard.rules.indexing import provenance
 from jshard.rules.pairwise import stored
 from jshard.source import Site
 from jshard.transform import contents, rewrite
@@ -157,8 +158,8 @@ class Program:
         leaves.append(value := Value(aval, layout, self.site, label=label))
         if x.route:
             enter = lambda p: self._input(graph, leaves, p, f"the route of {label}", p.shape)
-            value.route = jax.tree.map(enter, x.route, is_leaf=lambda p: isinstance(p, Packed))
-            graph.note_route(layout, x.route.plan.into)
+            route = jax.tree.map(enter, x.route, is_leaf=lambda p: isinstance(p, Packed))
+            provenance.add_argument(graph, value, route)
         return value
 
 

@@ -1,6 +1,8 @@
 """Routes that the program makes, and how a route leaves a branch or goes round a loop.
 
-Its slots and table go along as further results and carries.
+``jshard.route(knn(points), into=points)`` under a jit adds a node that finds the remote rows. If
+the indices are a loop's carry or a branch's result, that node's slots and table go along as further
+carries or results.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Placement, Step, Value
 from jshard.rules.indexing import provenance_rules
-from jshard.rules.indexing.provenance import Provenance, Source, length_of, provenance_of
+from jshard.rules.indexing.provenance import Provenance, Routes, Source, length_of, provenance_of
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import rule
 
@@ -36,18 +38,23 @@ def _route(op: Op, indices: Value, into: Value) -> list[Value]:
     same = Factors([range(indices.ndim)], [range(indices.ndim)])
     (y,) = apply(op, [indices], same, lambda _, x: x, passing=pending.jointly())
     target, layout = into.forward.partitions[op.params["dim"]], indices.forward.with_partial(None)
-    y.label, y.route = indices.label, provenance_of(indices)
+    y.label, own = indices.label, provenance_of(op, indices)
+    _record(op, y, own)
     if not target or target.shards == 1 or 0 in (*indices.shape, into.shape[op.params["dim"]]):
         return [y]
     if isinstance(target, Compound) or not set(target.axes) <= set(layout.axes):
         return [y]
-    if y.route and not y.route.on_device and y.route.into.same_boundaries(target):
+    if own and not own.on_device and own.into.same_boundaries(target):
         return [y]
     plan = _plan(target.declared(), layout, indices.shape, op.params["ghost_capacity"])
     if plan.demand.fits:
-        y.route = Provenance((_made(op, indices, plan, layout),), layout)
-        op.graph.note_route(layout, plan.into)
+        op.graph.analysis(Routes).add(y, Provenance((_made(op, indices, plan, layout),), layout))
     return [y]
+
+
+def _record(op: Op, y: Value, provenance: Provenance | None) -> None:
+    if provenance:
+        op.graph.analysis(Routes).indices[y] = provenance
 
 
 def _plan(into: Partition, layout: Layout, shape: Sequence[Any], message: int | None) -> DevicePlan:
@@ -81,29 +88,23 @@ def _made(op: Op, indices: Value, plan: DevicePlan, layout: Layout) -> Source:
     return Source(plan, node.results[0], node.results[1])
 
 
-def _model(values: Sequence[Value]) -> Provenance | None:
+def _model(op: Op, values: Sequence[Value]) -> Provenance | None:
     """A route made in the program that one of ``values`` has, which all can be given."""
     for x in values:
-        if (
-            (provenance := provenance_of(x))
-            and (plan := provenance.on_device)
-            and not provenance.stale
-        ):
-            plan = _plan(plan.into, provenance.layout, x.shape, plan.demand.message)
-            return Provenance((provenance.sources[0]._replace(plan=plan),), provenance.layout)
+        if (own := provenance_of(op, x)) and (plan := own.on_device) and not own.stale:
+            plan = _plan(plan.into, own.layout, x.shape, plan.demand.message)
+            return Provenance((own.sources[0]._replace(plan=plan),), own.layout)
     return None
 
 
-def _arrays(op: Op, model: Provenance, x: Value) -> list[Value]:
+def _arrays(op: Op, model: Provenance, x: Value) -> Sequence[Value]:
     """The slots and table of a route like ``model``: those that ``x`` has, or else new ones."""
-    provenance, plan = provenance_of(x), model.on_device
+    own, plan = provenance_of(op, x), model.on_device
     assert plan
-    usable = (
-        provenance and provenance.on_device == plan and not (provenance.stale or provenance.wrapped)
-    )
-    if provenance and usable and provenance.holds_in(model.layout):
-        return [provenance.sources[0].slots, provenance.sources[0].table]
-    return list(_made(op, x, plan, model.layout)[1:3])
+    usable = own and own.on_device == plan and not (own.stale or own.wrapped)
+    if own and usable and own.holds_in(model.layout):
+        return own.sources[0][1:]
+    return _made(op, x, plan, model.layout)[1:]
 
 
 def _with_arrays(model: Provenance, slots: Value, table: Value) -> Provenance:
@@ -123,11 +124,11 @@ def out_of_branches(
         further.append(join(values[0].aval, values))
         return further[-1]
 
-    if model := _model(choices):
+    if model := _model(op, choices):
         each = map(functools.partial(_arrays, op, model), choices)
-        y.route = _with_arrays(model, *map(choose, zip(*each)))
+        _record(op, y, _with_arrays(model, *map(choose, zip(*each))))
     else:
-        y.route = provenance_rules.either(op, choices, choose)
+        _record(op, y, provenance_rules.either(op, choices, choose))
     return further
 
 
@@ -136,7 +137,7 @@ class RoutedCarries:
 
     def __init__(self, op: Op, inits: Sequence[Value]) -> None:
         self._op, self._count = op, len(inits)
-        self._models = {i: model for i, x in enumerate(inits) if (model := _model([x]))}
+        self._models = {i: model for i, x in enumerate(inits) if (model := _model(op, [x]))}
 
     def packed(self, values: Sequence[Value]) -> list[Value]:
         """The first or the next carries. One that has lost its route gets a new one."""
@@ -149,5 +150,5 @@ class RoutedCarries:
         for i, model in self._models.items():
             provenance = _with_arrays(model, next(arrays), next(arrays))
             if i in values:
-                values[i].route = provenance
+                _record(self._op, values[i], provenance)
         return [x for i, x in values.items() if i < self._count]

@@ -1,10 +1,12 @@
 """Joins arrays over routed edges, as in adding self edges, with every row left on its device.
 
-Consecutive rows on each shard would take most edges away from their nodes.
+In ``jnp.concatenate([senders, jnp.arange(n)])``, consecutive rows on each shard would take most
+edges away from their nodes. So each device joins its own blocks, which gives a `Joined` layout.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,20 +19,40 @@ from jshard.layout.compound import Joined
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.indexing.provenance import Routes, joined_columns, provenance_of
 
 
-def in_place(op: Op, operands: Sequence[Value]) -> list[Value] | None:
+def in_place(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     """The result of such a join, or of a slice that undoes one; else ``None``."""
-    if not op.graph.routed or op.name not in ("concatenate", "slice"):
+    if op.name not in ("concatenate", "slice") or not op.graph.analysis(Routes).targets:
         return None
-    return (_join if op.name == "concatenate" else _part)(op, *operands)
+    if op.name == "concatenate":
+        return _join(op, *operands)
+    return _taken_back(op, *operands) or _part(op, *operands)
+
+
+def _taken_back(op: Op, x: Value) -> Sequence[Value]:
+    """The routed indices that a slice takes out of a join again. The join may then be dead."""
+    if (
+        x.equation
+        and x.equation.op.name == "concatenate"
+        and set(op.params["strides"] or ()) <= {1}
+    ):
+        dim, pieces = x.equation.op.params["dimension"], x.equation.operands
+        for y, at in zip(pieces, itertools.accumulate((y.shape[dim] for y in pieces), initial=0)):
+            if (at, y.shape) == (op.params["start_indices"][dim], op.shape) and provenance_of(
+                op, y
+            ):
+                return [y]
+    columns = joined_columns(op, [x]) if op.shape == (*x.shape[:-1], 1) else []
+    return [y for y in columns if y.forward.declared() == x.forward.declared()]
 
 
 def _join(op: Op, *operands: Value) -> list[Value] | None:
     dim = int(op.params["dimension"])
     pieces = [x for x in operands if x.shape[dim] != 0]
     split = [x.forward for x in pieces if dim in x.forward.sharded]
-    routed = op.graph.routed
+    routed = op.graph.analysis(Routes).targets
     model = next((on for on in split if on.sharded[dim].declared() in routed), None)
     if not model or is_symbolic(op.shape[dim]):
         return None

@@ -81,7 +81,7 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
     if not access.indexed:
         return gather_and_bind(op, x, indices)
     factors = partitioning.factors_of(access, scatters=False)
-    column = strategy.routed_column(access, x, indices)
+    column = strategy.routed_column(op, access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]
@@ -136,7 +136,7 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     if not access.indexed:
         return gather_and_bind(op, x, indices, updates)
     factors = partitioning.factors_of(access, scatters=True)
-    column = strategy.routed_column(access, x, indices)
+    column = strategy.routed_column(op, access, x, indices)
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0]

@@ -14,12 +14,16 @@ from jshard.array.alignment import Factor
 from jshard.layout import Compound, Layout, Partition, balanced_sizes
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
-from jshard.plan.describe import Op
+from jshard.plan.describe import Analysis, Op
 from jshard.plan.factors import Factors, Split
 from jshard.plan.graph import LARGE, Value
 
 # Pooling into so few rows gives a summary, which later steps usually want whole.
 _FEW_ROWS = 1024
+
+
+class IndexedDims(Analysis, dict[Any, Partition | None]):
+    """The partitions of the dims that gathers have indexed, by (shape, dim) and by length."""
 
 
 def operand_factors(access: Access) -> list[Any]:
@@ -62,7 +66,7 @@ def axes_of(split: Mapping[Any, Partition], factors: Sequence[Factor]) -> list[s
 
 def remember_rows(op: Op, access: Access, x: Value, layout: Layout) -> None:
     """Notes how a gather found its operand, since its gradient scatters into zeros like it."""
-    indexed = op.graph.lengths.indexed
+    indexed = op.graph.analysis(IndexedDims)
     for dim in access.indexed:
         partition = layout.partitions[dim]
         if partition or dim not in x.created_dims:
@@ -75,14 +79,14 @@ def by_length(op: Op, access: Access, split: Split, x: Value) -> Split:
 
     By these, the zeros into which a ``segment_sum`` adds give a ``ShardArray``.
     """
-    lengths = op.graph.lengths
+    lengths, indexed = op.graph.lengths, op.graph.analysis(IndexedDims)
     found: dict[Any, Partition | None] = {
         v: lengths.partition_of(n) for v, n in enumerate(access.values) if is_symbolic(n)
     }
     for dim in access.indexed:
         length = x.shape[dim]
         if is_symbolic(length) or (dim in x.created_dims and axes_of(split, access.free)):
-            seen = lengths.indexed.get((x.shape, dim), lengths.indexed.get(length))
+            seen = indexed.get((x.shape, dim), indexed.get(length))
             found["row", dim] = seen.descending_from(seen) if seen else lengths.partition_of(length)
     return {factor: partition for factor, partition in found.items() if partition}
 
@@ -106,7 +110,8 @@ def spread_zeros(op: Op, access: Access, split: Split, x: Value) -> Split:
     A length that an input has unsharded is left alone: that may be the gradient of a weight.
     """
     for dim, partition, block, total in _spreadable(access, split):
-        own = dim in x.created_dims and op.graph.lengths.indexed.get(x.shape[dim], True)
+        is_new = x.shape[dim] not in op.graph.lengths.unsharded
+        own = dim in x.created_dims and op.graph.analysis(IndexedDims).get(x.shape[dim], is_new)
         if own and math.prod(x.shape[d] for d in access.indexed) > max(
             block, min(total - 1, _FEW_ROWS)
         ):

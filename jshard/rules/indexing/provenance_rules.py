@@ -1,7 +1,8 @@
-"""Follows a route from an index array to the gathers and scatters that use it.
+"""How a `Provenance` passes through each primitive, from routed indices to their gathers.
 
-It passes an operation that leaves each index on its device, and either as it was or a constant.
-The same operation is then applied to its slots. All that JAX does to ``i`` in ``x[i]`` is such.
+A route survives an operation that leaves each index on its device, and either as it was or a
+constant. The same operation is then applied to the route's slots: ``senders.T`` has ``slots.T``.
+Everything that JAX does to ``i`` in ``x[i]`` is of that kind.
 """
 
 from __future__ import annotations
@@ -9,9 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,13 +20,16 @@ from jshard.layout.compound import Compound, Joined, merge
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.indexing import columns
 from jshard.rules.indexing.provenance import (
+    REARRANGING,
     UNCHANGING,
     Lost,
     Provenance,
+    Routes,
     Source,
     counted_dim,
+    gathered_columns,
+    joined_columns,
     length_of,
     number_in,
     operands_of,
@@ -39,25 +41,26 @@ LARGEST = int(np.iinfo(np.int32).max)
 
 
 def follow(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
-    """Hands a provenance on to an operation's new integer results, or notes that it ends there."""
-    made = [y for y in results if y.site is op.site and y.node and y not in operands]
-    if made and (pieces := columns.pieces_of(op, operands)):
-        made[0].pieces = pieces
-        made[0].route = provenance_of(pieces[0]) if len(pieces) == 1 else None
-    marked = [x.route for x in operands if x.route is not None]
-    for y in made if marked else ():
-        if y.route is None and jnp.issubdtype(getattr(y.aval, "dtype", bool), np.integer):
-            passes = op.name in _PASSING and any(map(provenance_of, operands))
-            lost = next((mark for mark in marked if isinstance(mark, Lost)), Lost(op.site))
-            y.route = (passes and _PASSING[op.name](op, y, *operands)) or lost
+    """Hands routes on to an operation's new integer results, or notes that they end there."""
+    table = op.graph.analysis(Routes).indices
+    if not table or not (entries := list(filter(None, map(table.of, operands)))):
+        return
+    lost = next((entry for entry in entries if isinstance(entry, Lost)), Lost(op.site))
+    passes = op.name in _PASSING and any(isinstance(entry, Provenance) for entry in entries)
+    for y in results:
+        new = y.site is op.site and y.node and y not in operands and y not in table
+        if new and jnp.issubdtype(getattr(y.aval, "dtype", bool), np.integer):
+            columns = joined_columns(op, operands) if y.shape[-1:] == (1,) else ()
+            found = provenance_of(op, columns[0]) if len(columns) == 1 else None
+            table[y] = found or (passes and _PASSING[op.name](op, y, *operands)) or lost
 
 
 def _unchanged(op: Op, y: Value, x: Value) -> Provenance | None:
-    return provenance_of(x)
+    return provenance_of(op, x)
 
 
 def _converted(op: Op, y: Value, x: Value) -> Provenance | None:
-    provenance = provenance_of(x)
+    provenance = provenance_of(op, x)
     if not provenance or np.can_cast(x.dtype, y.dtype):
         return provenance
     # The indices of a route from the host all fit int32.
@@ -72,13 +75,12 @@ def _converted(op: Op, y: Value, x: Value) -> Provenance | None:
 
 
 def _rearranged(op: Op, y: Value, x: Value, *picks: Value) -> Provenance | None:
-    provenance = provenance_of(x) if not picks or columns.gathered(op, [x, *picks]) else None
+    provenance = provenance_of(op, x) if not picks or gathered_columns(op, [x, *picks]) else None
     if not provenance or not all(provenance.holds_in(s.slots.forward) for s in provenance.sources):
         return None
     typed = dataclasses.replace(op, avals=[op.avals[0].update(dtype=np.int32)])
-    kept = [s for s in provenance.sources if not _is_cut_off(op, s)] or provenance.sources[:1]
-    rule = RULES[op.name]
-    sources = tuple(Source(s.plan, rule(typed, s.slots, *picks)[0], s.table) for s in kept)
+    rule = RULES[op.name].describe
+    sources = tuple(s._replace(slots=rule(typed, s.slots, *picks)[0]) for s in provenance.sources)
     layout = sources[0].slots.forward
     if op.name == "reshape":
         before, after = (
@@ -87,29 +89,15 @@ def _rearranged(op: Op, y: Value, x: Value, *picks: Value) -> Provenance | None:
         )
         stays = bool(before and after and before.same_boundaries(after))
     else:
-        kept_splits = layout.sharded.values()
-        stays = all(
-            any(map(p.same_boundaries, kept_splits)) for p in provenance.layout.sharded.values()
-        )
+        old, new = provenance.layout.sharded.values(), layout.sharded.values()
+        stays = all(any(map(p.same_boundaries, new)) for p in old)
     return provenance._replace(sources=sources, layout=layout) if stays else None
-
-
-def _is_cut_off(op: Op, source: Source) -> bool:
-    """Whether a slice has none of a source's indices, as ``stack([a, b])[0]`` has none of ``b``."""
-    if op.name != "slice" or not source.span:
-        return False
-    dim, first, end = source.span
-    ends = op.params["start_indices"][dim], op.params["limit_indices"][dim]
-    return not any(map(is_symbolic, ends)) and (ends[1] <= first or end <= ends[0])
 
 
 def _wrapped(op: Op, negative: Value, x: Value, shifted: Value) -> Provenance | None:
     """The provenance of ``where(x < 0, x + length, x)``, if that is what the operands are."""
-    provenance, test, terms = (
-        provenance_of(x),
-        operands_of(negative, "lt"),
-        operands_of(shifted, "add"),
-    )
+    provenance = provenance_of(op, x)
+    test, terms = operands_of(negative, "lt"), operands_of(shifted, "add")
     if not (provenance and test and terms) or not x.origin is test[0].origin is terms[0].origin:
         return None
     if number_in(op, test[1]) != 0 or (length := number_in(op, terms[1])) is None:
@@ -135,16 +123,16 @@ def _selected(op: Op, y: Value, which: Value, *cases: Value) -> Provenance | Non
         return op.expand(lax.select_n, which, *slots)[0]
 
     # Where a constant or an own row is chosen, the slots of a lone source do no harm.
-    slots = {s.slots.origin for t in map(provenance_of, cases) if t for s in t.sources}
+    slots = {s.slots.origin for t in _routed(op, cases) for s in t.sources}
     return either(op, cases, select if len(slots) > 1 else None)
 
 
 def _bounded(op: Op, y: Value, *operands: Value) -> Provenance | None:
     """A minimum or maximum with constants."""
-    routed = [x for x in operands if provenance_of(x)]
+    routed = [x for x in operands if provenance_of(op, x)]
     if len(routed) != 1 or routed[0].shape != y.shape:
         return None
-    provenance, found = provenance_of(routed[0]), either(op, operands)
+    provenance, found = provenance_of(op, routed[0]), either(op, operands)
     # Some versions of JAX saturate unsigned indices before they narrow them, which changes none.
     saturates = op.name == "min" and found and found.numbers == {LARGEST}
     return provenance if saturates and provenance and not provenance.numbers else found
@@ -153,7 +141,7 @@ def _bounded(op: Op, y: Value, *operands: Value) -> Provenance | None:
 def _masked(op: Op, y: Value, *factors: Value) -> Provenance | None:
     """A product with booleans."""
     for x, mask in (factors, factors[::-1]):
-        provenance, flags = provenance_of(x), operands_of(mask, "convert_element_type")
+        provenance, flags = provenance_of(op, x), operands_of(mask, "convert_element_type")
         if provenance and flags and flags[0].dtype == bool and x.shape == y.shape:
             found = mixture(op, [x], [provenance.layout])
             return found and found._replace(numbers=found.numbers | {0})
@@ -163,9 +151,9 @@ def _masked(op: Op, y: Value, *factors: Value) -> Provenance | None:
 def _concatenated(op: Op, y: Value, *operands: Value) -> Provenance | None:
     dim = int(op.params["dimension"])
     pieces = [x for x in operands if x.shape[dim] != 0]
-    if is_symbolic(y.shape[dim]) or not any(map(provenance_of, pieces)):
+    if is_symbolic(y.shape[dim]) or not (routed := _routed(op, pieces)):
         return None
-    layout = next(filter(None, map(provenance_of, pieces))).layout
+    layout = routed[0].layout
     whole = y.forward.partitions[dim] if layout.partitions[dim] else None
     if whole and whole.axes != layout.sharded[dim].axes:
         return None
@@ -176,16 +164,15 @@ def _concatenated(op: Op, y: Value, *operands: Value) -> Provenance | None:
         return None
 
     def joined(source: Source) -> Source:
-        given = [i for i, x in enumerate(pieces) if _own_slots(source, x)]
         (slots,) = op.expand(lambda *xs: lax.concatenate(xs, dim), *_slots(op, source, pieces))
-        return source._replace(slots=slots, span=(dim, bounds[given[0]], bounds[given[-1] + 1]))
+        return source._replace(slots=slots)
 
     sources = tuple(map(joined, found.sources))
     return found._replace(sources=sources, layout=layout.with_partitions({dim: whole}))
 
 
 def _part(whole: Partition, first: int, end: int) -> Partition | None:
-    """How ``whole`` splits a stretch of its rows."""
+    """How ``whole`` splits a range of its rows."""
     if isinstance(whole, Compound):
         return whole.part(first, end) if isinstance(whole, Joined) else None
     return whole.derive(np.diff(np.clip(whole.bounds, first, end)))
@@ -196,13 +183,12 @@ def mixture(op: Op, values: Sequence[Value], layouts: Sequence[Layout]) -> Prove
 
     The slots of its sources are still those of one value each.
     """
-    provenances = list(map(provenance_of, values))
-    routed = [provenance for provenance in provenances if provenance]
+    routed = _routed(op, values)
     if not routed or any(t.stale or t.on_device or t.into != routed[0].into for t in routed):
         return None
     numbers, into = set().union(*(t.numbers for t in routed)), routed[0].into
-    for x, provenance, layout in zip(values, provenances, layouts):
-        if provenance:
+    for x, layout in zip(values, layouts):
+        if provenance := provenance_of(op, x):
             if not provenance.holds_in(layout):
                 return None
         elif (number := number_in(op, x)) is not None:
@@ -212,7 +198,7 @@ def mixture(op: Op, values: Sequence[Value], layouts: Sequence[Layout]) -> Prove
             own = dim is not None and x.shape[dim] == length_of(into) and layout.partitions[dim]
             if not (own and own.same_boundaries(into)):
                 return None
-    sources = {s.table: s._replace(span=None) for t in routed for s in t.sources}
+    sources = {s.table: s for t in routed for s in t.sources}
     wrapped = any(t.wrapped for t in routed)
     return Provenance(tuple(sources.values()), routed[0].layout, frozenset(numbers), wrapped)
 
@@ -221,31 +207,31 @@ def either(
     op: Op, values: Sequence[Value], choose: Callable[[Sequence[Value]], Value] | None = None
 ) -> Provenance | None:
     """The provenance of a choice among ``values``. ``choose(slots)`` makes the same among slots."""
-    provenances = [provenance for provenance in map(provenance_of, values) if provenance]
-    found = mixture(op, values, [provenances[0].layout] * len(values)) if provenances else None
+    routed = _routed(op, values)
+    found = mixture(op, values, [routed[0].layout] * len(values)) if routed else None
     if not found or not choose:
         return found
     sources = (s._replace(slots=choose(_slots(op, s, values))) for s in found.sources)
     return found._replace(sources=tuple(sources))
 
 
-def _own_slots(source: Source, x: Value) -> Value | None:
-    sources = provenance.sources if (provenance := provenance_of(x)) else ()
-    return next((s.slots for s in sources if s.table is source.table), None)
+def _routed(op: Op, values: Sequence[Value]) -> list[Provenance]:
+    return [found for x in values if (found := provenance_of(op, x))]
 
 
 def _slots(op: Op, source: Source, values: Sequence[Value]) -> list[Value]:
     """The slots that each of ``values`` has in one route."""
 
-    def zeros(shape: Sequence[Any]) -> Callable[[], jax.Array]:
-        return lambda: jnp.zeros(shape, np.int32)
+    def slots(x: Value) -> Value:
+        own = (s.slots for t in _routed(op, [x]) for s in t.sources if s.table is source.table)
+        return next(own, None) or op.expand(lambda: jnp.zeros(x.shape, np.int32))[0]
 
-    return [_own_slots(source, x) or op.expand(zeros(x.shape))[0] for x in values]
+    return list(map(slots, values))
 
 
 _PASSING: dict[str, Callable[..., Provenance | None]] = {
     **dict.fromkeys(UNCHANGING, _unchanged),
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"), _rearranged),
+    **dict.fromkeys(REARRANGING, _rearranged),
     **dict.fromkeys(("min", "max", "clamp"), _bounded),
     "concatenate": _concatenated,
     "convert_element_type": _converted,

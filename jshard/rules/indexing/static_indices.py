@@ -18,7 +18,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Split
 from jshard.plan.graph import Value
 from jshard.rules.indexing.partitioning import axes_of
-from jshard.rules.indexing.provenance import Provenance, Source
+from jshard.rules.indexing.provenance import Provenance, Source, columns_of
 
 COMBINE = {
     "scatter-add": jnp.add,
@@ -37,24 +37,21 @@ class StaticIndices:
 
     def __init__(self, op: Op, access: Access, indices: Value) -> None:
         self._op, self._access, self._indices = op, access, indices
-        self._pieces = indices.pieces if indices.pieces and not indices.known else [indices]
-        # For each column, the piece that holds it and its place there.
-        self._columns = [(x, i) for x in self._pieces for i in range(x.shape[-1])]
+        # For each column, the known value that holds it and its place there.
+        own = [(indices, i) for i in range(indices.shape[-1])]
+        joined = own if indices.known else [(x, 0) for x in columns_of(indices)]
+        self._columns = {c: (x, i) for c, (x, i) in enumerate(joined) if x and x.known}
         self._read: set[int] = set()
 
     @staticmethod
     def of(op: Op, access: Access, indices: Value) -> StaticIndices | None:
         """``None`` unless some column, and every length that matters, is a constant."""
         lengths = [access.shape[d] for d in access.indexed] + list(indices.shape)
-        some = not access.columns or any(x.known for x in (indices, *indices.pieces))
-        return (
-            StaticIndices(op, access, indices)
-            if some and not any(map(is_symbolic, lengths))
-            else None
-        )
+        found = None if any(map(is_symbolic, lengths)) else StaticIndices(op, access, indices)
+        return found if found and (found._columns or not access.columns) else None
 
     def _has(self, dim: int) -> bool:
-        return dim not in self._access.columns or self._columns[self._access.columns[dim]][0].known
+        return dim not in self._access.columns or self._access.columns[dim] in self._columns
 
     def _column(self, column: int) -> np.ndarray:
         piece, place = self._columns[column]

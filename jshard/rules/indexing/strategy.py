@@ -23,9 +23,16 @@ from jshard.ops.indexing.points import Points
 from jshard.ops.indexing.routed import Routed
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Value
-from jshard.rules.indexing.columns import columns_of
 from jshard.rules.indexing.device_routes import table_layout
-from jshard.rules.indexing.provenance import Lost, Provenance, length_of, provenance_of
+from jshard.rules.indexing.provenance import (
+    Lost,
+    Provenance,
+    columns_of,
+    length_of,
+    operands_of,
+    provenance_of,
+    recorded,
+)
 from jshard.rules.indexing.provenance_rules import LARGEST
 from jshard.rules.lax.shapes import true_length
 
@@ -51,7 +58,7 @@ class Choice(NamedTuple):
     note: str | None = None
 
 
-def routed_column(access: Access, x: Value, indices: Value) -> Column | None:
+def routed_column(op: Op, access: Access, x: Value, indices: Value) -> Column | None:
     """The indexed dim whose indices have a route, a sharded one before others."""
     columns = columns_of(indices)
     found = [
@@ -59,7 +66,7 @@ def routed_column(access: Access, x: Value, indices: Value) -> Column | None:
         for dim, i in access.columns.items()
         if dim in access.indexed
         and (column := columns[i])
-        and (provenance := provenance_of(column))
+        and (provenance := provenance_of(op, column))
     ]
     return min(found, key=lambda column: column.dim not in x.forward.sharded, default=None)
 
@@ -112,7 +119,7 @@ def choose(
     column = find_column()
     if column and (choice := _by_route(op, points, unordered, indices.layout, column)):
         return choice
-    why = _why_no_route(indices.value, column)
+    why = _why_no_route(op, indices.value, column)
     dims = _cell_dims(points)
     if not dims:
         return ring("the indices are split over only some of the mesh axes that split the rows")
@@ -138,10 +145,11 @@ def _asking(demand: Demand, why: str) -> str:
     )
 
 
-def _why_no_route(indices: Value, column: Column | None) -> str:
+def _why_no_route(op: Op, indices: Value, column: Column | None) -> str:
     if column:
         return "the route of its indices does not fit this array or operation"
-    marks = [x.route for x in (*indices.pieces, indices) if isinstance(x.route, Lost)]
+    joined = operands_of(indices, "concatenate")
+    marks = [lost for x in (*joined, indices) if isinstance(lost := recorded(op, x), Lost)]
     return "its indices " + (f"lost their route in {marks[0].site}" if marks else "have no route")
 
 

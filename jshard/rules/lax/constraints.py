@@ -15,6 +15,7 @@ from jshard.layout.layout import entry_axes, shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.indexing.provenance import recorded
 
 
 def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:
@@ -24,7 +25,7 @@ def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:
     lengths = op.graph.lengths
     domain = {axis for p in lengths.declared for axis in p.axes}
     is_field = any(map(domain.intersection, asked.values())) and not lengths.is_like_plain(x.shape)
-    if not (x.forward.sharded or is_field) or x.route is not None or x.forward.partial:
+    if not (x.forward.sharded or is_field) or recorded(op, x) or x.forward.partial:
         return x
 
     def partition(dim: int, given: Layout) -> DimLayout | None:

@@ -16,6 +16,7 @@ from jshard.plan.apply import Blocks, Description, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.rules.indexing.provenance import recorded
 from jshard.rules.table import TileForm, rule, tile_like
 
 
@@ -77,7 +78,7 @@ def _rearranged(op: Op, operands: Sequence[Value]) -> Factors:
 
 @rule("transpose squeeze stack", tile_like(_rearranged))
 def _rearrange(op: Op, *operands: Value) -> list[Value]:
-    if op.name == "stack" and any(x.route is not None for x in operands):
+    if op.name == "stack" and any(recorded(op, x) for x in operands):
         # Routes are followed through a concatenation.
         axis = op.params["axis"]
         join = lambda *xs: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis)

@@ -19,11 +19,8 @@ from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.indexing.gather_scatter import access_of
-from jshard.rules.pairwise.region import (
-    REARRANGING,
-    paired_dims,
-    wanted,
-)
+from jshard.rules.indexing.provenance import columns_of
+from jshard.rules.pairwise.region import REARRANGING, paired_dims, wanted
 from jshard.rules.table import tile_form
 
 # Each element that a row picks costs a pass over that row.
@@ -111,8 +108,8 @@ def _picked(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
 def _counted_dims(op: Op, indices: Value, column: int) -> list[int]:
     """The dims along which one column of ``indices`` is 0, 1, 2 and so on."""
     piece = indices
-    if indices.shape[-1] > 1 and len(indices.pieces) == indices.shape[-1]:
-        piece, column = indices.pieces[column], 0
+    if joined := columns_of(indices)[column]:
+        piece, column = joined, 0
     dims = range(indices.ndim - 1)
     if not piece.known:
         return [d for d in dims if piece.shape[-1] == 1 and _counts(piece, d)]
