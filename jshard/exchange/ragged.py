@@ -1,7 +1,10 @@
-"""Sends ranges of rows whose bounds are run-time data. Everything runs inside `on_shards`.
+"""Moves ranges of rows whose bounds are run-time data. Everything runs inside `on_shards`.
 
-Shapes are static, so the ranges go a chunk at a time, in as many rounds as the longest takes.
-A row travels once, straight to its place, and a shard's range for itself does not travel.
+Shapes are static, so a range travels in messages of one size, as many as it takes. Each row goes
+once, straight to its place. `ragged_all_to_all` is for rows that go everywhere, as in a sort.
+`shift_rows` is for rows that keep their order, as in a slice, where a shard has few partners::
+
+    block = shift_rows(block, 0, held, new, start)  # This device's block of x[start:]
 """
 
 from __future__ import annotations
@@ -19,13 +22,13 @@ from jshard.exchange import bits
 from jshard.exchange.local import (
     all_offsets,
     all_sizes,
-    local_mask,
     local_offset,
+    local_size,
     shard_index,
     where_rows,
 )
 from jshard.exchange.reduce import from_owner
-from jshard.exchange.ring import rotate
+from jshard.exchange.ring import rotate, rotate_by
 from jshard.exchange.scope import spanning
 from jshard.exchange.window import assemble, moved_by
 from jshard.layout import Partition
@@ -33,6 +36,9 @@ from jshard.layout.derived import ceil_div
 
 # Evenly spread rows take this many rounds, which keeps the messages a small part of a block.
 _ROUNDS = 8
+_LEAST_MESSAGE_BYTES = 4096
+# XLA's CPU compiler builds a kernel for each peer of an all-to-all, which is slow beyond this.
+_CPU_PEERS = 32
 
 
 class RowRanges(NamedTuple):
@@ -44,7 +50,21 @@ class RowRanges(NamedTuple):
 
 def swap(x: jax.Array, axes: Sequence[str]) -> jax.Array:
     """Gives entry ``i`` of ``x`` to shard ``i``, and returns what each shard gave to this one."""
-    return bits.moved(lambda x: lax.all_to_all(x, tuple(axes), 0, 0, tiled=True), x)
+
+    def at_once(x: jax.Array) -> jax.Array:
+        return bits.moved(lambda x: lax.all_to_all(x, tuple(axes), 0, 0, tiled=True), x)
+
+    def in_log_steps(x: jax.Array) -> jax.Array:
+        distances = np.arange(len(x), dtype=np.int32)
+        x = jnp.roll(x, -shard_index(axes), 0)
+        for bit in (1 << k for k in range((len(x) - 1).bit_length())):
+            (going,) = np.nonzero(distances & bit)
+            x = x.at[going].set(rotate(x[going], axes, bit))
+        return x[(shard_index(axes) - distances) % len(x)]
+
+    if len(x) <= _CPU_PEERS:
+        return at_once(x)
+    return lax.platform_dependent(x, cpu=in_log_steps, default=at_once)
 
 
 def chunk_rows(capacity: int, shards: int) -> int:
@@ -86,31 +106,55 @@ def ragged_all_to_all(
 
 
 def shift_rows(
-    block: jax.Array, dim: int, held: Partition, new: Partition, shift: jax.Array | int = 0
+    block: jax.Array,
+    dim: int,
+    held: Partition,
+    new: Partition,
+    shift: jax.Array | int = 0,
+    into: jax.Array | None = None,
 ) -> jax.Array:
-    """The block of ``new`` whose global row ``r`` is row ``r + shift``, or zero if there is none.
+    """The block of ``new`` whose global row ``r`` is row ``r + shift`` of ``held``.
 
-    Either partition may have run-time sizes. Both are over the same mesh axes.
+    Where there is no such row, it is that of ``into``, or zero. Partitions with run-time sizes
+    must be over the same mesh axes.
     """
     if jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
-        words = shift_rows(jax.random.key_data(block), dim, held, new, shift)
+        rest = None if into is None else jax.random.key_data(into)
+        words = shift_rows(jax.random.key_data(block), dim, held, new, shift, rest)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(block))
-    assert held.axes == new.axes, (held, new)
-    rows, me = jnp.moveaxis(block, dim, 0), shard_index(held.axes)
+    if not (held.is_dynamic or new.is_dynamic) and max(held.length, new.length) >= 2**31:
+        raise OverflowError(
+            f"an int32 start cannot reach all of its {max(held.length, new.length)} rows; a roll "
+            "by a traced shift has twice the rows of its operand"
+        )
+    if held.axes != new.axes:
+        old, held = held, new.balanced(held.length)
+        block = assemble([(block, old, moved_by(held, 0))], dim, held)
+    me, shards = shard_index(new.axes), lax.iota(np.int32, new.shards)
     lows, firsts = jnp.asarray(all_offsets(held)), jnp.asarray(all_offsets(new)) + shift
-    highs, ends = lows + all_sizes(held), firsts + all_sizes(new)
-    leaving = _overlaps(lows[me], highs[me], firsts, ends)
-    arriving = _overlaps(firsts[me], ends[me], lows, highs)
-    into = jnp.zeros((new.capacity, *rows.shape[1:]), rows.dtype)
-    chunk = chunk_rows(min(held.capacity, new.capacity), held.shards)
-    (moved,) = ragged_all_to_all([rows], leaving, arriving, [into], held.axes, chunk)
-    return jnp.moveaxis(moved, 0, dim)
+    # Entry [step, i] is the range that shard i has for the shard `step` further round the ring.
+    peers = (shards[:, None] + shards[None]) % new.shards
+    starts = jnp.maximum(lows[None], firsts[peers])
+    ends = jnp.minimum((lows + all_sizes(held))[None], (firsts + all_sizes(new))[peers])
+    counts = jnp.maximum(ends, starts) - starts
+    row = lax.iota(np.int32, new.capacity) - (starts[0, me] - firsts[me])
+    own = rows_at(block, dim, firsts[me] - lows[me], new.capacity)
+    into = where_rows((row >= 0) & (row < counts[0, me]), dim, own, 0 if into is None else into)
+    most, least = min(held.capacity, new.capacity), _LEAST_MESSAGE_BYTES * held.capacity
+    width = min(max(ceil_div(most, _ROUNDS), least // max(block.nbytes, 1)), most)
+    messages = jnp.where(shards > 0, -(-counts.max(1) // width), 0)
+    sent_by = messages.cumsum(dtype=np.int32)
 
+    def send(i: jax.Array, into: jax.Array) -> jax.Array:
+        step = (sent_by <= i).sum(dtype=np.int32)
+        done, sender = (i - sent_by[step - 1]) * width, (me - step) % new.shards
+        rows = rows_at(block, dim, starts[step, me] - lows[me] + done, width)
+        lane = done + lax.iota(np.int32, width)
+        places = starts[step, sender] - firsts[me] + lane
+        places = jnp.where(lane < counts[step, sender], places, new.capacity)
+        return into.at[(*[slice(None)] * dim, places)].set(rotate_by(rows, new.axes, step))
 
-def _overlaps(low: jax.Array, high: jax.Array, lows: jax.Array, highs: jax.Array) -> RowRanges:
-    """Where the block with the global rows ``[low, high)`` meets each of some others."""
-    starts = jnp.clip(lows, low, high)
-    return RowRanges(starts - low, jnp.clip(highs, low, high) - starts)
+    return lax.fori_loop(np.int32(0), sent_by[-1], send, into) if new.shards > 1 else into
 
 
 def rows_at(block: jax.Array, dim: int, first: Any, count: int) -> jax.Array:
@@ -124,31 +168,6 @@ def broadcast_rows(
     """The ``count`` global rows from ``first`` on, on every shard."""
     first = first - local_offset(held)
     rows = first + lax.iota(np.int32, count)
-    own = (rows >= 0) & (rows < local_mask(held).sum())
+    own = (rows >= 0) & (rows < local_size(held))
     taken = rows_at(block, dim, first, count)
     return from_owner(taken, lax.broadcast_in_dim(own, taken.shape, (dim,)), held.axes)
-
-
-def slide(block: jax.Array, dim: int, held: Partition, new: Partition, shift: Any) -> jax.Array:
-    """The block of ``new`` whose global row ``r`` is row ``r + shift``, wherever that exists.
-
-    The rows are packed evenly and turned round the ring by each bit of the shift in turn, so a
-    device sends about ``log2(shards)`` blocks.
-    """
-    if isinstance(shift, int):
-        return assemble([(block, held, moved_by(new, shift))], dim, new)
-    if (length := max(held.length, new.length)) > np.iinfo(np.int32).max:
-        raise OverflowError(
-            f"an int32 start cannot reach all of its {length} rows; a roll by a traced shift has "
-            "twice the rows of its operand"
-        )
-    rows = ceil_div(length, new.shards)
-    packed = Partition(new.axes, [rows] * new.shards)
-    block = assemble([(block, held, moved_by(packed, 0))], dim, packed)
-    turns, rest = jnp.divmod(shift, rows)
-    turns %= new.shards
-    for bit in range((new.shards - 1).bit_length()):
-        block = jnp.where(turns >> bit & 1, rotate(block, new.axes, -(1 << bit)), block)
-    both = jnp.concatenate([block, rotate(block, new.axes, -1)], dim)
-    block = lax.dynamic_slice_in_dim(both, rest, rows, dim)
-    return assemble([(block, packed, moved_by(new, 0))], dim, new)

@@ -51,6 +51,8 @@ def _sort_vectors(
     vectors = [
         where_rows(true, 0, x, _greatest(x.dtype)) if i < keys else x for i, x in enumerate(vectors)
     ]
+    if held.shards == 1:
+        return list(lax.sort(vectors, num_keys=keys))
     if dealt := held.shards > DIRECT_SHARDS:
         vectors.insert(keys, jnp.where(true, local_rows(held), _LAST))
         vectors, keys = [_deal(x, held) for x in vectors], keys + 1

@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
-from jshard.exchange import sort
+from jshard.exchange import ragged, sort
 from tests.support import check, normal, on, split, whole
 
 SIZES = (700, 0, 1, 333, 700, 64, 2, 0)
@@ -89,6 +89,19 @@ class SortTest(parameterized.TestCase):
             return traced.lower(lowering_platforms=("cpu",)).as_text().count("\n")
 
         self.assertLess(lines(256), 2 * lines(4))
+
+    def test_one_shard_sorts_once(self):
+        x = split(orders()[-1], (ROWS,))
+        compiled = jshard.jit(jnp.argsort).lower(x).compile()
+        self.assertEqual(compiled.as_text().count(" sort("), 1)
+        same_bits(compiled(x), jnp.argsort(whole(x)))
+
+    def test_many_cpu_devices_exchange_in_log_steps(self):
+        x = split(orders()[0][:700], (300, 0, 1, 333, 64, 2))
+        with mock.patch.object(ragged, "_CPU_PEERS", 2):
+            compiled = jshard.jit(jnp.sort, on_gather="raise").lower(x).compile()
+        self.assertNotIn("all-to-all", compiled.as_text())
+        same_bits(compiled(x), jnp.sort(whole(x)))
 
     def test_a_key_that_is_made_under_a_mesh_and_closed_over(self):
         x = split(normal(17, 3))

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import local_offset, rows_from
-from jshard.exchange.ragged import broadcast_rows, rows_at, slide
+from jshard.exchange.ragged import broadcast_rows, rows_at, shift_rows
+from jshard.exchange.window import assemble, moved_by
 from jshard.layout import Partition
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
@@ -21,6 +22,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Shape, Value
+from jshard.rules.indexing.provenance import operands_of
 from jshard.rules.lax import run_time
 from jshard.rules.lax.shapes import true_length
 from jshard.rules.lax.slices import linked, padding_link
@@ -60,6 +62,8 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
             return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
         return op.expand(static_first, x, *starts)
+    if len(cut) == 1 and (joined := _slice_of_pieces(op, x, starts[cut[0]], cut[0])):
+        return joined
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
         def take(block: jax.Array, *starts: jax.Array) -> jax.Array:
@@ -68,7 +72,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
                 old, new = at.operands[0].partitions[d], at.results[0].partitions[d]
                 start = _clamped(starts[d], x.shape[d] - sizes[d])
                 if old and new and sizes[d] > old.capacity:
-                    block = slide(block, d, old, new, start)
+                    block = shift_rows(block, d, old, new, start)
                     continue
                 if old:
                     block = broadcast_rows(block, d, old, start, sizes[d])
@@ -88,6 +92,33 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     factors = linked(x.ndim, links, len(starts))
     passing = pending.jointly(among=[0])
     return apply(op, [x, *starts], factors, compute, passing=passing)
+
+
+def _slice_of_pieces(op: Op, x: Value, start: Value, dim: int) -> list[Value] | None:
+    """A long slice of a concatenation, as a roll is, straight from the arrays that were joined."""
+    pieces, length = operands_of(x, "concatenate"), op.shape[dim]
+    held = [y.forward.partitions[dim] for y in pieces]
+    if not (pieces and all(p and p.capacity < length for p in held)) or x.shape[dim] >= 2**31:
+        return None
+    if any(y.shape[dim] in (0, x.shape[dim]) or y.forward.spec != x.forward.spec for y in pieces):
+        return None
+
+    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
+        def take(start: jax.Array, *blocks: jax.Array) -> jax.Array | None:
+            first, out = _clamped(start, x.shape[dim] - length), None
+            for y, block, layout in zip(pieces, blocks, at.operands[1:]):
+                old, new = layout.sharded[dim], at.results[0].sharded[dim]
+                out, first = shift_rows(block, dim, old, new, first, out), first - y.shape[dim]
+            return out
+
+        return at.local(take, *padded)
+
+    sources, dims = [("old", i) for i in range(len(pieces))], range(x.ndim)
+    link = Link(sources, dim, lambda *parts: settled(length, parts), lambda *_: None)
+    names = [[source if d == dim else d for d in dims] for source in sources]
+    factors = Factors([(), *names], [dims], links=[link])
+    passing = pending.jointly(among=range(1, len(pieces) + 1))
+    return apply(op, [start, *pieces], factors, compute, passing=passing)
 
 
 @rule("dynamic_update_slice", tile_across(lambda op, _, update, *__: resized_dims(op, update)))
@@ -122,7 +153,12 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
                 if own is None:
                     continue
                 if held and (d in known or sizes[d] > own.capacity):
-                    patch = slide(patch, d, held, own, -known.get(d, start))
+                    if d in known:
+                        patch = assemble([(patch, held, moved_by(own, -known[d]))], d, own)
+                    elif cut == [d]:
+                        return shift_rows(patch, d, held, own, -start, into=block)
+                    else:
+                        patch = shift_rows(patch, d, held, own, -start)
                     places[d] = jnp.int32(0)
                     first = local_offset(own) - start
                 else:
