@@ -4,12 +4,13 @@ The peer is XLA's partitioning of the same model, with its inputs padded to size
 loss masked and its activations constrained. No GPU is needed, only its compiler:
 
     pip install "jax[cuda12-local]" nvidia-cuda-nvcc-cu12
-    python -m benchmarks.real_size [swin | graph] [8 | 32 | 128]
+    python -m benchmarks.real_size [swin | graph] [8 | 32 | 128] [jshard | XLA]
 """
 
 import functools
+import itertools
+import os
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -69,31 +70,38 @@ def graph_steps(devices):
     return mesh, ours, (peer, state, *jax.tree.map(pad, (whole, whole, graph)))
 
 
+def _cpu_seconds():
+    """The CPU time of this process and its children, one of which is the GPU's assembler."""
+    return sum(os.times()[:4])
+
+
 def measure(jit, step, *arguments, target):
     """A device's memory and traffic, and the CPU time of tracing, lowering and compiling."""
     jax.clear_caches()
-    start = time.process_time()
+    start = _cpu_seconds()
     report = jshard.explain(jit(step, donate_argnums=0), *arguments, target=target)
-    seconds = time.process_time() - start
+    seconds = _cpu_seconds() - start
     memory, moved = report.memory_bytes / 2**20, report.collective_bytes / 2**20
     return f"{memory:,.0f} MiB | {moved:,.0f} MiB | {seconds:.0f} s"
 
 
 def main(words):
     models = {"swin": swin_steps, "graph": graph_steps}
-    counts = {str(count): count for count in SWIN_MESHES}
-    if unknown := set(words) - {*models, *counts}:
-        sys.exit(f"Unknown arguments {sorted(unknown)}. Choose from {[*models, *counts]}.")
+    jits = {"jshard": jshard.jit, "XLA": jax.jit}
+    choices = [*models], [str(count) for count in SWIN_MESHES], [*jits]
+    if unknown := set(words).difference(*choices):
+        sys.exit(f"Unknown arguments {sorted(unknown)}. Choose from {choices}.")
+    names, counts, peers = ([c for c in kind if c in words] or kind for kind in choices)
     harness.simulate_devices(max(SWIN_MESHES))
     # Loading the compiler would otherwise count against the first program.
     jshard.explain(jnp.sin, np.ones(8, np.float32), target="gpu:h100:1")
     print("| Model | H100s | Partitioned by | Memory | Moved | Compile time |\n" + "|---" * 6 + "|")
-    for name in [word for word in words if word in models] or models:
-        for devices in [counts[word] for word in words if word in counts] or SWIN_MESHES:
-            mesh, ours, theirs = models[name](devices)
-            for who, jit, call in ("jshard", jshard.jit, ours), ("XLA", jax.jit, theirs):
+    for name, devices in itertools.product(names, map(int, counts)):
+        mesh, *calls = models[name](devices)
+        for who, call in zip(jits, calls):
+            if who in peers:
                 with jax.set_mesh(mesh):
-                    figures = measure(jit, *call, target=f"gpu:h100:{devices // 8}x8")
+                    figures = measure(jits[who], *call, target=f"gpu:h100:{devices // 8}x8")
                 print(f"| {name} | {devices} | {who} | {figures} |", flush=True)
 
 
