@@ -1,11 +1,11 @@
-"""Runs the programs on 8 devices and on one, and writes the manual's page from what it finds.
+"""Runs the programs on 8 devices and on one, and writes what it finds into the manual.
 
-Run ``python -m library_tests.cases`` to write ``docs/libraries.md`` again.
+Run ``python -m library_tests.cases`` to write the table in ``docs/libraries.md`` again.
 """
 
 import importlib.metadata
-import inspect
 import pathlib
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -221,53 +221,9 @@ def run(case):
     return Run(ours(*sharded), theirs(*whole), shares, hlo.collectives(compiled.as_text()))
 
 
-_INTRODUCTION = """\
-# Other libraries
-
-<!-- Written by `python -m library_tests.cases`. Do not edit. -->
-
-Libraries run unmodified under `jshard.jit`: shard the large arrays, and write the rest as for one
-device. A library's own primitives are [opened](custom-rules.md), and a run-time check such as
-`eqx.error_if` costs one small reduction. An equinox module goes in and comes out as it does under
-`eqx.filter_jit`.
-
-```py
-loss, gradient = jshard.jit(jax.value_and_grad(reaction_diffusion))(jshard.shard(u, rows), 0.5)
-```
-
-The tests in `library_tests/` take the loss and the gradients of each program below, on
-`jax.make_mesh`'s default axes and with `on_gather="raise"`, and compare them with one device's.
-The loss of a program that gives a state is a weighted sum of it.
-
-## Figures
-
-These are read from programs that were compiled and run on {devices} simulated CPU devices, with
-jax {jax}. *Memory* is a device's arguments, results and temporaries, in shares of one device's for
-the unsharded program: 1 is ideal, and {devices} saves nothing. *Moved* is what a device receives;
-with a `*`, a loop whose length depends on the data counts as one turn.
-
-| Library | Version | Sharded | Memory | Moved |
-|---|---|---|---|---|
-{rows}
-
-## Limits
-
-- A solver that forms a dense square Jacobian and factorises it, as diffrax's implicit methods do
-  by default, needs that matrix whole. Give it `lineax.GMRES` or `lineax.CG`.
-- Code that joins several sharded arrays into one vector, as `ravel_pytree` does for the gradient of
-  `jax.experimental.ode.odeint`, is right but moves most of their rows.
-- `eqx.internal.noinline` is a host callback, and gathers.
-- With [run-time sizes](run-time-sizes.md), code that needs a length as a Python number raises, as
-  the root-mean-square norm of diffrax's `PIDController` does. Pass a `norm` of your own.
-"""
-
-
-def listing(case):
-    """The page's section for a case."""
-    source = inspect.getsource(case.program)
-    title, _, rest = source.partition(f'    """{case.program.__doc__}"""\n')
-    code = title + rest.lstrip("\n")
-    return f"## {case.library}\n\n{case.program.__doc__}\n\n```py\n{code}```\n"
+def description(case):
+    """The start of a case's row in the page's table."""
+    return f"| {case.library} | {case.program.__doc__} | {case.sharded} |"
 
 
 def _row(case):
@@ -275,15 +231,14 @@ def _row(case):
     version = importlib.metadata.version(case.library.partition(".")[0])
     mark = "" if all(c.exact for c in found.collectives) else "*"
     moved = f"{hlo.total_bytes(found.collectives) / 1000:,.1f} kB{mark}"
-    name = f"[{case.library}](#{case.library.replace('.', '')})"
-    return f"| {name} | {version} | {case.sharded} | {found.shares:.1f} | {moved} |"
+    return f"{description(case)} {version} | {found.shares:.1f} | {moved} |\n"
 
 
 def main():
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    rows = "\n".join(map(_row, CASES))
-    introduction = _INTRODUCTION.format(devices=DEVICES, jax=jax.__version__, rows=rows)
-    PAGE.write_text("\n".join([introduction, *map(listing, CASES)]), encoding="utf-8")
+    page = PAGE.read_text(encoding="utf-8")
+    (old_rows,) = re.findall(r"(?<=---\|\n)(?:\|.*\n)+", page)
+    PAGE.write_text(page.replace(old_rows, "".join(map(_row, CASES))), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import optimistix
 
 
 def reaction_diffusion(u, rate):
-    """Adaptive steps, and the checkpointed gradient."""
+    """An ODE solve with adaptive steps, and its checkpointed gradient."""
 
     def change(t, u, rate):
         return rate * (jnp.roll(u, 1, 0) - 2 * u + jnp.roll(u, -1, 0)) + jnp.sin(u)
@@ -129,5 +129,5 @@ def atmosphere(state):
 
 
 def classification(image, vit):
-    """The Flax ViT, as `Partial(model, params=weights)`. Streamed attention needs under a share."""
+    """Hugging Face's Flax ViT, whose attention scores are never stored."""
     return -jax.nn.log_softmax(vit(image).logits)[:, 0].mean()

@@ -18,4 +18,4 @@ class ProgramsTest(parameterized.TestCase):
 
     def test_the_manual_shows_it(self, case):
         page = cases.PAGE.read_text(encoding="utf-8")
-        self.assertIn(cases.listing(case), page, "Run `python -m library_tests.cases`.")
+        self.assertIn(cases.description(case), page, "Run `python -m library_tests.cases`.")
