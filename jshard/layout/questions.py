@@ -32,12 +32,14 @@ class Question:
     """Whether ``expression`` is zero, if ``equality``, or else at least zero.
 
     ``usual`` is the answer that a trace gets unless it is made for a sample that needs the other.
+    ``refusal`` is what one device raises for such a sample, if it does.
     """
 
     expression: str
     equality: bool
     usual: bool
     site: Site = dataclasses.field(compare=False)
+    refusal: str = dataclasses.field(default="", compare=False)
 
     def holds(self, value: Any) -> Any:
         """The answer when the expression has ``value``, a number or an array."""

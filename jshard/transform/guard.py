@@ -29,6 +29,11 @@ def refuse_wrong_answers(answers: Mapping[Question, bool], lengths: Mapping[str,
                 f"{lengths[name]} rows of {name!r}" + ("" if lengths[name] else ", so is empty")
                 for name in symbols.names_in(question.expression)
             )
+            if question.refusal:
+                raise RunTimeSizeError(
+                    f"This sample has {sample}. For that, {question.site} raises on one device: "
+                    f"{question.refusal}. Leave such samples out, or give reductions an `initial`."
+                )
             raise RunTimeSizeError(
                 f"{question.site} was decided while tracing, and is wrong for this sample, which "
                 f"has {sample}. A function from `.lower().compile()` or under jshard.map_samples "

@@ -21,8 +21,13 @@ def fixed(x: Any) -> Any:
     """``x`` with static sizes in place of any run-time ones."""
     if not isinstance(x, ShardArray) or not x._packed.named:
         return x
-    x = _renamed(x._packed, lambda p, sizes=x._sizes: _today(p, sizes))  # type: ignore[misc]
+    x = with_sizes(x._packed, x._sizes)
     return ShardArray(x.padded, x.layout, {}, x.route)
+
+
+def with_sizes(x: Packed, sizes: Mapping[str, Sequence[int]]) -> Packed:
+    """``x`` with static sizes for the ``Dynamic`` names in ``sizes``."""
+    return _renamed(x, lambda p: _today(p, sizes))
 
 
 def named_like(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
@@ -49,7 +54,7 @@ def named_like(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
 
 
 def _today(p: Partition, sizes: Mapping[str, Sequence[int]]) -> Partition:
-    return Partition(p.axes, sizes[p.name], p.capacity) if p.name else p
+    return Partition(p.axes, sizes[p.name], p.capacity) if p.name in sizes else p
 
 
 def _renamed(x: Packed, rename: _Renaming) -> Packed:

@@ -16,12 +16,13 @@ from jshard.array.packed import Packed
 from jshard.exchange.local import all_sizes
 from jshard.exchange.scope import program_scope
 from jshard.layout import computed, symbols
-from jshard.layout.questions import Ledger
-from jshard.transform import arguments, nnx_state
+from jshard.layout.questions import Ledger, Question
+from jshard.transform import arguments, nnx_state, present
 from jshard.transform.arguments import Key, Skeleton, Static
 from jshard.transform.batch import Batch
 from jshard.transform.groups import Groups
 from jshard.transform.mapping import SampleMap
+from jshard.transform.program import Program
 from jshard.transform.trace import Function
 
 
@@ -115,6 +116,8 @@ def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
     function = Function(one.fn, skeleton, labels, one.out_shardings)
     types = list(map(functools.partial(_of_one_sample, groups), inputs, stacked))
     program, result = function.trace(types, one.options, Ledger())
+    for name in claims:
+        _refuse_empty(function, types, program, name)
     jaxpr, tracers = compat.hoist_tracers(program.jaxpr)
     labels = ["a closed-over array"] * len(tracers) + labels
     program = dataclasses.replace(program, jaxpr=jaxpr, labels=labels)
@@ -130,6 +133,24 @@ def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
 
     outputs = mapping.differentiable(inputs, claims)
     return [batch(y) if isinstance(y, Packed) else y for y in outputs], result
+
+
+def _refuse_empty(function: Function, types: list[Any], program: Program, name: str) -> None:
+    """Has the program refuse a sample with no rows of ``name``, if one device would.
+
+    A symbolic length counts as positive, so only a trace at length 0 shows that ``x.max()`` raises.
+    """
+
+    def emptied(x: Any) -> Any:
+        has_name = isinstance(x, Packed) and name in x.named
+        return present.with_sizes(x, {name: [0] * x.named[name].shards}) if has_name else x
+
+    try:
+        function.trace(list(map(emptied, types)), program.options, Ledger())
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".rstrip(".")
+        question = Question(str(symbols.symbol(name)), True, False, function.site, reason)
+        program.ledger.answers.setdefault(question, False)
 
 
 def _of_one_sample(groups: Groups, x: Any, stacked: bool) -> Any:

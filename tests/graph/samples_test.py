@@ -1,5 +1,7 @@
 """Batches of samples of different sizes."""
 
+from concurrent import futures
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +48,17 @@ class SamplesTest(parameterized.TestCase):
         batch = jshard.shard_samples(lambda n, _: n, [3, 4], on((2, 4), "x", auto=auto))
         doubled, name = jshard.map_samples(lambda n: (2 * n, "twice"))(batch)
         self.assertEqual((doubled.tolist(), name), ([6, 8], "twice"))
+
+    def test_an_empty_sample_raises_where_one_device_would(self, auto):
+        sharding = on((2, 4), "x", auto=auto)
+        full, empty = (jshard.shard_samples(load, n, sharding) for n in ([5, 3], [5, 0]))
+        for fn, reason in (jnp.max, "zero-size array"), (lambda x: x[0, 0], "out of"):
+            mapped = jax.jit(jshard.map_samples(lambda sample, fn=fn: fn(sample["x"])))
+            assert_close(mapped(full), np.array([fn(whole(n)["x"]) for n in (5, 3)]))
+            # A failed callback stays with its thread, and would fail later tests' effects_barrier.
+            with futures.ThreadPoolExecutor(1) as thread:
+                failure = thread.submit(lambda f=mapped: np.asarray(f(empty))).exception()
+            self.assertRegex(str(failure), f"0 rows of 'nodes'.*{reason}")
 
     def test_values_and_gradients_with_one_compilation(self, auto):
         @jax.jit
