@@ -8,7 +8,7 @@ from absl.testing import absltest
 
 from jshard import compat
 from jshard.compat import lengths
-from jshard.layout import questions, symbols
+from jshard.layout import shape_guards, symbols
 from tests.primitives import primitive
 
 
@@ -62,8 +62,8 @@ class AssumptionsTest(absltest.TestCase):
 
         (theirs,), ours = jax.export.symbolic_shape("n"), symbols.symbol("points")
         for n, count in [(theirs, 0), (ours, 8)]:
-            ledger = questions.Ledger()
-            with questions.recording(ledger):
+            ledger = shape_guards.Ledger()
+            with shape_guards.recording(ledger):
                 self.assertEqual(ask(n), [True, False, True, True, True, False, False, n])
             self.assertLen(ledger.answers, count)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
@@ -23,6 +22,8 @@ from jshard.array.methods import ArrayMethods
 from jshard.array.packed import Packed, interned
 from jshard.array.processes import without_mesh
 from jshard.array.sharding import UnevenSharding
+from jshard.drawing import svg, text
+from jshard.drawing.shards import Drawing
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
 from jshard.source import running_statement
@@ -277,14 +278,15 @@ class ShardArray(ArrayMethods):
         return format(self.item(), spec) if spec and not self.ndim else format(str(self), spec)
 
     def __repr__(self) -> str:
-        return str(self._picture())
+        return text.draw([self._drawing])
 
     def _repr_html_(self) -> str:
-        return self._picture()._repr_html_()
+        return svg.draw([self._drawing])
 
-    def _picture(self) -> Any:
-        """The drawing of the shards, which a higher layer makes from the layout alone."""
-        return importlib.import_module("jshard.report").Picture.of(self)
+    @property
+    def _drawing(self) -> Drawing:
+        names = {d: p.name for d, p in self.layout.sharded.items() if p.name}
+        return Drawing("", str(self), self.layout, names)
 
     def __str__(self) -> str:
         layout = self.layout

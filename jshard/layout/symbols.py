@@ -86,6 +86,12 @@ def is_symbolic(length: Length) -> bool:
     return jax.export.is_symbolic_dim(length)
 
 
+def is_ours(length: Length) -> bool:
+    """Whether a symbolic length comes from run-time sizes, and not from a user's own symbols."""
+    # Making the scope changes JAX's symbols, which a program with no run-time sizes is spared.
+    return bool(_names) and length.scope is scope()
+
+
 def name_of(length: Length) -> str | None:
     """The ``Dynamic`` name whose length this is, if it is exactly one."""
     return _names.get(str(length)) if is_symbolic(length) else None

@@ -12,9 +12,7 @@ from jshard.layout.symbols import Length
 
 def is_exported(*lengths: Length) -> bool:
     """Whether any of the lengths comes from a user's `jax.export.symbolic_shape`."""
-    # Making jshard's scope changes JAX's symbols, which a program with no run-time sizes is spared.
-    ours = symbols.scope() if symbols.scope.cache_info().currsize else None
-    return any(symbols.is_symbolic(n) and n.scope is not ours for n in lengths)
+    return any(symbols.is_symbolic(n) and not symbols.is_ours(n) for n in lengths)
 
 
 def stand_in(length: Length, typical: int) -> int:

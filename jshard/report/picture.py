@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jshard.array import ShardArray
+from jshard.drawing import svg, text
+from jshard.drawing.shards import Drawing
 from jshard.layout import Layout
 from jshard.layout.request import request
-from jshard.report import svg, text
-from jshard.report.shards import Drawing
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,11 +21,6 @@ class Picture:
     """A drawing of shards. It prints as text, and a notebook shows it as HTML."""
 
     splits: tuple[Drawing, ...]
-
-    @staticmethod
-    def of(x: ShardArray) -> Picture:
-        """The repr of ``x``. It reads nothing from a device, not even run-time sizes."""
-        return Picture((_sharded("", x, x.layout),))
 
     def __repr__(self) -> str:
         return text.draw(self.splits)
@@ -55,13 +50,10 @@ def visualize(*arrays: Any, **named: Any) -> Picture:
     return Picture(tuple(_split(name, x) for name, x in items))
 
 
-def _sharded(name: str, x: ShardArray, layout: Layout) -> Drawing:
-    return Drawing(name, str(x), layout, {d: p.name for d, p in x.layout.sharded.items() if p.name})
-
-
 def _split(name: str, x: Any) -> Drawing:
     if isinstance(x, ShardArray):
-        return _sharded(name, x, x._static_layout if x._has_sizes else x.layout)
+        layout = x._static_layout if x._has_sizes else x.layout
+        return dataclasses.replace(x._drawing, name=name, layout=layout)
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
             "visualize got a traced array, whose layout is not chosen yet. Return it from the "

@@ -14,7 +14,7 @@ from jshard import compat, transform
 from jshard.array import dispatch
 from jshard.source import Site
 from jshard.testing import compare
-from jshard.transform import present
+from jshard.transform import static_sizes
 from jshard.transform.inspection import each_value
 
 
@@ -55,7 +55,7 @@ def first(
 
     ours = transform.jit(values, on_gather="allow", on_misaligned="reshard")
     # Every value is stored here, which only static sizes allow.
-    found = compare.on_host(ours(*jax.tree.map(present.fixed, sharded)))
+    found = compare.on_host(ours(*jax.tree.map(static_sizes.fixed, sharded)))
     with dispatch.inside_program(True):
         expected = compare.on_host(jax.jit(values)(*whole))
     for site, a, b in zip(sites, found, expected):

@@ -25,7 +25,7 @@ from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition, symbols
 from jshard.layout.layout import shard_count
 from jshard.source import Site
-from jshard.transform import present
+from jshard.transform import static_sizes
 from jshard.transform.arguments import Args, Kwargs
 
 
@@ -105,7 +105,7 @@ def call(exported: jax.export.Exported, run: Callable[..., Any], args: Args, kwa
         )
     # Under `jax.jit`, an array with run-time sizes was exported at the length that it had then.
     named = any(x.names for x in expected)
-    args, kwargs = (args, kwargs) if named else jax.tree.map(present.fixed, (args, kwargs))
+    args, kwargs = (args, kwargs) if named else jax.tree.map(static_sizes.fixed, (args, kwargs))
     sizes = common_sizes({f"array {i}": x for i, x in enumerate(given)}, Site(exported.fun_name))
     pack = lambda x: stored(x._packed) if isinstance(x, ShardArray) else x
     args, kwargs = jax.tree.map(pack, (args, kwargs))

@@ -31,7 +31,7 @@ from jshard.layout import Layout
 from jshard.layout.request import ambient_mesh, request
 from jshard.plan.policies import Policies
 from jshard.source import Site
-from jshard.transform import contents, derivative, executable, export, present
+from jshard.transform import contents, derivative, executable, export, static_sizes
 from jshard.transform.arguments import Args, Kwargs, Static
 from jshard.transform.derivative import Operation
 from jshard.transform.executable import Executable, Inputs
@@ -70,7 +70,7 @@ def run_jit(call: hooks.JitCall, args: Sequence[Any]) -> list[Any]:
 def trace_jit(call: hooks.JitCall, args: Args, in_tree: PyTreeDef, out_tree: PyTreeDef) -> Stage:
     """The padded program of a call of ``jax.jit``, for its ``lower``."""
     program = _executable(call)
-    inputs = list(map(present.fixed, _inputs(call, args)))
+    inputs = list(map(static_sizes.fixed, _inputs(call, args)))
 
     def run(compiled: Any, args: Args, kwargs: Kwargs) -> Any:
         return out_tree.unflatten(_run(call, in_tree.flatten_up_to((args, kwargs)), compiled))
@@ -98,9 +98,9 @@ def _inputs(call: hooks.JitCall, args: Args) -> list[Any]:
 
 def _run(call: hooks.JitCall, args: Args, compiled: Any) -> list[Any]:
     inputs = _inputs(call, args)
-    program, fixed = _executable(call), list(map(present.fixed, inputs))
+    program, fixed = _executable(call), list(map(static_sizes.fixed, inputs))
     outputs, meshless = program.call(*program.pack(fixed, Inputs.of(fixed)), compiled)
-    outputs = present.named_like(executable.without_meshes(outputs, meshless), inputs)
+    outputs = static_sizes.named_like(executable.without_meshes(outputs, meshless), inputs)
     if any(call.out_shardings):
         outputs = [
             # What `out_shardings` can state has no padding.
@@ -194,8 +194,10 @@ def run_method(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         inputs = jax.tree.leaves((args, kwargs))
         if not any(isinstance(x, ShardArray) and x._sizes for x in inputs):
             raise
-    out, tree = jax.tree.flatten(run_function(fn, *jax.tree.map(present.fixed, (args, kwargs))))
-    return jax.tree.unflatten(tree, present.named_like(out, inputs))
+    out, tree = jax.tree.flatten(
+        run_function(fn, *jax.tree.map(static_sizes.fixed, (args, kwargs)))
+    )
+    return jax.tree.unflatten(tree, static_sizes.named_like(out, inputs))
 
 
 def _filled_like(x: jax.Array, fill_value: Any, dtype: Any) -> jax.Array:

@@ -17,10 +17,10 @@ from jshard.array import ShardArray, dispatch
 from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import check_p
 from jshard.errors import RunTimeSizeError
-from jshard.layout.questions import Ledger, Question
 from jshard.layout.request import ShardingLike
+from jshard.layout.shape_guards import Ledger, Question
 from jshard.plan.policies import Policies
-from jshard.transform import arguments, executable, guard, present
+from jshard.transform import arguments, executable, run_time_checks, static_sizes
 from jshard.transform.arguments import Args, Key, Kwargs, Skeleton
 from jshard.transform.executable import Executable, Inputs
 from jshard.transform.program import Program
@@ -81,7 +81,7 @@ class _Specialized:
             given = [*Skeleton.of((args, kwargs))[0], *closed_over]
             packed, sizes = program.pack(given, Inputs.of(given))
             self._rehearse(given, sizes)
-            guard.refuse_wrong_answers(answers, _lengths(sizes))
+            run_time_checks.refuse_wrong_answers(answers, _lengths(sizes))
             return result.filled(program.call(packed, sizes, compiled)[0])
 
         def exported(inputs: Sequence[Any]) -> tuple[Args, Kwargs]:
@@ -118,7 +118,7 @@ class _Specialized:
                 if self._closes_over_arrays:
                     with self._asking(unusual, ledger):
                         found = self._trace(packed, ledger)[0].closed_over
-                    packed += [present.fixed(x)._packed for x in found]
+                    packed += [static_sizes.fixed(x)._packed for x in found]
                 return action(program, packed, sizes)
             except _Again:
                 # Once a trace has raised, JAX serves those types by its slow path for good.
@@ -132,7 +132,7 @@ class _Specialized:
         A symbolic length counts as positive, so only a trace at the true shapes can tell.
         """
         if not all(map(any, sizes.values())):
-            fixed = (present.fixed(x)._packed if dispatch.is_sharded(x) else x for x in arrays)
+            fixed = (static_sizes.fixed(x)._packed if dispatch.is_sharded(x) else x for x in arrays)
             self._trace(list(fixed), Ledger())
 
     def _trace(self, inputs: Sequence[Any], ledger: Ledger) -> Any:

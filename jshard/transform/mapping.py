@@ -26,7 +26,7 @@ from jshard.plan.graph import Need, Offer, Placement, Step, Value
 from jshard.rules.control.blockwise import one_by_one
 from jshard.rules.fallback import bind_as_typed
 from jshard.rules.table import rule
-from jshard.transform import derivative, guard
+from jshard.transform import derivative, run_time_checks
 from jshard.transform.arguments import Static
 from jshard.transform.groups import Groups, in_groups
 from jshard.transform.program import Program
@@ -44,12 +44,12 @@ class SampleMap:
     stacked: Sequence[bool]
     summed: Sequence[bool]
 
-    def differentiable(self, inputs: Sequence[Any], claims: guard.Claims) -> list[Any]:
+    def differentiable(self, inputs: Sequence[Any], claims: run_time_checks.Claims) -> list[Any]:
         """The outputs for all samples. Their derivative is taken at logical shapes too."""
         outputs: list[Any] = []
 
         @jax.custom_vjp
-        def run(data: list[jax.Array], routes: Any, claims: guard.Claims) -> Any:
+        def run(data: list[jax.Array], routes: Any, claims: run_time_checks.Claims) -> Any:
             outputs[:] = self._bind(list(map(_with_data, inputs, data, routes)), claims)
             return list(map(_data, outputs)), [getattr(y, "route", None) for y in outputs]
 
@@ -95,7 +95,7 @@ class SampleMap:
         stacked = [*self.stacked, *(not self.summed[i] for i in live)]
         return SampleMap(self.groups, program, stacked, [not self.stacked[i] for i in varied])
 
-    def _bind(self, inputs: Sequence[Any], claims: guard.Claims) -> list[Any]:
+    def _bind(self, inputs: Sequence[Any], claims: run_time_checks.Claims) -> list[Any]:
         closed_over = self.program.closed_over
         stacked = [*self.stacked, *[False] * len(closed_over)]
         leaves, tree = jax.tree.flatten(([*inputs, *closed_over], claims))
@@ -142,7 +142,7 @@ class _Call:
             outputs = program.run(inputs, sizes)
             named = (item for x in inputs if isinstance(x, Packed) for item in x.named.items())
             most = {name: p.padded_length for name, p in named}
-            guard.check_in_program(program.ledger.answers, claims, most, program.site)
+            run_time_checks.check_in_program(program.ledger.answers, claims, most, program.site)
             return outputs
 
         def padded(aval: Any, layout: Layout | None) -> Any:

@@ -22,10 +22,10 @@ from jshard.array import ShardArray, dispatch
 from jshard.array.alignment import check_meshes
 from jshard.array.packed import Packed, interned
 from jshard.exchange.scope import program_scope
-from jshard.layout import Layout, computed, questions
+from jshard.layout import Layout, computed, shape_guards
 from jshard.layout.layout import all_auto, entry_axes
-from jshard.layout.questions import Ledger
 from jshard.layout.request import request
+from jshard.layout.shape_guards import Ledger
 from jshard.plan import outputs, whole
 from jshard.plan.choose import choose
 from jshard.plan.constants import Table
@@ -72,7 +72,7 @@ class Program:
             for a in avals
         ]
         mesh = avals[-1].sharding.mesh if avals else jax.sharding.get_abstract_mesh()
-        asking = questions.recording(self.ledger)
+        asking = shape_guards.recording(self.ledger)
         with dispatch.inside_program(True), jax.sharding.use_abstract_mesh(mesh), asking:
             return jax.make_jaxpr(fn)(*types)
 
@@ -98,7 +98,7 @@ class Program:
         jaxpr = _rewritten(self.jaxpr, most, ledger)
 
         def stage(fn: Callable[..., Any], *types: Any) -> core.ClosedJaxpr:
-            with questions.recording(ledger if most else None):
+            with shape_guards.recording(ledger if most else None):
                 staged = jax.make_jaxpr(fn)(*types)
             return _rewritten(staged, most, ledger)
 

@@ -15,10 +15,10 @@ from jax.extend import core
 from jshard import compat
 from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
-from jshard.layout.questions import Ledger
 from jshard.layout.reshaping import capped
+from jshard.layout.shape_guards import Ledger
 from jshard.source import Site
-from jshard.transform import wide
+from jshard.transform import big_integers
 
 
 def without_refs(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
@@ -114,7 +114,7 @@ def _computing(
     """An equation with no operands, whose result is ``length`` as a weakly typed ``dtype``."""
 
     def exact_length() -> jax.Array:
-        value = wide.evaluate(length, lambda n: jnp.asarray(symbols.symbol(n)), most, dtype)
+        value = big_integers.evaluate(length, lambda n: jnp.asarray(symbols.symbol(n)), most, dtype)
         return lax.convert_element_type_p.bind(
             value, new_dtype=dtype, weak_type=True, sharding=None
         )

@@ -16,8 +16,8 @@ from jshard.array.packed import Packed
 from jshard.exchange.local import all_sizes
 from jshard.exchange.scope import program_scope
 from jshard.layout import computed, symbols
-from jshard.layout.questions import Ledger, Question
-from jshard.transform import arguments, nnx_state, present
+from jshard.layout.shape_guards import Ledger, Question
+from jshard.transform import arguments, nnx_state, static_sizes
 from jshard.transform.arguments import Key, Skeleton, Static
 from jshard.transform.batch import Batch
 from jshard.transform.groups import Groups
@@ -143,7 +143,7 @@ def _refuse_empty(function: Function, types: list[Any], program: Program, name: 
 
     def emptied(x: Any) -> Any:
         has_name = isinstance(x, Packed) and name in x.named
-        return present.with_sizes(x, {name: [0] * x.named[name].shards}) if has_name else x
+        return static_sizes.with_sizes(x, {name: [0] * x.named[name].shards}) if has_name else x
 
     try:
         function.trace(list(map(emptied, types)), program.options, Ledger())

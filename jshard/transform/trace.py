@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jshard.array import dispatch, markers
 from jshard.array.packed import Packed
 from jshard.array.processes import without_mesh
-from jshard.layout import questions
-from jshard.layout.questions import Ledger
+from jshard.layout import shape_guards
 from jshard.layout.request import ShardingLike
+from jshard.layout.shape_guards import Ledger
 from jshard.plan.policies import Policies
 from jshard.source import Site
 from jshard.transform import failures
@@ -61,7 +61,7 @@ class Function:
         """
         mesh = mesh_of(inputs, self.labels, self.site)
         partitions = [p for x in inputs if isinstance(x, Packed) for p in x.layout.sharded.values()]
-        asking = questions.recording(ledger if any(p.name for p in partitions) else None)
+        asking = shape_guards.recording(ledger if any(p.name for p in partitions) else None)
 
         def traced(meshless: bool) -> Any:
             types = [_logical_type(x, meshless) for x in inputs]

@@ -17,7 +17,7 @@ import numpy as np
 from jshard.array import ShardArray
 from jshard.array.packed import Packed
 from jshard.array.validate import common_sizes
-from jshard.layout.questions import Ledger
+from jshard.layout.shape_guards import Ledger
 from jshard.plan.policies import Policies
 from jshard.source import Site
 from jshard.transform import executable

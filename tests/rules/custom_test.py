@@ -68,10 +68,9 @@ class RegisterRuleTest(testing.ShardedTestCase):
             names = " ".join("along" if d == axis else f"d{d}" for d in range(len(shape)))
             return f"{names} -> {names}"
 
-        for given in (factors, lambda shapes, params: factors(*shapes, **params)):
-            p = primitive(lambda x, axis: jnp.cumsum(x, axis))
-            jshard.register_rule(p, given, samples=[((4, 5), {"axis": 1})], whole=["along"])
-            self.assertEqual(traffic(lambda x, p=p: p.bind(x, axis=1), split(normal(17, 3))), {})
+        p = primitive(lambda x, axis: jnp.cumsum(x, axis))
+        jshard.register_rule(p, factors, samples=[((4, 5), {"axis": 1})], whole=["along"])
+        self.assertEqual(traffic(lambda x: p.bind(x, axis=1), split(normal(17, 3))), {})
         check(lambda x: p.bind(x, axis=0), split(normal(17, 8)), grad=False)
 
     def test_broadcasts_new_dims_diagonals_and_merged_dims(self):

@@ -12,7 +12,7 @@ from jax import lax
 
 import jshard
 from jshard.layout import symbols
-from jshard.transform import wide
+from jshard.transform import big_integers
 from tests.support import assert_close, compilations, normal, on, poison
 
 MANY = 50_000
@@ -62,7 +62,7 @@ class ArithmeticTest(parameterized.TestCase):
 
         @jax.jit
         def found(totals):
-            return [wide.evaluate(f(n, m), totals.get, most, np.float32) for f in forms]
+            return [big_integers.evaluate(f(n, m), totals.get, most, np.float32) for f in forms]
 
         for a, b in [(2**31 - 1, 2**31 - 2), (2, 2**31 - 1), (70_000, 4), (1, 1)]:
             expected = [float(f(a, b)) for f in forms]

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jshard.ops.words import high_word
+from jshard.ops.uint64 import high_word
 
 
 def keeps(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,12 +65,7 @@ class Claim:
         self, operands: Shapes, results: Shapes | None, params: Mapping[str, Any]
     ) -> tuple[list[Words], list[Words]]:
         """The factor of each dim of each operand, and of each result if their shapes are given."""
-        text = self.factors
-        if callable(text):
-            parameters = inspect.signature(text).parameters.values()
-            packed = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
-            shapes: Any = [tuple(operands)] if packed[:1] == ["shapes"] else operands
-            text = text(*shapes, params) if "params" in packed else text(*shapes, **params)
+        text = self.factors(*operands, **params) if callable(self.factors) else self.factors
         try:
             return name_dims(text, operands, results)
         except (TypeError, ValueError) as error:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jshard.exchange.convert import convert
 from jshard.exchange.local import constrain, local_rows, per_row
-from jshard.ops.words import high_word
+from jshard.ops.uint64 import high_word
 from jshard.plan.apply import Blocks, Description, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors

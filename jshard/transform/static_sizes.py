@@ -54,7 +54,7 @@ def named_like(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
 
 
 def _today(p: Partition, sizes: Mapping[str, Sequence[int]]) -> Partition:
-    return Partition(p.axes, sizes[p.name], p.capacity) if p.name in sizes else p
+    return Partition(p.axes, sizes[p.name], p.capacity) if p.name and p.name in sizes else p
 
 
 def _renamed(x: Packed, rename: _Renaming) -> Packed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Iterator, Sequence
 
-from jshard.report.shards import Comparison, Drawing, comparisons, filled, owner, size_label
+from jshard.drawing.shards import Comparison, Drawing, comparisons, filled, owner, size_label
 
 _BAR, _GRID_WIDTH, _GRID_HEIGHT, _RULER = 32, 64, 12, 64
 _MOST_BARS, _MOST_CELLS = 16, 4

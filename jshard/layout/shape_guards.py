@@ -89,7 +89,7 @@ _ARRAY_EQUAL = inspect.unwrap(jax.numpy.array_equal).__code__
 
 def _is_ours(x: Any) -> bool:
     if symbols.is_symbolic(x):
-        return x.scope is symbols.scope()
+        return symbols.is_ours(x)
     if isinstance(x, np.ndarray):
         return not x.ndim and x.dtype.kind in "iu"
     return hasattr(type(x), "__index__") and not isinstance(x, jax.Array) and not jax.numpy.ndim(x)

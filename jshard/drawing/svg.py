@@ -6,7 +6,7 @@ import html
 import itertools
 from collections.abc import Sequence
 
-from jshard.report.shards import Comparison, Drawing, comparisons, filled, size_label
+from jshard.drawing.shards import Comparison, Drawing, comparisons, filled, size_label
 
 _WIDTH, _GRID_HEIGHT, _BAR, _LINE, _CHARACTER = 720, 300, 26, 15, 6.7
 _MOST_CELLS = 32

@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec
 from jshard.array.validate import different_sizes
 from jshard.errors import RunTimeSizeError
 from jshard.layout import symbols
-from jshard.layout.questions import Question
+from jshard.layout.shape_guards import Question
 from jshard.source import Site
-from jshard.transform import wide
+from jshard.transform import big_integers
 
 # For each ``Dynamic`` name, the sizes that each of some labelled batches has for it.
 Claims = Mapping[str, Mapping[str, jax.Array]]
@@ -66,7 +66,10 @@ def check_in_program(
         sizes: dict[str, Sequence[jax.Array]] = {n: list(c.values()) for n, c in claims.items()}
         right = [(other == first).all() for first, *others in sizes.values() for other in others]
         right += [
-            q.holds(wide.evaluate(q.expression, lambda n: sizes[n][0].sum(), most, np.float32)) == a
+            q.holds(
+                big_integers.evaluate(q.expression, lambda n: sizes[n][0].sum(), most, np.float32)
+            )
+            == a
             for q, a in answers.items()
         ]
         lax.cond(jnp.stack(right).all(), lambda: None, lambda: jax.debug.callback(refuse, claims))
