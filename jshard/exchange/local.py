@@ -16,6 +16,7 @@ from jshard.exchange.reduce import minus_zero
 from jshard.exchange.scope import named_sizes, remember, spare_axes
 from jshard.layout import DimLayout, Layout, Partition, symbols
 from jshard.layout.compound import Joined, Merged
+from jshard.layout.layout import entry_axes
 
 _places: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar("jshard_places")
 
@@ -98,6 +99,17 @@ def constrain(padded: jax.Array, layout: Layout) -> jax.Array:
         return padded
     spec = [PartitionSpec.UNCONSTRAINED if e is None else e for e in layout.stored_spec]
     return lax.with_sharding_constraint(padded, PartitionSpec(*spec))
+
+
+def constrain_rest(padded: jax.Array, layout: Layout, spec: PartitionSpec) -> jax.Array:
+    """Tells XLA a user's ``spec``, for the dims and mesh axes that ``layout`` leaves to it."""
+    if layout.partial or not jax.sharding.get_abstract_mesh().auto_axes:
+        return padded
+    entries = [*spec, *[None] * (len(layout.partitions) - len(spec))]
+    for dim, entry in enumerate(entries):
+        if layout.partitions[dim] or set(entry_axes(entry)) & set(layout.axes):
+            entries[dim] = layout.spec[dim]
+    return lax.with_sharding_constraint(padded, PartitionSpec(*entries))
 
 
 def all_sizes(partition: Partition) -> jax.Array | np.ndarray:

@@ -32,6 +32,12 @@ def is_crowded(p: DimLayout) -> bool:
     return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + 8
 
 
+def on_fullest_shard(old: Partition, length: int) -> Partition:
+    """A partition of ``length`` rows that all lie on the shard with most of the old ones."""
+    owner = old.sizes.index(max(old.sizes))
+    return old.derive([length * (shard == owner) for shard in range(old.shards)])
+
+
 def settled(
     length: int, parents: Sequence[Partition], *choices: Partition, growth: int = 1
 ) -> Partition:
@@ -47,6 +53,9 @@ def settled(
         o for o in origins if not o.is_dynamic and (o.axes, o.length) == (first.axes, length)
     ]
     fair = max(ceil_div(length, first.shards), *(p.capacity * growth for p in parents))
+    if first.derived and first.length in first.sizes:
+        # A slice within one shard stays there for as long as it is no larger than that shard.
+        fair = max(fair, *(o.capacity for o in origins))
     even = [p for p in choices if p.capacity <= 1.4 * fair + 8]
     return [*declared, *even, first.balanced(length)][0].descending_from(*parents)
 

@@ -165,6 +165,7 @@ class Description:
             else None,
             resolvable=bool(passing) and self._resolves_cheaper(offer, outs[0]),
             open=bool(self.refine and split),
+            reduced=reduced,
         )
 
     def _layout(self, names: Names, split: Split, partial: Mapping[str, str] | None) -> Layout:

@@ -1,19 +1,26 @@
 """The third pass: settles what propagation leaves open, and propagates again after each choice.
 
 A pending reduction is carried out where it is smallest. A large value that nothing has split takes
-a partition that its node suggests, or that of another use of it, or last that of its length.
+a partition that its node suggests, or that of another use of it, or last that of its length,
+if that moves little. A loop's state stays where an all-to-all in the body left it, if that is less
+traffic.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Collection, Iterator, Sequence
 
 from jshard.layout import Partition
 from jshard.plan import constants
 from jshard.plan.describe import Graph
-from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, live_nodes
+from jshard.plan.graph import LARGE, Need, Node, Offer, Placement, Step, Value, elements, live_nodes
 from jshard.plan.plan import Plan
 from jshard.plan.propagate import Propagation, flow_forward
+from jshard.plan.traffic import traffic
+
+# So many elements of memory are worth moving one.
+_MOVE_COST = 4
 
 
 def choose(graph: Graph, outputs: Sequence[Node]) -> Plan:
@@ -34,10 +41,13 @@ def choose(graph: Graph, outputs: Sequence[Node]) -> Plan:
             grant(*suggestion)
     for x, dim, partition in _like_other_uses(graph, propagation.live):
         grant(x, dim, partition)
+    for node in (node for node in nodes if node.is_carry):
+        if moved := _where_the_body_leaves(plan, node):
+            propagation.attempt(node.results[0], moved, functools.partial(traffic, plan))
     for x in (node.results[0] for node in nodes if node.cheap and node.results[0].size >= LARGE):
-        matched = graph.lengths.matching(plan.layout(x), x.shape, x.created_dims)
-        for dim, partition in matched.sharded.items():
-            grant(x, dim, partition)
+        matched = graph.lengths.matching(plan.layout(x), x.shape, x.created_dims).sharded
+        if further := {d: p for d, p in matched.items() if not plan.layout(x).partitions[d]}:
+            propagation.attempt(x, further, functools.partial(_memory_and_traffic, plan))
     plan.nodes = live_nodes(roots)
     if folded := constants.worth_folding(plan):
         for x in folded:
@@ -45,6 +55,20 @@ def choose(graph: Graph, outputs: Sequence[Node]) -> Plan:
         plan.nodes = live_nodes(roots)
     plan.materialized = set(_shared(plan))
     return plan
+
+
+def _where_the_body_leaves(plan: Plan, carry: Node) -> dict[int, Partition]:
+    """The partitions of a loop's next state, if it has the state's mesh axes on other dims."""
+    state, following = plan.layout(carry.results[0]), plan.layout(carry.operands[1])
+    moved = {d: p for d, p in following.sharded.items() if not state.partitions[d]}
+    usable = set(state.axes) == set(following.axes) and following == following.contiguous()
+    return moved if usable else {}
+
+
+def _memory_and_traffic(plan: Plan, nodes: Collection[Node]) -> float:
+    """Lengths may be equal by chance, so a split by length has to save far more than it moves."""
+    blocks = (elements(y.shape, plan.layout(y)) for node in nodes for y in node.results)
+    return max(blocks, default=0) + _MOVE_COST * traffic(plan, nodes)
 
 
 def _shared(plan: Plan) -> Iterator[Value]:

@@ -90,6 +90,7 @@ class Graph:
         # For each value that has no node until something reads it, what adds that node.
         self.deferred: dict[Value, Callable[[], None]] = {}
         self._analyses: dict[type[Analysis], Any] = {}
+        self._turns = 1
         self._bodies: list[contextlib.ExitStack] = []
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
@@ -161,7 +162,7 @@ class Graph:
     def add(self, node: Node) -> Node:
         """Joins a node to its operands and results, and places it."""
         node.operands = [self._own(x) for x in node.operands]
-        node.serial = next_serial()
+        node.serial, node.turns = next_serial(), self._turns
         for x in node.operands:
             x.users.append(node)
         for y in node.results:
@@ -179,6 +180,15 @@ class Graph:
         clone.users = []
         self.add(dataclasses.replace(x.node, results=[clone]))
         return clone
+
+    @contextlib.contextmanager
+    def repeating(self, turns: int) -> Iterator[None]:
+        """Surrounds the description of a loop of about so many turns."""
+        around, self._turns = self._turns, self._turns * max(turns, 1)
+        try:
+            yield
+        finally:
+            self._turns = around
 
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[list[Node]]:

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.errors import GatherError, GatherWarning, RunTimeSizeError
 from jshard.exchange.convert import convert, fill_padding, gathered_dims
-from jshard.exchange.local import constrain
+from jshard.exchange.local import constrain, constrain_rest
 from jshard.exchange.rebind import meshless
 from jshard.layout import Compound, Layout
 from jshard.layout.symbols import is_symbolic, names_in
@@ -120,7 +120,7 @@ class Schedule:
             for y in node.results:
                 keys.append((y, self._made(y)))
                 _check_static(*keys[-1])
-            step = at.step(node.operands)
+            step = _as_typed(node, keys, at.step(node.operands))
         self._done[node] = _Task(keys, self._inputs(step, node.site, node.advice), step, node.site)
         return self._done[node]
 
@@ -226,6 +226,25 @@ def _warn(message: str, policies: Policies) -> None:
         raise GatherError(message)
     if policies.on_gather == "warn":
         warnings.warn(message, GatherWarning, stacklevel=2)
+
+
+def _as_typed(node: Node, keys: Sequence[Key], step: Step) -> Step:
+    """Obeys an ``out_sharding``: the Explicit axes that a result's type has and no operand's."""
+    if not node.params or len(keys) != 1 or not (axes := _typed_axes(keys[0][0])):
+        return step
+    ((y, layout),) = keys
+    if step.share or not axes.difference(layout.axes, *map(_typed_axes, node.operands)):
+        return step
+
+    def compute(*padded: jax.Array) -> jax.Array:
+        return constrain_rest(jax.tree.leaves(step.fn(*padded))[0], layout, y.aval.sharding.spec)
+
+    return step._replace(fn=compute)
+
+
+def _typed_axes(x: Value) -> set[str]:
+    sharding = getattr(x.aval, "sharding", None)
+    return set(jax.tree.leaves(tuple(sharding.spec))) if sharding and any(sharding.spec) else set()
 
 
 def _embedded(array: Any) -> Any:

@@ -83,6 +83,7 @@ class Placement(NamedTuple):
       restored: where the results belong, if the node had to move a mesh axis away to compute them.
       resolvable: whether it passes on a pending reduction that is no dearer to carry out first.
       open: whether it may run otherwise once there is a choice, though its operands stay the same.
+      reduced: the mesh axes over which it reduces its results.
     """
 
     operands: Sequence[Layout]
@@ -91,6 +92,7 @@ class Placement(NamedTuple):
     restored: Sequence[Layout] | None = None
     resolvable: bool = False
     open: bool = False
+    reduced: tuple[str, ...] = ()
 
 
 class Offer(NamedTuple):
@@ -187,6 +189,8 @@ class Node:
       suggest: gives partitions for values that nothing else has split, as (value, dim, partition).
       advice: what to tell a user for whom it gathers.
       keeps: for a loop or a branch, the nodes at its edges and those of its effects.
+      is_carry: whether it ties a loop's first and next state to the state inside and after it.
+      turns: how often the loops around it run it.
       resolve: as in `Offer`.
       forward: its placement from the arguments' layouts alone.
     """
@@ -202,6 +206,8 @@ class Node:
     suggest: Callable[[Node, Placement], Iterable[tuple[Value, int, Partition]]] | None = None
     advice: str = NO_OTHER_DIM
     keeps: Sequence[Node] = ()
+    is_carry: bool = False
+    turns: int = 1
     resolve: bool = False
     serial: int = dataclasses.field(default_factory=next_serial)
     forward: Placement = dataclasses.field(init=False)

@@ -12,13 +12,14 @@ back to the noise, and forward again to ``m.sum()``.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import ceil_div
 from jshard.plan.errors import run_time_errors
-from jshard.plan.graph import LARGE, Node, Offer, Placement, Value, elements
+from jshard.plan.graph import LARGE, Node, Offer, Placement, Preferences, Value, elements
 from jshard.plan.lengths import Lengths
 from jshard.plan.plan import Plan
 
@@ -79,6 +80,8 @@ class Propagation:
         self.live, self._plan, self._lengths = set(plan.nodes), plan, lengths
         self._stale = _Queue(n for n in plan.nodes if n.forward.open or n.forward.restored)
         self._asking = _Queue(plan.nodes, reverse=True)
+        # Each entry that has been written to a table of the plan, with what it replaced.
+        self._log: list[tuple[dict[Any, Any], Any, Any]] = []
 
     def run(self) -> None:
         """Goes on to a fixed point."""
@@ -95,8 +98,34 @@ class Propagation:
     def prefer(self, x: Value, dim: int, partition: Partition) -> None:
         """Asks for ``x`` to be split so. The first preference for a dim stands."""
         if dim not in self._plan.preferences[x] and dim not in self._plan.needed_whole[x]:
-            self._plan.preferences[x][dim] = _uncrowded(partition.descending_from(partition))
+            partition = _uncrowded(partition.descending_from(partition))
+            self._write(self._plan.preferences, x, self._plan.preferences[x] | {dim: partition})
             self._revisit(x)
+
+    def attempt(
+        self, x: Value, preferences: Preferences, cost: Callable[[set[Node]], float]
+    ) -> None:
+        """Propagates ``preferences``, and takes that back unless it lowers the ``cost`` of the
+        nodes that it affects."""
+        self._log.clear()
+        for dim, partition in preferences.items():
+            self.prefer(x, dim, partition)
+        self.run()
+        placed = {key for _, key, _ in self._log if isinstance(key, Node)}
+        users = (u for node in placed for y in (*node.operands, *node.results) for u in y.users)
+        affected = placed | self.live.intersection(users)
+        after, log = cost(affected), self._log[::-1]
+        self._log.clear()
+        for entry in log:
+            self._write(*entry)
+        if after < cost(affected):
+            for entry in self._log[::-1]:
+                self._write(*entry)
+
+    def _write(self, table: dict[Any, Any], key: Node | Value, entry: Any) -> None:
+        self._log.append((table, key, table.pop(key, None)))
+        if entry is not None:
+            table[key] = entry
 
     def _revisit(self, x: Value) -> None:
         if x.node:
@@ -105,11 +134,11 @@ class Propagation:
 
     def _update(self, node: Node) -> None:
         with run_time_errors(node.site):
-            at = self._plan.placements[node] = _place(self._plan, node)
+            self._write(self._plan.placements, node, at := _place(self._plan, node))
         self._asking.extend([node])
         for y, layout in zip(node.results, _held(node, at)):
             if layout != self._plan.layout(y):
-                self._plan.layouts[y] = layout
+                self._write(self._plan.layouts, y, layout)
                 self._stale.extend(user for user in y.users if user in self.live)
 
     def _ask(self, node: Node) -> None:
@@ -124,7 +153,7 @@ class Propagation:
                 lost = not set(p.axes) <= set(need.axes)
                 if lost and dim not in needed_whole[x] and not self._is_collected(x):
                     causes = (site for y in node.results for site in needed_whole[y].values())
-                    needed_whole[x][dim] = next(causes, node.site)
+                    self._write(needed_whole, x, needed_whole[x] | {dim: next(causes, node.site)})
                     self._revisit(x)
 
     def _is_collected(self, x: Value) -> bool:

@@ -1,8 +1,10 @@
 """``with_sharding_constraint`` inside a program."""
 
+import re
+
 import jax
 import jax.numpy as jnp
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
@@ -48,3 +50,35 @@ class ConstraintTest(absltest.TestCase):
 
         out, traffic = self.run_with(gradient)
         self.assertEqual((out.sizes(0), list(traffic)), ((11, 6), ["all-reduce"]))
+
+
+class EnsembleTest(parameterized.TestCase):
+    """The members go over the mesh axis "x", and the rows over "y"."""
+
+    @parameterized.parameters(False, True)
+    def test_keys_that_are_placed_split_the_members(self, auto):
+        def member(key, x):
+            step = lambda h, key: (h + jnp.roll(jax.random.normal(key, h.shape), 1, 0), h)
+            return lax.scan(step, x, jax.random.split(key, 2))
+
+        fn = jax.vmap(member, (0, None))
+        x = poison(jshard.shard(normal(17, 6), on((4, 2), "y", auto=auto), (11, 6)))
+        keys = jax.random.split(jax.random.key(0), 8)
+        last, earlier = jshard.jit(fn)(jax.device_put(keys, on((4, 2), "x", auto=auto)), x)
+        assert_close((last, earlier), fn(keys, whole(x)))
+        self.assertEqual(last.padded.addressable_data(0).shape, (2, 11, 6))
+        self.assertEqual(earlier.padded.addressable_data(0).shape, (2, 2, 11, 6))
+
+    def test_out_sharding_splits_what_no_output_shows(self):
+        def spread(x, w, spec):
+            noise = jax.random.normal(jax.random.key(0), (8, *x.shape), out_sharding=spec)
+            mixed = jnp.einsum("nc,ecd->end", x, w, out_sharding=spec)
+            return jnp.sort(x + noise).var(0), jnp.sort(mixed).var(0)
+
+        x, w = poison(jshard.shard(normal(17, 6), on((4, 2), "y"), (11, 6))), normal(8, 6, 6)
+        with jax.set_mesh(x.layout.mesh):
+            compiled = jshard.jit(lambda x, w: spread(x, w, jax.P("x"))).lower(x, w).compile()
+            found = compiled(x, w)
+        assert_close(found, spread(whole(x), w, None))
+        sorted_shapes = re.findall(r"\[([\d,]+)\]\S* sort\(", compiled.as_text())
+        self.assertEqual(set(sorted_shapes), {"2,11,6"})

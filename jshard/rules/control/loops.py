@@ -19,7 +19,7 @@ from jshard.layout.derived import is_crowded
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
-from jshard.plan.graph import Node, Offer, Placement, Value, live_nodes, next_serial
+from jshard.plan.graph import Node, Offer, Placement, Preferences, Value, live_nodes, next_serial
 from jshard.plan.propagate import flow_forward
 from jshard.rules.control import sharded_scan
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
@@ -28,6 +28,9 @@ from jshard.rules.lax import run_time
 from jshard.rules.pairwise import remat
 from jshard.rules.pairwise.region import pairing_of
 from jshard.rules.table import rule
+
+# What the planner assumes of a loop whose length is known only at run time.
+_USUAL_TURNS = 16
 
 
 def _meet(op: Op, values: Sequence[Value], layouts: Sequence[Layout], offer: Offer) -> Layout:
@@ -50,7 +53,7 @@ def _join(
         if not (offer.forward and offer.last):
             layout = forward(offer)
         else:
-            layout = offer.forward.results[0]
+            layout = _moved(offer.forward.results[0], offer.preferences[0])
             for more in (
                 offer.last.results[0].sharded,
                 *(x.sharded for x in offer.layouts),
@@ -60,10 +63,19 @@ def _join(
                 layout = layout.adding(usable)
         return Placement([layout] * len(operands), [layout] * len(results))
 
-    node = op.graph.add(Node(op.site, list(operands), list(results), place))
+    tie = Node(op.site, list(operands), list(results), place, is_carry=len(results) > 1)
+    node = op.graph.add(tie)
     results[-1].created_dims = frozenset.intersection(*(x.created_dims for x in operands))
     results[-1].from_plain = all(x.from_plain for x in operands)
     return node
+
+
+def _moved(layout: Layout, preferences: Preferences) -> Layout:
+    """``layout``, with its mesh axes on other dims if that is where they are preferred."""
+    asked = {d: p for d, p in preferences.items() if set(p.axes) <= set(layout.axes)}
+    axes = {axis for p in asked.values() for axis in p.axes}
+    freed = {d: None for d, p in layout.sharded.items() if axes.intersection(p.axes)}
+    return layout.with_partitions(freed).adding(asked) if asked else layout
 
 
 def _whole_operand(op: Op, x: Value) -> Value:
@@ -209,7 +221,13 @@ def _constrained(op: Op, arrays: Sequence[jax.Array], carries: Sequence[Value]) 
     return [constrain(array, op.graph.plan.layout(x)) for array, x in zip(arrays, carries)]
 
 
-@rule("scan")
+@rule("scan while")
+def _loop(op: Op, *operands: Value) -> list[Value]:
+    length = op.params.get("length")
+    with op.graph.repeating(length if isinstance(length, int) else _USUAL_TURNS):
+        return (_scan if op.name == "scan" else _while)(op, *operands)
+
+
 def _scan(op: Op, *operands: Value) -> list[Value]:
     jaxpr, (first, count) = op.params["jaxpr"], compat.scan_counts(op.params)
     consts, inits, xs = operands[:first], operands[first : first + count], operands[first + count :]
@@ -289,7 +307,6 @@ def _where_running(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Ar
     return lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
 
 
-@rule("while")
 def _while(op: Op, *operands: Value) -> list[Value]:
     first, last = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
     inits, describe = operands[last:], op.graph.describe

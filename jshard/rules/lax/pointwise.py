@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jshard.layout.layout import entry_axes
+from jshard.exchange.local import constrain_rest
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
@@ -130,14 +130,7 @@ def _device_put(op: Op, *operands: Value) -> list[Value]:
 
 def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
-        layout = at.results[0]
-        if spec is None or layout.partial or not jax.sharding.get_abstract_mesh().auto_axes:
-            return padded
-        entries = [*spec, *[None] * (x.ndim - len(spec))]
-        for dim, entry in enumerate(entries):
-            if layout.partitions[dim] or set(entry_axes(entry)) & set(layout.axes):
-                entries[dim] = layout.spec[dim]
-        return lax.with_sharding_constraint(padded, PartitionSpec(*entries))
+        return padded if spec is None else constrain_rest(padded, at.results[0], spec)
 
     factors = broadcast_factors(op, [x])
     return apply(op, [x], factors, compute, passing=pending.jointly())

@@ -15,14 +15,14 @@ from jax import lax
 
 from jshard.exchange import fourier, tall
 from jshard.exchange.local import fill_block
-from jshard.layout import Compound
-from jshard.layout.derived import settled
+from jshard.layout import Compound, DimLayout, Partition
+from jshard.layout.derived import on_fullest_shard, settled
 from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
-from jshard.plan.apply import Blocks, apply
+from jshard.plan.apply import Blocks, Description, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
-from jshard.plan.graph import LARGE, Offer, Value
+from jshard.plan.graph import LARGE, Offer, Placement, Value
 from jshard.rules.lax.slices import linked
 from jshard.rules.table import rule
 
@@ -74,6 +74,9 @@ def _fft(op: Op, x: Value) -> list[Value]:
     last = x.ndim - 1
 
     def factors(offer: Offer) -> Factors:
+        if len(dims) == 1 and _owner(offer.layouts[0].partitions[last]):
+            resized = lambda p: on_fullest_shard(p, op.shape[last])
+            return linked(x.ndim, [Link([("old", last)], last, resized, lambda *_: None)])
         static = not is_symbolic(x.shape[last]) and not is_symbolic(lengths[-1])
         across = static and len(dims) == 1 and 0 < lengths[0] <= fourier.LONGEST
         across = across and 0 not in x.shape and stays_split([x], offer, last)
@@ -89,12 +92,28 @@ def _fft(op: Op, x: Value) -> list[Value]:
 
     def compute(at: Blocks, padded: jax.Array) -> jax.Array:
         held, new = at.operands[0].partitions[last], at.results[0].partitions[last]
-        if held and new:
+        if held and new and not _owner(held):
             return at.local(lambda block: fourier.fft(block, held, new, kind, lengths[0]), padded)
         # Left to itself, XLA gathers the other dims too.
         return at.local(op.bind, padded)
 
-    return apply(op, [x], factors, compute, passing=pending.jointly(pending.LINEAR))
+    def place(offer: Offer) -> Placement:
+        (given,) = offer.layouts
+        if len(dims) == 1 and (owner := _owner(given.partitions[last])):
+            offer = offer._replace(layouts=[given.with_partitions({last: owner})])
+        return usual.place(offer)
+
+    usual = Description(op, [x], factors, compute, passing=pending.jointly(pending.LINEAR))
+    return op.node([x], place, usual.created_dims()).results
+
+
+def _owner(p: DimLayout | None) -> Partition | None:
+    """For a slice within one shard, or across one boundary of many: its rows on a single shard."""
+    if not isinstance(p, Partition) or p.is_dynamic:
+        return None
+    holders = sum(map(bool, p.sizes))
+    fits = holders == 1 or (holders == 2 and p.derived and p.shards > 3)
+    return on_fullest_shard(p, p.length) if fits else None
 
 
 def _dim_by_dim(x: jax.Array, kind: lax.FftType, lengths: Sequence[int]) -> jax.Array:

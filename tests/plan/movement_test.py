@@ -1,0 +1,91 @@
+"""Rows move where that spreads the work, and nowhere else."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jshard
+from jshard.testing import poison
+from tests.support import check, moved, normal, on, shares, split, traffic
+
+
+def typed(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def abstract(*shape):
+    return jshard.shard(typed(*shape), on(8, "x"))
+
+
+def wide(x, w):
+    return jnp.tanh(x[: len(x) // 8] @ w)
+
+
+def wide_in_a_loop(x, w):
+    rows = x[len(x) // 5 : len(x) // 3]
+    return lax.fori_loop(0, 2, lambda _, h: h + jnp.tanh(h @ w) @ w.T / 64, rows)
+
+
+def filtered_rings(x, lengths):
+    """Each ring of a flat reduced grid, through its own FFT and back."""
+    rings = [x[a:b] for a, b in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+    waves = [jnp.fft.rfft(ring, axis=0)[:9] for ring in rings]
+    return jnp.concatenate([jnp.fft.irfft(w, n, axis=0) for w, n in zip(waves, lengths)])
+
+
+def spectral_steps(u):
+    step = lambda hat, _: (jnp.fft.rfft2(jnp.sin(jnp.fft.irfft2(hat))), None)
+    return jnp.fft.irfft2(lax.scan(step, jnp.fft.rfft2(u), length=10)[0])
+
+
+class SlicesTest(parameterized.TestCase):
+    @parameterized.parameters(wide, wide_in_a_loop)
+    def test_much_work_on_a_slice_is_spread(self, fn):
+        ours = jshard.jit(fn, on_gather="raise").lower(abstract(40_003, 16), typed(16, 1024))
+        theirs = jax.jit(fn).lower(typed(40_003, 16), typed(16, 1024))
+        self.assertLessEqual(max(shares(ours.compile(), theirs.compile())), 1.5)
+
+    def test_values_and_gradients_of_spread_slices(self):
+        x, w = split(normal(803, 4), (300, 0, 403, 100)), normal(4, 256)
+        spread, _ = check(lambda x, w: (wide(x, w), wide_in_a_loop(x, w)), x, w, tol=1e-4)
+        self.assertEqual(spread.sizes(0), (25,) * 4)
+
+    def test_little_work_is_done_in_place(self):
+        found = traffic(lambda x: jnp.sin(x[:5000]).sum(), abstract(40_003, 16))
+        self.assertEqual(found, {"all-reduce": 4})
+
+    def test_only_the_rings_that_cross_a_boundary_move(self):
+        lengths = [*range(20, 84, 4), *range(80, 16, -4)]
+        found = traffic(lambda x: filtered_rings(x, lengths), abstract(1600, 16))
+        self.assertLess(sum(found.values()), 0.4 * 1600 * 16 * 4)
+
+    def test_values_and_gradients_of_rings(self):
+        x = poison(jshard.shard(normal(90, 4), on((4, 2), "x", "y"), {0: (30, 0, 45, 15)}))
+        check(lambda x: filtered_rings(x, (18, 21, 28, 23)), x, tol=1e-4)
+
+
+class LoopsTest(absltest.TestCase):
+    def test_a_state_stays_where_the_body_leaves_it(self):
+        """A turn needs two all-to-alls, and none to bring the state back to the rows."""
+        lowered = jshard.jit(spectral_steps, on_gather="raise").lower(abstract(250, 250))
+        self.assertEqual(lowered.as_text().count("stablehlo.all_to_all"), 1 + 2 + 1)
+        check(spectral_steps, split(normal(17, 12)), tol=1e-4)
+
+    def test_lengths_that_are_equal_by_chance_tie_nothing(self):
+        def fn(x, columns):
+            build = lambda i, table: table.at[i].set(jnp.cos(i * jnp.arange(columns)))
+            table = lax.fori_loop(0, 40, build, jnp.zeros((40, columns)))
+            use = lambda i, h: jnp.tanh(h + jnp.fft.fft(table * i)[i, :64].real + table[i].sum())
+            return lax.fori_loop(0, 40, use, x)
+
+        jitted = jshard.jit(fn, static_argnums=1, on_gather="raise")
+        equal, fewer = (moved(jitted.lower(abstract(201, 64), n).compile()) for n in (201, 200))
+        self.assertLessEqual(sum(equal.values()), 1.5 * sum(fewer.values()))
+
+
+if __name__ == "__main__":
+    absltest.main()
