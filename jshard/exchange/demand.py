@@ -101,10 +101,16 @@ class Demand:
         steps = (owners - shard_index(self.axes)) % self.shards
         asked, limit = asked & (steps != 0), (self.shards - 1) * self.rows
         keys = jnp.where(asked, (steps - 1) * self.rows + rows, limit).ravel()
-        ranks = (_rank_by_flags if limit <= _DENSE * self.points else _rank_by_sort)(keys, limit)
-        distinct = jnp.full(self.most, limit, np.int32)
-        distinct = distinct.at[jnp.where(keys < limit, ranks, NO_ROW)].set(keys, mode="drop")
         firsts = np.arange(self.shards, dtype=np.int32) * self.rows
+
+        def distinct_keys() -> tuple[jax.Array, jax.Array]:
+            rank = _rank_by_flags if limit <= _DENSE * self.points else _rank_by_sort
+            ranks = rank(keys, limit)
+            return ranks, none.at[jnp.where(keys < limit, ranks, NO_ROW)].set(keys, mode="drop")
+
+        # Most chunks of indices that stay near home name no remote row at all.
+        none = jnp.full(self.most, limit, np.int32)
+        ranks, distinct = lax.cond(asked.any(), distinct_keys, lambda: (keys, none))
         own = _count_below(distinct, firsts, "left")
         counts = _same_for_a_batch(all_reduce(jnp.diff(own), axes, "max"))
         shared = jnp.cumulative_sum(counts, include_initial=True, dtype=np.int32)

@@ -36,6 +36,7 @@ from jshard.plan.policies import Policies
 from jshard.plan.rebalance import rebalance
 from jshard.rules import apply_rule
 from jshard.rules.indexing import provenance
+from jshard.rules.indexing.streaming import Streaming
 from jshard.rules.pairwise import stored
 from jshard.source import Site
 from jshard.transform import contents, rewrite
@@ -103,6 +104,7 @@ class Program:
             return _rewritten(staged, most, ledger)
 
         graph = Graph(mesh, self.options, apply_rule, stage)
+        streaming = graph.analysis(Streaming)
         leaves: list[Value] = []
         shapes = [x.shape for x in (*jaxpr.in_avals, *self.closed_over)]
         values = [self._input(graph, leaves, *x) for x in zip(inputs, labels, shapes, strict=True)]
@@ -124,6 +126,7 @@ class Program:
             for i, (y, layout, aval) in enumerate(zip(results, layouts, avals))
         ]
         plan = choose(graph, ends)
+        streaming.add_loops(graph)
         notes = list(stored.account(plan))
         finals = [Need(y, plan.layout(y)) for end in ends for y in end.results]
         schedule = Schedule(

@@ -1,8 +1,13 @@
-"""Gathers and scatters on one device's blocks: by a route, on demand, or round the ring."""
+"""Gathers and scatters on one device's blocks: by a route, on demand, or round the ring.
+
+Each has a beginning that does not depend on the indices, and a scatter has such an end too::
+
+    values = gather(points, fill, strategy, begin_gather(points, strategy, block), indices)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,6 +26,11 @@ from jshard.ops.indexing.routed import Routed
 Strategy = Routed | OnDemand | None
 
 _ELEMENTWISE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+
+
+def begin_gather(points: Points, strategy: Strategy, block: jax.Array) -> jax.Array:
+    """The block that `gather` reads, which has the ghost rows of a route after its own."""
+    return strategy.with_ghosts(points, block) if isinstance(strategy, Routed) else block
 
 
 def gather(
@@ -56,43 +66,65 @@ def _gather_from_all(points: Points, block: jax.Array, coordinates: jax.Array) -
     return from_owner(values, True, [a for a in points.owner_axes if a not in points.ring])
 
 
+def _reduced_axes(points: Points, combiner: Combiner) -> list[str]:
+    """The mesh axes along which devices have other updates for the same rows, and must meet."""
+    return [a for a in points.copies if points.operand.partial.get(a) != combiner.kind]
+
+
+def _is_all_reduced(points: Points, combiner: Combiner) -> bool:
+    return bool(_reduced_axes(points, combiner)) and combiner.kind in _ELEMENTWISE
+
+
+def begin_scatter(
+    points: Points, combiner: Combiner, strategy: Strategy, block: jax.Array
+) -> Accumulator:
+    """What `scatter` writes into, which has room for the ghost rows of a route."""
+    if _is_all_reduced(points, combiner):
+        block = lax.full_like(block, combiner.identity(block.dtype))
+    if isinstance(strategy, Routed):
+        block = strategy.with_room(block, combiner.identity(block.dtype))
+    return combiner.target(points, block)
+
+
 def scatter(
     points: Points,
     combiner: Combiner,
     strategy: Strategy,
-    block: jax.Array,
+    target: Accumulator,
     indices: jax.Array,
     values: jax.Array,
-) -> jax.Array:
-    """This device's block of the result, which has the pending reductions of the operand."""
+) -> Accumulator:
+    """``target``, with the updates of this device's ``indices``."""
     coordinates, inside = points.locate(indices)
     wanted = points.true_points() & inside if points.access.drops else points.true_points()
     order = None if combiner.lengths is None else points.order(combiner.lengths)
     updates = Updates(jnp.where(wanted[..., None], coordinates, -1), values, order)
-    partial = {a: kind for a, kind in points.operand.partial.items() if a in points.copies}
-    copies = [a for a in points.copies if partial.get(a) != combiner.kind]
+    if strategy:
+        return strategy.scatter(points, combiner, target, indices, updates)
+    copies = [] if _is_all_reduced(points, combiner) else _reduced_axes(points, combiner)
+    return _scatter_to_all(points, combiner, target, updates, (*points.ring, *copies))
 
-    def scatter_into(block: jax.Array, axes: Sequence[str]) -> jax.Array:
-        if strategy:
-            return strategy.scatter(points, combiner, block, indices, updates)
-        return _scatter_to_all(points, combiner, block, updates, axes, partial)
 
-    if not copies or combiner.kind not in _ELEMENTWISE:
-        return scatter_into(block, (*points.ring, *copies))
-    own = scatter_into(lax.full_like(block, combiner.identity(block.dtype)), points.ring)
-    total = all_reduce(own, copies, combiner.kind)
+def finish_scatter(
+    points: Points, combiner: Combiner, strategy: Strategy, target: Accumulator, block: jax.Array
+) -> jax.Array:
+    """This device's block of the result, which has the pending reductions of the operand."""
+    own = (
+        strategy.returned(points, combiner, target)
+        if isinstance(strategy, Routed)
+        else target.block
+    )
+    if not _is_all_reduced(points, combiner):
+        return own
+    total = all_reduce(own, _reduced_axes(points, combiner), combiner.kind)
     return _ELEMENTWISE[combiner.kind](block, combiner.restored(total))
 
 
 def _scatter_to_all(
-    points: Points,
-    combiner: Combiner,
-    block: jax.Array,
-    updates: Updates,
-    axes: Sequence[str],
-    partial: Mapping[str, str],
-) -> jax.Array:
+    points: Points, combiner: Combiner, target: Accumulator, updates: Updates, axes: Sequence[str]
+) -> Accumulator:
     """Shows the updates of every device along ``axes`` to every block."""
+    partial = {a: kind for a, kind in points.operand.partial.items() if a in points.copies}
 
     def write(target: Accumulator, box: jax.Array, updates: Updates) -> Accumulator:
         values = counted_once(updates.values, partial if combiner.kind == "set" else {})
@@ -100,8 +132,8 @@ def _scatter_to_all(
         local = Updates(points.in_box(box, updates.coordinates)[0], values, updates.order)
         return combiner.write(points, target, local)
 
-    target, box = combiner.target(points, block), points.box()
-    lighter = block.nbytes < updates.values.nbytes + updates.coordinates.nbytes
+    box = points.box()
+    lighter = target.block.nbytes < updates.values.nbytes + updates.coordinates.nbytes
     if axes and tuple(axes) == points.ring and lighter:
-        return tour(lambda t: (write(t[0], t[1], updates), t[1]), (target, box), axes)[0].block
-    return circulate(lambda t, u: write(t, box, u), target, updates, axes).block
+        return tour(lambda t: (write(t[0], t[1], updates), t[1]), (target, box), axes)[0]
+    return circulate(lambda t, u: write(t, box, u), target, updates, axes)

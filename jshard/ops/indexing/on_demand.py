@@ -1,4 +1,8 @@
-"""Gathers and scatters that ask for remote rows as they run. This runs inside `on_shards`."""
+"""Gathers and scatters that ask for remote rows as they run. This runs inside `on_shards`.
+
+A gather reads its own rows first. It then fetches the others, at most a block of them in each pass,
+and fills in the values that they serve. `jshard.exchange.demand` sends the messages.
+"""
 
 from __future__ import annotations
 
@@ -67,12 +71,13 @@ class OnDemand(NamedTuple):
         self,
         points: Points,
         combiner: Combiner,
-        block: jax.Array,
+        target: Accumulator,
         indices: jax.Array,
         updates: Updates,
-    ) -> jax.Array:
+    ) -> Accumulator:
         """Combines the updates of each remote cell here, so that the cell travels once."""
         local, held, slots, table = self._survey(points, indices)
+        block = target.block
         wanted = (held & (updates.coordinates >= 0).all(-1))[..., None]
         width = self.demand.width(block.nbytes // self._count(block))
 
@@ -91,9 +96,9 @@ class OnDemand(NamedTuple):
             ghosts = write(combiner.target(points, empty), *place)
             return self.demand.send(ghosts, table, first, width, receive, target)
 
-        own = write(combiner.target(points, block), local, slots < 0)
-        cells = self.demand.in_passes(table, visit, own).block
-        return self._as_block(cells, [block.shape[d] for d in self.dims])
+        own = write(target, local, slots < 0)
+        as_block = lambda cells: self._as_block(cells, [block.shape[d] for d in self.dims])
+        return jax.tree.map(as_block, self.demand.in_passes(table, visit, own))
 
     def _survey(self, points: Points, indices: jax.Array) -> tuple[jax.Array, ...]:
         """Each point's coordinates from this block's corner, whether the shards of its ring have

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,13 @@ from jshard.ops.platforms import apart_from_its_target
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
 
+class Chunk(NamedTuple):
+    """Some consecutive places along one ``dim`` of the values, of which the ``true`` ones count."""
+
+    dim: int
+    true: jax.Array
+
+
 @dataclasses.dataclass
 class Points:
     """One device's view of an `Access`.
@@ -32,6 +39,7 @@ class Points:
       lengths: the operand's logical shape, traced where it has run-time sizes.
       local_axes: mesh axes along which every point is known to lie on its own device.
       single: whether every window is spread, so that two points either coincide or are apart.
+      chunk: the part of the block that is at hand, unless all of it is.
     """
 
     access: Access
@@ -40,10 +48,13 @@ class Points:
     lengths: Sequence[Any]
     local_axes: Sequence[str] = ()
     single: bool = False
+    chunk: Chunk | None = None
 
     def __post_init__(self) -> None:
         access = self.access
-        self.block = self.values.block_shape(access.values)
+        self.block = list(self.values.block_shape(access.values))
+        if self.chunk:
+            self.block[self.chunk.dim] = len(self.chunk.true)
         self.spread = {
             d: v
             for d, v in access.windows.items()
@@ -100,11 +111,9 @@ class Points:
 
     def true_points(self) -> jax.Array:
         """Which points do not come from padding."""
-        masks = (
-            self._over(local_mask(p), [v])
-            for v, p in self.values.sharded.items()
-            if v in self.dims and p.has_padding
-        )
+        padded = {v: p for v, p in self.values.sharded.items() if v in self.dims and p.has_padding}
+        true = {v: local_mask(p) for v, p in padded.items()} | dict(filter(None, [self.chunk]))
+        masks = (self._over(mask, [v]) for v, mask in true.items())
         return functools.reduce(jnp.logical_and, masks, jnp.ones(self.shape, bool))
 
     def order(self, lengths: Sequence[Any]) -> jax.Array:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jshard.exchange.demand import Demand
 from jshard.exchange.local import on_shards
-from jshard.exchange.route import DevicePlan, Plan
+from jshard.exchange.route import DevicePlan
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.layout import shard_count
 from jshard.ops.indexing import on_demand
@@ -63,26 +63,27 @@ def _plan(into: Partition, layout: Layout, shape: Sequence[Any], message: int | 
     return DevicePlan(into, layout.axes, demand)
 
 
-def table_layout(op: Op, plan: Plan | DevicePlan) -> Layout:
-    """The layout of a route's table, which has a part for each device."""
-    sizes = [plan.table_length] * shard_count(op.graph.mesh, plan.axes)
-    return Layout(op.graph.mesh, [Partition(plan.axes, sizes)])
+def per_device(op: Op, axes: Sequence[str], length: int) -> Layout:
+    """The layout of a vector that has an equal part for each device, as a route's table does."""
+    shards = shard_count(op.graph.mesh, axes)
+    return Layout(op.graph.mesh, [Partition(axes, [length // shards] * shards)])
 
 
 def _made(op: Op, indices: Value, plan: DevicePlan, layout: Layout) -> Source:
     """The route of ``indices``, for when they are laid out so."""
-    tables, layout = table_layout(op, plan), layout.declared()
+    length = plan.table_length * shard_count(op.graph.mesh, plan.axes)
+    tables, layout = per_device(op, plan.axes, length), layout.declared()
 
     def local(block: jax.Array) -> list[jax.Array]:
-        length = true_length(length_of(plan.into))
-        slots, table = on_demand.route(plan.demand, plan.into, length, layout, block)
+        rows = true_length(length_of(plan.into))
+        slots, table = on_demand.route(plan.demand, plan.into, rows, layout, block)
         return [slots.reshape(block.shape), table]
 
     def step(operands: Sequence[Value]) -> Step:
         compute = lambda padded: on_shards(local, [layout], [layout, tables])(padded)
         return Step([Need(operands[0], layout)], compute)
 
-    shapes = indices.shape, (tables.sharded[0].length,)
+    shapes = indices.shape, (length,)
     giving = op.giving(*(jax.core.ShapedArray(shape, np.int32) for shape in shapes))
     node = giving.node([indices], lambda _: Placement([layout], [layout, tables], step), rigid=True)
     return Source(plan, node.results[0], node.results[1])

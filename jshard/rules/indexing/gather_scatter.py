@@ -1,32 +1,30 @@
-"""Gathers and scatters."""
+"""The rules of gathers and scatters, which settle their layouts.
+
+In ``x[i]``, the rows of ``x`` and the entries of ``i`` may be split over the same mesh axis. The
+result is split like ``i``, and `kernel` fetches the rows that other devices hold.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jshard.exchange.local import on_shards
 from jshard.layout import Layout, Partition
-from jshard.ops.indexing import kernels
 from jshard.ops.indexing.access import Access
-from jshard.ops.indexing.combiner import SCATTERS, Combiner
-from jshard.ops.indexing.points import Points, as_int32
+from jshard.ops.indexing.points import Points
 from jshard.plan import pending
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Split, divide
-from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
+from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.rules.fallback import gather_and_bind
-from jshard.rules.indexing import partitioning, strategy
+from jshard.rules.indexing import kernel, partitioning, strategy
 from jshard.rules.indexing.partitioning import axes_of, layouts, operand_factors
 from jshard.rules.indexing.static_indices import COMBINE, StaticIndices
 from jshard.rules.indexing.strategy import Column
 from jshard.rules.lax import run_time
-from jshard.rules.lax.shapes import true_length
 from jshard.rules.table import TileForm, rule
 
 _KINDS = {
@@ -75,9 +73,9 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         return _on_words(op, access, x, indices)
     if run_time.is_one_window(access, indices):
         return run_time.as_slice(op, access, [x, indices])
-    known = StaticIndices.of(op, access, indices)
-    if known and known.is_one_window:
-        return known.as_slice(x)
+    static = StaticIndices.of(op, access, indices)
+    if static and static.is_one_window:
+        return static.as_slice(x)
     if not access.indexed:
         return gather_and_bind(op, x, indices)
     factors = partitioning.factors_of(access, scatters=False)
@@ -88,7 +86,7 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         split = _divide(op, access, factors, [x, indices], offer, column)
         if not offer.forward:
             partitioning.remember_rows(op, access, x, given)
-        split, local_axes = known.localize(split) if known else (split, ())
+        split, local_axes = static.localize(split) if static else (split, ())
         preferred = factors.preferred(offer.preferences)
         preferred = {f: p for f, p in preferred.items() if set(p.axes).isdisjoint(given.partial)}
         split = _adding(split, preferred, factors)
@@ -97,12 +95,8 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         partial = given.partial if set(given.partial).isdisjoint(used) else None
         operand, index, values = layouts(op, access, split, partial)
 
-        def kernel(points: Points, *arguments: Any) -> jax.Array:
-            return kernels.gather(points, op.params["fill_value"], *arguments)
-
         points = Points(access, operand, values, x.shape, local_axes)
-        reach = _Reach(op, "read", points, split, column, known)
-        return reach.placement(kernel, [operand, index], values)
+        return kernel.placement(op, "read", points, index, column, static)
 
     def suggest(node: Node, at: Placement) -> Iterator[tuple[Value, int, Partition]]:
         source = node.operands[0]
@@ -128,11 +122,11 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
     kind = "apply" if op.name == "scatter" and op.params["update_jaxpr"] else _KINDS[op.name]
     if run_time.is_one_window(access, indices) and kind != "apply":
         return run_time.as_slice(op, access, [x, indices, updates], COMBINE.get(op.name))
-    known = StaticIndices.of(op, access, indices)
+    static = StaticIndices.of(op, access, indices)
     rows = axes_of(x.forward.sharded, access.indexed)
     crossed = set(rows).intersection(axes_of(updates.forward.sharded, list(access.tied.values())))
-    if known and known.is_one_window and not crossed and kind != "apply":
-        return known.as_slice(x, updates)
+    if static and static.is_one_window and not crossed and kind != "apply":
+        return static.as_slice(x, updates)
     if not access.indexed:
         return gather_and_bind(op, x, indices, updates)
     factors = partitioning.factors_of(access, scatters=True)
@@ -150,27 +144,16 @@ def _scatter(op: Op, x: Value, indices: Value, updates: Value) -> list[Value]:
         preferred = factors.preferred(offer.preferences)
         preferred = {f: p for f, p in preferred.items() if set(p.axes).isdisjoint(partial)}
         split = _adding(split, preferred, factors)
-        split, local_axes = known.localize(split) if known else (split, ())
+        split, local_axes = static.localize(split) if static else (split, ())
         operand, index, values = layouts(op, access, split, partial)
         if kind == "prod" or _shifts(kind, x, given):
             values = values.with_partial(None)
-
-        def kernel(
-            points: Points, strategy: kernels.Strategy, block: Any, indices: Any, new: Any
-        ) -> Any:
-            repeats = kind == "set" and (strategy is not None or not op.params["unique_indices"])
-            lengths = list(map(true_length, access.values)) if repeats else None
-            combiner = Combiner(kind, SCATTERS.get(kind) or _applying(op), lengths)
-            points = dataclasses.replace(points, single=repeats)
-            signed = -new if op.name == "scatter-sub" else new
-            return kernels.scatter(points, combiner, strategy, block, indices, signed)
 
         # Where both have a derived partition, or the same one, the rows need not go back.
         back = {d: p for d, p in given.sharded.items() if not p.derived or d not in operand.sharded}
         home = op.graph.whole(x.ndim).with_partial(partial).adding(back).adding(operand.sharded)
         points = Points(access, operand, values, x.shape, local_axes, single=kind == "set")
-        reach = _Reach(op, kind, points, split, column, known)
-        at = reach.placement(kernel, [operand, index, values], operand)
+        at = kernel.placement(op, kind, points, index, column, static)
         return at._replace(restored=None if home == operand else [home])
 
     suggest = lambda node, at: _latent(access, factors, at, node.results[0], column)
@@ -224,12 +207,7 @@ def _divide(
         # A scatter keeps its operand's layout, unless only a shape argument made that dim.
         for d, v in access.tied.items():
             hard = v in updates[0].forward.sharded
-            if (
-                hard
-                and d not in access.batch
-                and d not in given.sharded
-                and d not in x.created_dims
-            ):
+            if hard and d not in (*access.batch, *given.sharded, *x.created_dims):
                 split.pop(v, None)
     split = divide(split, described, factors)[0]
     if column:
@@ -240,9 +218,7 @@ def _divide(
         into, own = strategy.served(provenance, x.shape[dim]), split.get(row)
         if into and set(into.axes).isdisjoint(others):
             yields = own and (own.derived or provenance.strict) and set(own.axes) <= set(into.axes)
-            if (yields and own and not own.same_boundaries(into)) or (
-                not own and dim in x.created_dims
-            ):
+            if (yields and not own.same_boundaries(into)) if own else dim in x.created_dims:
                 split[row] = into.descending_from(own or into)
     if not offer.forward:
         return _adding(split, partitioning.by_length(op, access, split, x), factors)
@@ -272,81 +248,6 @@ def _latent(
     """Suggests a partition for the rows of ``x``: that of the indices' route, if they have one."""
     for dim, partition in partitioning.spread_latent(access, _split_of(factors, at), x).items():
         yield x, dim, (column and strategy.served(column.provenance, x.shape[dim])) or partition
-
-
-@dataclasses.dataclass
-class _Reach:
-    """How one placement of a gather, whose ``kind`` is "read", or of a scatter gets at its rows."""
-
-    op: Op
-    kind: str
-    points: Points
-    split: Split
-    column: Column | None
-    known: StaticIndices | None
-
-    def placement(
-        self, kernel: Callable[..., jax.Array], given: Sequence[Layout], result: Layout
-    ) -> Placement:
-        """Runs ``kernel(points, strategy, *blocks)`` on each device. The indices are second."""
-        needs = [*given, *[given[1]] * len(_slots(self.column))]
-        return Placement(needs, [result], functools.partial(self._step, kernel, given, result))
-
-    def _find_column(self, slots: Sequence[Value]) -> Column | None:
-        if self.column:
-            provenance, dim = self.column
-            sources = tuple(s._replace(slots=x) for s, x in zip(provenance.sources, slots))
-            return Column(provenance._replace(sources=sources), dim)
-        dims = [d for d in self.points.access.indexed if ("row", d) in self.split]
-        if not self.known or len(dims) != 1 or self.points.local_axes:
-            return None
-        found = self.points.access.width(dims[0]) == 1 and self.known.provenance(
-            self.split, dims[0]
-        )
-        return Column(found, dims[0]) if found else None
-
-    def _step(
-        self,
-        kernel: Callable[..., jax.Array],
-        given: Sequence[Layout],
-        result: Layout,
-        operands: Sequence[Value],
-    ) -> Step:
-        op, index, needs = self.op, given[1], list(map(Need, operands, given))
-        if not result.axes and not any(layout.axes for layout in given):
-            return Step(needs, op.bind)
-        find_column = functools.partial(self._find_column, operands[len(given) :])
-        choice = strategy.choose(op, self.points, self.kind, needs[1], find_column)
-        columns = self.known.relied_on() if self.known else {}
-        for rows in columns.values():
-            partitions = [p if n > 1 else None for n, p in zip(rows.shape, index.partitions)]
-            needs.append(Need(op.graph.constant(rows, op.site), Layout(index.mesh, partitions)))
-        needs += choice.needs
-
-        def local(block: jax.Array, indices: jax.Array, *rest: jax.Array) -> jax.Array:
-            updates, more = rest[: len(given) - 2], rest[len(given) - 2 :]
-            if columns:
-                found = dict(enumerate(jnp.unstack(as_int32(indices), axis=-1)))
-                found |= zip(columns, more)
-                shape = indices.shape[:-1]
-                indices = jnp.stack([jnp.broadcast_to(c, shape) for c in found.values()], -1)
-            lengths = list(map(true_length, self.points.lengths))
-            points = dataclasses.replace(self.points, lengths=lengths)
-            return kernel(points, choice.make(*more[len(columns) :]), block, indices, *updates)
-
-        layouts = [need.layout for need in needs]
-        compute = lambda *padded: on_shards(local, layouts, result)(*padded)
-        return Step(needs, compute, note=choice.note)
-
-
-def _applying(op: Op) -> Callable[..., jax.Array]:
-    """The scatter of ``x.at[i].apply(fn)``, called like ``lax.scatter``."""
-
-    def scatter(block: Any, coordinates: Any, values: Any, numbers: Any, mode: Any) -> jax.Array:
-        flags = {"indices_are_sorted": False, "unique_indices": False}
-        return op.bind(block, coordinates, values, dimension_numbers=numbers, mode=mode, **flags)
-
-    return scatter
 
 
 def _shifts(kind: str, x: Value, given: Layout) -> bool:

@@ -1,8 +1,13 @@
-"""Gathers and scatters whose indices are known while tracing, so that rows need no asking."""
+"""Gathers and scatters whose indices depend on constants alone, and so are known while tracing.
+
+``x.at[1:-1]`` becomes a slice. ``x[jnp.repeat(rows, 2)]`` leaves each value beside its row. Indices
+in any other order get a route, which is compiled into the program.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +16,16 @@ from jax import lax
 
 from jshard.exchange.route import Plan
 from jshard.exchange.route_tables import tabulate
-from jshard.layout import Compound
+from jshard.layout import Compound, Layout
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
+from jshard.ops.indexing.points import Points
 from jshard.plan.describe import Op
 from jshard.plan.factors import Split
-from jshard.plan.graph import Value
+from jshard.plan.graph import LARGE, Value
 from jshard.rules.indexing.partitioning import axes_of
-from jshard.rules.indexing.provenance import Provenance, Source, columns_of
+from jshard.rules.indexing.provenance import REARRANGING, Provenance, Source, columns_of
+from jshard.rules.lax.pointwise import is_pointwise
 
 COMBINE = {
     "scatter-add": jnp.add,
@@ -63,13 +70,11 @@ class StaticIndices:
         self._read.add(self._access.columns[dim])
         return self._column(self._access.columns[dim])
 
-    def relied_on(self) -> dict[int, np.ndarray]:
-        """The known columns on exactly which a layout relies, to use in place of the computed ones.
-
-        A column that repeats along a dim, as in a strided grid, has length 1 there.
-        """
+    def tables(self) -> dict[int, np.ndarray]:
+        """The columns on which a layout or a route relies, unless the program can compute them
+        both cheaply and exactly. One that repeats along a dim has length 1 there."""
         found = {}
-        for column in sorted(self._read):
+        for column in sorted(c for c in self._read if not _is_arithmetic(self._columns[c][0])):
             rows = self._column(column).clip(-1, np.iinfo(np.int32).max).astype(np.int32)
             varying = _varying(rows)
             found[column] = rows[
@@ -145,25 +150,63 @@ class StaticIndices:
                     split[along] = local
         return split, local_axes
 
-    def provenance(self, split: Split, dim: int) -> Provenance | None:
-        """A route along operand ``dim``, if one dim of the indices is split over the same axes."""
-        access, into = self._access, split["row", dim]
-        found = [(i, split[v]) for i, v in enumerate(access.index_dims) if v in split]
-        if dim not in access.columns or not self._has(dim) or len(found) != 1:
+    def route(self, points: Points, index: Layout) -> tuple[Provenance, int] | None:
+        """A route, and the operand dim that it serves, if that alone is sharded, and one dim of
+        the indices is split over the same mesh axes."""
+        access, graph = self._access, self._op.graph
+        held = [(d, p) for d, p in points.operand.sharded.items() if d in access.indexed]
+        if len(held) != 1 or len(index.sharded) != 1 or points.local_axes:
             return None
-        ((along, users),) = found
+        ((dim, into),), ((along, users),) = held, index.sharded.items()
+        if dim not in access.columns or not self._has(dim) or access.width(dim) != 1:
+            return None
         if isinstance(users, Compound) or set(users.axes) != set(into.axes):
             return None
         pieces = np.split(self._starts(dim), users.offsets[1:], along)
-        mesh = self._op.graph.mesh
-        axes = {a: mesh.shape[a] for a in users.axes}
+        axes = {a: graph.mesh.shape[a] for a in users.axes}
         tables = tabulate(into, axes, dict(enumerate(pieces)), ())
-        slots = np.concatenate(list(tables.slots.values()), along)[..., None]
-        slots_value, table = (
-            self._op.graph.constant(x, self._op.site) for x in (slots, tables.table.ravel())
-        )
-        plan = Plan(into.declared(), users.axes, tables.rounds)
-        return Provenance((Source(plan, slots_value, table),), slots_value.forward)
+        slots = _slots_by_row(pieces, list(tables.slots.values()), into.length)
+        if slots is None:
+            slots = np.concatenate(list(tables.slots.values()), along)[..., None]
+        arrays = (graph.constant(x, self._op.site) for x in (slots, tables.table.ravel()))
+        source = Source(Plan(into.declared(), users.axes, tables.rounds), *arrays)
+        return Provenance((source,), index), dim
+
+
+def _is_arithmetic(x: Value) -> bool:
+    """Whether ``x`` comes from iotas and small constants by elementwise steps on integers."""
+    stack, seen = [x], {x}
+    while stack:
+        y = stack.pop()
+        if y.constant and y.size < LARGE and y.dtype.kind in "iub":
+            continue
+        if not y.equation or y.dtype.kind not in "iub":
+            return False
+        op, operands, _ = y.equation
+        moves = op.name in ("iota", "concatenate", "stack", *REARRANGING)
+        if not (moves or is_pointwise(op.name)):
+            return False
+        stack += set(operands) - seen
+        seen.update(operands)
+    return True
+
+
+def _slots_by_row(
+    rows: Sequence[np.ndarray], slots: Sequence[np.ndarray], length: int
+) -> np.ndarray | None:
+    """The slots as `LocalRoute` takes them by row, if each device's indices name a range of rows
+    that is much shorter than they are, as those of a grid with several columns do."""
+    firsts, span = [], 1
+    for named in map(np.unique, rows):
+        gaps = np.diff(named, prepend=named[-1:] - length)
+        firsts.append(named[gaps.argmax()] if named.size else 0)
+        span = max(span, length + 1 - gaps.max(initial=0) if named.size else 0)
+    if 2 * span > max(x.size for x in rows):
+        return None
+    table = np.zeros((len(rows), 1 + span), np.int32)
+    for part, first, named, own in zip(table, firsts, rows, slots):
+        part[0], part[1 + (named - first) % length] = first, own
+    return table.ravel()
 
 
 def _varying(array: np.ndarray) -> list[int]:

@@ -1,4 +1,8 @@
-"""Chooses how indexing reaches remote rows: by a route, on demand, or round the ring."""
+"""Chooses how a gather or a scatter reaches remote rows: by a route, on demand, or round the ring.
+
+``x[senders]`` takes the route of ``senders`` if that fits how ``x`` is split. Otherwise each device
+asks for its rows as the program runs, unless whole blocks are so small that they had better travel.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +15,23 @@ import jax
 from jshard.array.alignment import describe_split
 from jshard.errors import ShardAlignmentError
 from jshard.exchange.demand import Demand
-from jshard.exchange.route import Plan
+from jshard.exchange.route import DevicePlan, Plan
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import mapped
 from jshard.layout.layout import shard_count
-from jshard.layout.symbols import is_formula, is_symbolic
+from jshard.layout.symbols import Length, is_formula, is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.ops.indexing.kernels import Strategy
 from jshard.ops.indexing.on_demand import OnDemand
 from jshard.ops.indexing.points import Points
-from jshard.ops.indexing.routed import Routed
+from jshard.ops.indexing.routed import LocalRoute, Routed
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Value
-from jshard.rules.indexing.device_routes import table_layout
+from jshard.rules.indexing.device_routes import per_device
 from jshard.rules.indexing.provenance import (
     Lost,
     Provenance,
+    Source,
     columns_of,
     length_of,
     operands_of,
@@ -40,7 +45,7 @@ from jshard.rules.lax.shapes import true_length
 _SHARED_ROWS = 16
 # A block of so few bytes goes round the ring sooner than it could be asked for.
 _SMALL_BYTES = 1024
-_COMMUTING = ("sum", "max", "min")
+COMMUTING = ("sum", "max", "min")
 
 
 class Column(NamedTuple):
@@ -49,13 +54,38 @@ class Column(NamedTuple):
     provenance: Provenance
     dim: int
 
+    def with_slots(self, slots: Sequence[Value]) -> Column:
+        sources = tuple(s._replace(slots=x) for s, x in zip(self.provenance.sources, slots))
+        return Column(self.provenance._replace(sources=sources), self.dim)
+
 
 class Choice(NamedTuple):
-    """``make`` gives the strategy from blocks of ``needs``. `explain` shows the ``note``."""
+    """The static part of a `Strategy`. With the defaults, any remote rows come round the ring.
 
-    make: Callable[..., Strategy]
-    needs: Sequence[Need] = ()
+    Attributes:
+      note: what `jshard.explain` says about it.
+      asks: whether remote rows are asked for as the program runs.
+      plans: those of its routes, which serve operand ``dim``.
+      shared: the rows that every device gets beside its ghosts.
+    """
+
     note: str | None = None
+    asks: bool = False
+    plans: tuple[Plan | DevicePlan, ...] = ()
+    dim: int = 0
+    shared: tuple[Length, ...] = ()
+
+    def strategy(self, points: Points, arrays: Sequence[jax.Array]) -> Strategy:
+        """From a device's slots and table of each route."""
+        for plan in self.plans:
+            # Such a route knows the rows of the whole block, which may not fit at once.
+            if isinstance(plan, DevicePlan) and not points.chunk:
+                return OnDemand((self.dim,), plan.demand, tuple(arrays))
+        if self.asks:
+            return _on_demand(points)
+        plans = [plan for plan in self.plans if isinstance(plan, Plan)]
+        routes = list(map(LocalRoute, plans, arrays[::2], arrays[1::2]))
+        return Routed(self.dim, routes, list(map(true_length, self.shared))) if routes else None
 
 
 def routed_column(op: Op, access: Access, x: Value, indices: Value) -> Column | None:
@@ -106,35 +136,50 @@ def _has_spare_rows(own: Partition, into: Partition) -> bool:
 
 def choose(
     op: Op, points: Points, kind: str, indices: Need, find_column: Callable[[], Column | None]
-) -> Choice:
-    """The strategy for a gather, whose ``kind`` is "read", or for a scatter."""
-    ring = lambda why: Choice(lambda: None, note=f"sends whole blocks round the ring, since {why}")
-    unordered = kind == "read" or kind in _COMMUTING
+) -> tuple[Choice, Sequence[Need]]:
+    """The strategy for a gather, whose ``kind`` is "read", or a scatter, and its routes' arrays."""
+    ring = lambda why: (Choice(f"sends whole blocks round the ring, since {why}"), ())
+    unordered = kind == "read" or kind in COMMUTING
     if kind == "apply" and points.user_axes:
         return ring("the function must be applied once for each index")
     if points.copies and not unordered:
         return ring(f"the updates are split over {points.copies} and the rows are not")
     if not points.ring:
-        return Choice(lambda: None)
+        return Choice(), ()
     column = find_column()
-    if column and (choice := _by_route(op, points, unordered, indices.layout, column)):
-        return choice
+    if column and (choice := _by_route(points, unordered, indices.layout, column)):
+        return choice, [
+            n for s in column.provenance.sources for n in _arrays(op, s, indices.layout)
+        ]
     why = _why_no_route(op, indices.value, column)
-    dims = _cell_dims(points)
-    if not dims:
+    if not _cell_dims(points):
         return ring("the indices are split over only some of the mesh axes that split the rows")
-    block = points.operand.block_shape(points.access.shape)
-    axes = tuple(a for d in dims if (p := points.operand.partitions[d]) for a in p.axes)
-    shards, count = shard_count(op.graph.mesh, axes), math.prod(points.shape)
-    demand = Demand(axes, shards, math.prod(block[d] for d in dims), count)
-    itemsize = op.avals[0].dtype.itemsize
-    block_bytes = math.prod(block) * itemsize
-    values_bytes = math.prod(points.block) * itemsize + 4 * count * len(points.access.indexed)
+    demand, itemsize = _on_demand(points).demand, op.avals[0].dtype.itemsize
+    block_bytes = math.prod(points.operand.block_shape(points.access.shape)) * itemsize
+    values_bytes = math.prod(points.block) * itemsize + 4 * demand.points * len(
+        points.access.indexed
+    )
     if min(block_bytes, values_bytes) <= _SMALL_BYTES or not demand.fits:
         return ring(f"{why}, and the blocks are too {'small' if demand.fits else 'large'} to ask")
-    if 2 * shards * values_bytes < demand.most * (block_bytes // demand.rows):
+    if 2 * demand.shards * values_bytes < demand.most * (block_bytes // demand.rows):
         return ring(f"{why}, and the values are lighter than the rows that they name")
-    return Choice(lambda: OnDemand(dims, demand), note=_asking(demand, why))
+    return Choice(_asking(demand, why), asks=True), ()
+
+
+def _arrays(op: Op, source: Source, index: Layout) -> tuple[Need, Need]:
+    """A route's slots, which are one for each index or a vector for each device, and its table."""
+    slots, plan = source.slots, source.plan
+    layout = index if slots.ndim > 1 else per_device(op, plan.axes, slots.size)
+    return Need(slots, layout), Need(source.table, per_device(op, plan.axes, source.table.size))
+
+
+def _on_demand(points: Points) -> OnDemand:
+    dims, operand = _cell_dims(points), points.operand
+    axes = tuple(a for d in dims if (p := operand.partitions[d]) for a in p.axes)
+    cells = math.prod(operand.block_shape(points.access.shape)[d] for d in dims)
+    return OnDemand(
+        dims, Demand(axes, shard_count(operand.mesh, axes), cells, math.prod(points.shape))
+    )
 
 
 def _asking(demand: Demand, why: str) -> str:
@@ -169,9 +214,7 @@ def _cell_dims(points: Points) -> tuple[int, ...]:
     return tuple(finer if sparse else dims)
 
 
-def _by_route(
-    op: Op, points: Points, unordered: bool, index: Layout, column: Column
-) -> Choice | None:
+def _by_route(points: Points, unordered: bool, index: Layout, column: Column) -> Choice | None:
     """For an access that has one sharded indexed dim, and is laid out as its route planned."""
     (provenance, dim), access = column, points.access
     split = [d for d in access.indexed if d in points.operand.sharded]
@@ -182,24 +225,13 @@ def _by_route(
         wanted and own.same_boundaries(wanted) and provenance.holds_in(index)
     ):
         return None
-    needs = [
-        need
-        for s in provenance.sources
-        for need in (Need(s.slots, index), Need(s.table, table_layout(op, s.plan)))
-    ]
     if made := provenance.on_device:
-        note = _asking(made.demand, "its route was made in the program")
-        return Choice(lambda *route: OnDemand((dim,), made.demand, route), needs, note)
-    plans = [s.plan for s in provenance.sources if isinstance(s.plan, Plan)]
-    numbers = _shared_rows(provenance, access, access.shape[dim])
-    if any(p.rounds is None for p in plans) or len(numbers) > (_SHARED_ROWS + 1) * unordered:
+        return Choice(_asking(made.demand, "its route was made in the program"), True, (made,), dim)
+    plans = tuple(s.plan for s in provenance.sources if isinstance(s.plan, Plan))
+    shared = _shared_rows(provenance, access, access.shape[dim])
+    if any(p.rounds is None for p in plans) or len(shared) > (_SHARED_ROWS + 1) * unordered:
         return None
-
-    def make(*arrays: jax.Array) -> Strategy:
-        routes = list(zip(plans, arrays[::2], arrays[1::2]))
-        return Routed(dim, routes, list(map(true_length, numbers)))
-
-    return Choice(make, needs)
+    return Choice(plans=plans, dim=dim, shared=tuple(shared))
 
 
 def _shared_rows(provenance: Provenance, access: Access, length: Any) -> list[Any]:

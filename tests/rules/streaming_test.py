@@ -1,0 +1,191 @@
+"""Gathers, cheap work on their values and segment reductions run a chunk of entries at a time."""
+
+from unittest import mock
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import sparse
+from jax.ops import segment_max, segment_sum
+from jax.scipy.ndimage import map_coordinates
+
+import jshard
+from jshard.rules.indexing import chunks, strategy, streaming
+from tests.support import LOPSIDED, check, moved, normal, on, poison, shares, split
+
+EDGES = (41, 0, 97, 1)
+ROWS = on(8, "x")
+
+
+def attention(q, k, v, senders, receivers):
+    n = q.shape[0]
+    scores = jnp.einsum("e...d,e...d->e...", q[receivers], k[senders]) / 8
+    highest = lax.stop_gradient(segment_max(scores, receivers, n))
+    weights = jnp.exp(scores - highest[receivers])
+    weights /= segment_sum(weights, receivers, n)[receivers]
+    return segment_sum(weights[..., None] * v[senders], receivers, n)
+
+
+def paint(positions, grid):
+    """Cloud in cell."""
+    corners = jnp.floor(positions).astype(int)[:, None] + np.indices((2, 2)).reshape(2, 4).T
+    weights = (1 - jnp.abs(positions[:, None] - corners)).prod(-1)
+    rows, columns = (corners % np.array(grid.shape)).reshape(-1, 2).T
+    return grid.at[rows, columns].add(weights.ravel())
+
+
+def advect(field, wind):
+    i, j = jnp.indices(field.shape)
+    return map_coordinates(field, [i + wind, j - wind], order=1, mode="nearest")
+
+
+def largest(x, w, senders, receivers):
+    """Its gradient compares each message with the maximum, so they must have the same bits."""
+    return segment_max(x[senders] * w + x[receivers] * 0.3, receivers, x.shape[0]).clip(-9)
+
+
+def graph(place, routed=True):
+    rng = np.random.default_rng(0)
+    x = place(normal(17, 2, 8), "nodes", LOPSIDED)
+    ends = [place(rng.integers(0, 17, sum(EDGES), np.int32), "edges", EDGES) for _ in range(2)]
+    ends = [jshard.route(i, x, ghost_capacity=9) for i in ends] if routed else ends
+    return poison((x, normal(2, 8), *ends))
+
+
+def static(a, _, sizes):
+    return jshard.shard(a, on(4, "x"), sizes)
+
+
+def dynamic(a, name, sizes):
+    return jshard.shard(a, on(4, "x"), jshard.Dynamic(name, max(sizes) + 2, sizes))
+
+
+def two_axes(a, _, sizes):
+    if a.ndim == 1:
+        return jshard.shard(a, on((4, 2), "x"), sizes)
+    return jshard.shard(a, on((4, 2), "x", None, "y"), {0: sizes, 2: (3, 5)})
+
+
+class ValuesTest(parameterized.TestCase):
+    def setUp(self):
+        # So that tiny arrays are streamed too, and ask for their rows.
+        self.enter_context(mock.patch.dict(streaming.LEAST_CHUNK_BYTES, cpu=64))
+        self.enter_context(mock.patch.object(strategy, "_SMALL_BYTES", 0))
+        spy = mock.patch.object(chunks.Loop, "step", autospec=True, side_effect=chunks.Loop.step)
+        self.loops = self.enter_context(spy)
+
+    def ends(self):
+        """The last operation of each loop."""
+        return {call.args[0].stages[-1][0].op.name for call in self.loops.call_args_list}
+
+    @parameterized.parameters(static, two_axes)
+    def test_attention_and_the_gradient_of_a_weight(self, place):
+        def fn(x, w, senders, receivers):
+            scaled = segment_sum(jnp.tanh(x[senders] * w), receivers, 17)
+            return attention(x, jnp.sin(x), scaled, senders, receivers)
+
+        check(fn, *graph(place), tol=1e-4)
+        self.assertContainsSubset({"scatter-add", "reduce_sum"}, self.ends())
+
+    def test_a_maximum_with_run_time_sizes(self):
+        check(largest, *graph(dynamic))
+        self.assertNotEmpty(self.ends())
+
+    def test_painting_with_merged_corners(self):
+        positions = split(normal(sum(EDGES), 2) * 9, EDGES)
+        check(paint, positions, split(normal(17, 5)), tol=1e-4)
+        self.assertIn("scatter-add", self.ends())
+
+    @pytest.mark.slow
+    def test_without_routes_and_with_one_made_inside(self):
+        def fn(x, w, senders, receivers):
+            senders = jshard.route(senders, into=x)
+            return segment_sum(x[senders] * w, receivers, 17), x[receivers].max()
+
+        check(fn, *graph(static, routed=False), grad=False)
+        self.assertContainsSubset({"scatter-add", "reduce_max"}, self.ends())
+
+    def test_nothing_is_computed_again_in_a_loop_s_body(self):
+        def fn(x, w, senders, receivers):
+            fixed = jnp.tanh(x[senders])
+            step = lambda _, h: h + segment_sum(fixed * h[senders] * w, receivers, 17)
+            return lax.fori_loop(0, 2, step, x)
+
+        check(fn, *graph(static), grad=False, tol=1e-4)
+        (loop,) = (call.args[0] for call in self.loops.call_args_list)
+        self.assertEqual([kernel.op.name for kernel in loop.kernels], ["gather", "scatter-add"])
+
+    @hypothesis.settings(max_examples=4, derandomize=True, deadline=None, database=None)
+    @hypothesis.given(st.integers(0, 2**16))
+    @pytest.mark.slow
+    def test_any_sizes_and_indices_out_of_range(self, seed):
+        rng = np.random.default_rng(seed)
+        nodes, edges = (rng.multinomial(n, rng.dirichlet([0.5] * 4)) for n in (17, 40))
+        x, near = (
+            split(normal(17, 8), nodes),
+            split(rng.integers(-20, 20, (40, 6), np.int32), edges),
+        )
+
+        def fn(x, near):
+            rows = jnp.take(x, near.ravel(), 0, fill_value=2.0).reshape(40, 6, 8)
+            return x.at[near].subtract(jnp.sin(rows) * jnp.arange(40)[:, None, None] / 40)
+
+        check(fn, x, jshard.route(near, x) if seed % 2 else near, tol=1e-4)
+        self.assertIn("scatter-sub", self.ends())
+
+
+class MemoryTest(absltest.TestCase):
+    def compiled(self, fn, ours, theirs=None):
+        theirs = theirs or [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ours]
+        sharded = jshard.jit(fn, on_gather="raise").lower(*ours).compile()
+        return sharded, jax.jit(fn).lower(*theirs).compile()
+
+    def abstract(self, *shape, dtype=np.float32):
+        return jshard.shard(jax.ShapeDtypeStruct(shape, dtype), ROWS)
+
+    def test_a_sparse_product(self):
+        a = scipy.sparse.diags([1.0] * 27, range(-13, 14), (20_003,) * 2, "csr", np.float32)
+        x = normal(20_003, 64)
+        rows = jshard.shard(x, ROWS)
+        ours, theirs = (
+            (jshard.graph.shard_matrix(a, rows), rows),
+            (sparse.BCSR.from_scipy_sparse(a), x),
+        )
+        self.assertLessEqual(shares(*self.compiled(lambda a, x: a @ x, ours, theirs))[0], 2.5)
+
+    def test_the_gradient_of_attention_stores_no_row_for_an_edge_and_fetches_each_once(self):
+        x, edges = self.abstract(20_003, 64), self.abstract(32 * 20_003, dtype=np.int32)
+        edges = jshard.route(edges, x, ghost_capacity=16)
+        loss = lambda *args: jnp.sin(attention(*args)).sum()
+        step = jshard.jit(jax.grad(loss, (0, 1, 2)), on_gather="raise")
+        compiled = step.lower(x, x, x, edges, edges).compile()
+        one_array = edges.size * 64 * 4 // 8
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, one_array / 2)
+        # The three operands and the cotangent come, and the result and three gradients go back.
+        self.assertLess(moved(compiled)["collective-permute"], 8.2 * 7 * 16 * 64 * 4)
+
+    def test_interpolation_at_computed_positions(self):
+        field = self.abstract(1001, 512)
+        self.assertLessEqual(shares(*self.compiled(advect, [field, field]))[0], 2.5)
+
+    def test_a_roll_by_a_traced_shift(self):
+        x, roll = self.abstract(40_003, 16), lambda x, shift: jnp.roll(x, shift, 0)
+        self.assertLessEqual(shares(*self.compiled(roll, [x, np.int32(0)]))[0], 1.5)
+
+    def test_indices_that_are_cheap_to_compute_need_no_table(self):
+        def sheared(x):
+            i, j = jnp.indices(x.shape)
+            return x[jnp.minimum(i + j // 64, 1000), j], x[i - j // 200, j]
+
+        self.assertLessEqual(shares(*self.compiled(sheared, [self.abstract(1001, 512)]))[0], 1.5)
+        check(lambda x: sheared(x)[1] + sheared(x[::-1])[0], split(normal(17, 512)))
+
+
+if __name__ == "__main__":
+    absltest.main()
