@@ -111,6 +111,15 @@ class ValuesTest(parameterized.TestCase):
         check(fn, *graph(static, routed=False), grad=False)
         self.assertContainsSubset({"scatter-add", "reduce_max"}, self.ends())
 
+    def test_entries_along_a_later_dim(self):
+        def fn(x, _, senders, receivers):
+            places = lax.broadcasted_iota(np.float32, (2, 8, sum(EDGES)), 2) / 99
+            rows = x.transpose(1, 2, 0)
+            return rows.at[..., receivers].add(rows[..., senders] * places)
+
+        check(fn, *graph(static), grad=False)
+        self.assertEqual(self.ends(), {"scatter-add"})
+
     def test_nothing_is_computed_again_in_a_loop_s_body(self):
         def fn(x, w, senders, receivers):
             fixed = jnp.tanh(x[senders])

@@ -99,7 +99,7 @@ class _Span(NamedTuple):
         true = local_mask(partition) if partition else jnp.ones(length, bool)
         if dim == x.dim and once:
             true &= lax.iota(np.int32, length) >= self.fresh * (length // self.total)
-        return self.cut(true, dim) if dim == x.dim else true
+        return self.cut(true, 0) if dim == x.dim else true
 
 
 @dataclasses.dataclass(eq=False)
@@ -207,7 +207,7 @@ def _on_chunk(
         dim = op.params["dimension"]
         partition = y.layout.partitions[dim]
         rows = local_rows(partition) if partition else lax.iota(np.int32, y.shape[dim])
-        rows = span.cut(rows, dim) if dim == y.dim else rows
+        rows = span.cut(rows, 0) if dim == y.dim else rows
         return lax.broadcast_in_dim(rows.astype(y.value.dtype), span.shape(y), [dim])
     axes: dict[str, None] = {}
     for i, (x, names) in enumerate(zip(operands, form.operands)):
