@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,10 @@ from jshard.exchange.reduce import from_owner
 
 # XLA's pairs are static, so a traced step is a branch. Up to this many shards, each step has one.
 _DIRECT = 16
+
+Index = int | jax.Array
+_Sum = TypeVar("_Sum")
+_Blocks = TypeVar("_Blocks")
 
 
 def permute(tree: Any, axes: Sequence[str], pairs: Sequence[tuple[int, int]]) -> Any:
@@ -38,6 +42,12 @@ def rotate(tree: Any, axes: Sequence[str], step: int = 1) -> Any:
     if step % shards == 0:
         return tree
     return permute(tree, axes, [(i, (i + step) % shards) for i in range(shards)])
+
+
+def mirror(x: jax.Array, axes: Sequence[str]) -> jax.Array:
+    """Swaps blocks with the shard that is as far from the other end of the ring."""
+    shards = lax.axis_size(tuple(axes))
+    return permute(x, axes, [(i, shards - 1 - i) for i in range(shards)])
 
 
 def rotate_by(tree: Any, axes: Sequence[str], step: jax.Array) -> Any:
@@ -94,3 +104,43 @@ def tour(visit: Callable[[Any], Any], tree: Any, axes: Sequence[str]) -> Any:
     """Sends ``tree`` round the ring and home again, with every shard applying ``visit`` to it."""
     shards = lax.axis_size(tuple(axes))
     return lax.fori_loop(0, shards, lambda _, tree: rotate(visit(tree), axes), tree)
+
+
+def circulate_with_sums(
+    visit: Callable[[list[_Sum], _Blocks], list[_Sum]],
+    sums: list[_Sum],
+    follows: Sequence[bool],
+    own: _Blocks,
+    axes: Sequence[str],
+    *,
+    unroll_last: bool,
+    overlap: bool,
+) -> list[_Sum]:
+    """`circulate`, with sums of which each stays here or ``follows`` the blocks and comes home.
+
+    Args:
+      unroll_last: whether the last visit stands outside the loop, which spares a transfer.
+      overlap: whether a transfer can run beside a visit, as it cannot on CPUs.
+    """
+    shards, own_last = lax.axis_size(tuple(axes)), unroll_last and not overlap
+
+    def passed_on(sums: list[_Sum]) -> list[_Sum]:
+        return [rotate(x, axes) if goes else x for x, goes in zip(sums, follows)]
+
+    def step(_: Index, carry: tuple[list[_Sum], _Blocks]) -> tuple[list[_Sum], _Blocks]:
+        sums, held = carry
+        following = rotate(held, axes)
+        return passed_on(visit(sums, following if own_last else held)), following
+
+    sums, held = repeat(shards - unroll_last, step, (sums, own))
+    if own_last:
+        # Sums that began one shard further on are home by now.
+        return visit(sums, own)
+    return passed_on(visit(sums, held)) if unroll_last else sums
+
+
+def repeat(count: int, body: Callable[[Index, _Sum], _Sum], carry: _Sum) -> _Sum:
+    """``fori_loop`` from 0 with an int32 counter, or no loop for fewer than two turns."""
+    if count < 2:
+        return body(0, carry) if count else carry
+    return lax.fori_loop(np.int32(0), np.int32(count), body, carry)

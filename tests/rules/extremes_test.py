@@ -1,5 +1,6 @@
 """A pairwise value agrees with its own extremes, though each loop rounds it in its own way."""
 
+import functools
 import types
 from unittest import mock
 
@@ -12,7 +13,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
-from jshard.rules.pairwise import accumulators, extremes, loop, tile
+from jshard.rules.pairwise import accumulators, extremes, loop, remat, tile
 from jshard.testing import poison
 from tests.pairwise_programs import distances
 from tests.support import LOPSIDED, assert_close, normal, on, split, whole
@@ -78,6 +79,20 @@ def gradients(x, y):
     return [jax.grad(fn, (0, 1))(x, y) for fn in fns]
 
 
+def saved_in_a_loop(x, y):
+    """The maxima come out of a scan or a branch, and the scores are made again in another."""
+
+    @functools.partial(jax.checkpoint, policy=lambda made, *_, **__: made is lax.reduce_max_p)
+    def layer(h, scale):
+        return h + jnp.sin(scores(h * scale, y).max(1, keepdims=True)), None
+
+    def loss(x):
+        h = lax.scan(layer, x, jnp.array([0.5, 0.7]))[0]
+        return lax.cond(x.sum() < 99, lambda: layer(h, 0.4)[0], lambda: h).sum()
+
+    return jax.grad(loss)(x)
+
+
 def on_one_device(fn, *args):
     """A compiled softmax of masked rows may give NaN even there, so that is run op by op."""
     return (fn if fn is masked_rows else jax.jit(fn))(*map(jnp.asarray, whole(args)))
@@ -138,6 +153,13 @@ class RoundingTest(parameterized.TestCase):
         with mock.patch.object(extremes, "agreeing", lambda _, operands: operands):
             self.assertRaises(AssertionError, self.check, by_index, split(X), split(Y, OTHER))
 
+    @pytest.mark.slow
+    def test_a_maximum_that_is_saved_in_a_loop(self):
+        args = split(X), split(Y, OTHER)
+        self.check(saved_in_a_loop, *args)
+        with mock.patch.object(remat, "with_extremes_recomputed", lambda _, operands: operands):
+            self.assertRaises(AssertionError, self.check, lambda *a: saved_in_a_loop(*a), *args)
+
     def test_run_time_sizes_on_two_axes(self):
         x, y = (
             poison(jshard.shard(a, on((4, 2), "x", "y"), {0: jshard.Dynamic(name, 9, sizes)}))
@@ -168,6 +190,14 @@ class OptimizedTest(absltest.TestCase):
             fn(*map(jnp.asarray, whole(args))),
             1e-3,
         )
+
+    def test_the_weights_of_many_ties_among_near_ties_add_up_to_one(self):
+        last_bits = np.random.default_rng(0).integers(0, 2, (8, 24), np.int32)[np.arange(207) % 8]
+        y = (normal(1, 24).view(np.int32) + last_bits).view(np.float32)
+        args = [jshard.shard(a, on(2, "x")) for a in (np.zeros((203, 1)), normal(203, 24), y)]
+        fn = jax.grad(lambda bias, x, y: (distances(x, y) + bias).min(1).sum(), (0, 1, 2))
+        weights = jshard.jit(fn, compiler_options=OPTIMIZED)(*args)[0]
+        assert_close(weights, np.ones((203, 1), np.float32))
 
 
 if __name__ == "__main__":

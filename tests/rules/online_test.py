@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from jax import lax
 
 import jshard
 from jshard.rules.pairwise import loop
@@ -33,6 +34,16 @@ def some_rows_have_no_keys(x, y):
     return jax.nn.softmax(x @ y.T, where=allowed) @ y
 
 
+def products_under_the_softmax(x, y):
+    """Sums of the weights times ``a @ b.T``, with and without ``weights @ b`` beside them."""
+    p, allowed = jax.nn.softmax(x @ y.T), jnp.arange(len(x))[:, None] % 6 > jnp.arange(len(y))
+    spoilt = jnp.where(jnp.arange(len(y))[:, None] > 5, jnp.nan, lax.stop_gradient(y))
+    hidden = jnp.where(allowed, p * (lax.stop_gradient(x) @ spoilt.T), 0).sum(1)
+    heads = jnp.einsum("ih,jh->hij", x, y)
+    sums = (-p * (y @ jnp.sin(x).T).T).sum(1), (p * heads).sum(2), (p * heads).sum((0, 2))
+    return sums, lax.stop_gradient(hidden), p @ y, p @ jnp.sin(y), jnp.where(allowed, p, 0) @ y
+
+
 def not_linear(x, y):
     p = jax.nn.softmax(x @ y.T)
     return (p * p) @ y, p.sum(0), (p * jnp.log(p)).sum(1), p.T @ x, (1 / p).sum(1) / 1e4
@@ -57,6 +68,9 @@ class OnlineTest(parameterized.TestCase):
     def test_values_and_gradients(self):
         fn = together(down_the_columns, soft_minimum, some_rows_have_no_keys, not_linear)
         check(fn, split(X), split(Y, OTHER), tol=1e-4)
+
+    def test_sums_that_are_rearranged_or_shared(self):
+        check(products_under_the_softmax, split(X), split(Y, OTHER), grad=False)
 
     def test_rows_that_are_not_finite(self):
         def fn(x, y, rows, columns):

@@ -1,5 +1,6 @@
 """Programs that pair all rows with all rows, as tiles round the ring."""
 
+import collections
 import functools
 from unittest import mock
 
@@ -13,12 +14,12 @@ from jax import lax
 
 import jshard
 from jshard.errors import RunTimeSizeError
-from jshard.rules.pairwise import loop
+from jshard.rules.pairwise import loop, tile
 from jshard.testing import poison
 from jshard.testing.compare import with_gradients
 from tests import pairwise_programs as programs
 from tests.pairwise_programs import PROGRAMS, distances, heads
-from tests.support import LOPSIDED, check, moved, normal, on, split
+from tests.support import LOPSIDED, check, moved, normal, on, split, traffic
 
 X, Y, OTHER = normal(17, 4), normal(11, 4), (1, 7, 0, 3)
 
@@ -62,7 +63,20 @@ def small_dims(x, y):
 
 def stored(x, y):
     s = x @ y.T
-    return s, s.T > 0, jnp.cumsum(s, 1) @ y
+    return s, s.T > 0, jnp.cumsum(s, 1) @ y, jnp.sin(s.ravel())
+
+
+def flat_sums(x, y):
+    s, pairs = x @ y.T, (x[:, None] - y).reshape(-1, 4)
+    messages = jnp.tanh(pairs @ X[:4] + x.mean(0)).reshape(len(x), len(y), 4).sum(1)
+    weighted = s.reshape(1, -1) * jnp.repeat(x[:, 0], len(y))
+    return jnp.vdot(s, jnp.sin(s)), jax.nn.logsumexp(s.ravel()), weighted.mean(), messages
+
+
+def flat_searches(x, y):
+    s = jnp.round(x @ y.T)
+    stacked = jnp.stack([s, jnp.where(s > 1, jnp.nan, s)]).reshape(2, -1)
+    return s.argmin(), stacked.argmax(1), lax.top_k(s.ravel(), 13)
 
 
 def split_late(x, _):
@@ -100,6 +114,22 @@ class ValuesTest(parameterized.TestCase):
         with mock.patch.object(loop, "mesh_platform", lambda _: "gpu"):
             check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
 
+    def test_flattened(self):
+        check(flat_sums, split(X), split(Y, OTHER), tol=1e-4)
+        check(flat_searches, split(X), split(Y, OTHER), grad=False)
+
+    @parameterized.parameters("cpu", "gpu")
+    def test_long_rings_with_equal_work_under_a_causal_mask(self, platform):
+        def causal(x, y):
+            s = jnp.where(jnp.arange(len(x))[:, None] >= jnp.arange(len(y)), x @ y.T, -1e9)
+            return jax.nn.softmax(s) @ y, jnp.round(s).argmax(0)
+
+        for module in (loop, tile):
+            self.enter_context(mock.patch.object(module, "mesh_platform", lambda _: platform))
+        self.enter_context(mock.patch.object(loop, "_LEAST_ROWS_TO_BALANCE", 2))
+        self.enter_context(mock.patch.object(loop, "_LEAST_LOAD_TO_UNROLL", 0))
+        check(causal, split(X), split(Y, OTHER), tol=1e-4)
+
     def test_reductions(self):
         check(reductions, split(X, auto=True), split(Y, OTHER, auto=True), grad=False)
 
@@ -119,6 +149,7 @@ class ValuesTest(parameterized.TestCase):
             for a, name, sizes in [(X, "n", LOPSIDED), (Y, "m", OTHER)]
         )
         fns = programs.attention_by_hand, programs.chamfer, programs.sinkhorn, programs.nearest
+        fns += (lambda x, y: (jnp.vdot(x @ y.T, x @ y.T), (x @ y.T).argmax()),)
         check(together(*fns), x, y, tol=1e-4)
         with self.assertRaisesRegex(RunTimeSizeError, "pairs all rows.*is an output"):
             jshard.jit(lambda x, y: x @ y.T)(x, y)
@@ -170,9 +201,15 @@ class CostTest(parameterized.TestCase):
         program = jshard.jit(repeated, on_gather="raise").lower(*[large(40_003, 2)] * 2).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 20e6)
 
-    def test_flattening_too_many_pairs_names_the_remedy(self):
+    def test_flattened_values_are_not_stored(self):
+        def fn(x):
+            return jnp.vdot(x @ x.T, x @ x.T), with_gradients(flat_sums)(x, x)
+
+        program = jshard.jit(fn, on_gather="raise").lower(large(131_075, 4)).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 30e6)
+        self.assertEmpty(jshard.explain(flat_searches, *[large(40_003, 4)] * 2).pairwise)
         with self.assertRaisesRegex(OverflowError, r"pairwise_test.py.*2\*\*31 rows.*dims apart"):
-            jshard.jit(lambda x: jnp.vdot(x @ x.T, x @ x.T)).lower(large(131_075, 2))
+            jshard.jit(lambda x: (x @ x.T).ravel().cumsum()).lower(large(131_075, 2))
 
     def test_rows_up_to_what_int32_can_number(self):
         x = large(2**31 - 3, 2)
@@ -185,8 +222,38 @@ class CostTest(parameterized.TestCase):
     def test_independent_reductions_share_a_loop(self):
         x, y = split(X), split(Y, OTHER)
         self.assertEqual(loops(programs.chamfer, x, y), 1)
-        # One for the result, and two for the three gradients.
-        self.assertEqual(loops(with_gradients(programs.stock_attention), x, y), 3)
+        # One for the result, and one for the three gradients, with or without dropout.
+        for fn in (programs.stock_attention, programs.attention_by_hand):
+            self.assertEqual(loops(with_gradients(fn), x, y), 2)
+
+    def test_a_causal_mask_gives_all_devices_equal_work(self):
+        def causal(x):
+            return jnp.tril(x @ x.T).sum(1)
+
+        computed, made = collections.Counter(), tile._made
+
+        def counting(term, recipe, operands, at):
+            if recipe.op.name == "dot_general":
+                jax.debug.callback(lambda i: computed.update([int(i)]), lax.axis_index("x"))
+            return made(term, recipe, operands, at)
+
+        with mock.patch.object(tile, "_made", counting):
+            jshard.jit(causal)(jshard.shard(normal(4 * 1024, 2), on(4, "x"))).block_until_ready()
+        jax.effects_barrier()
+        # Of 8 by 8 tiles, 36 are on the diagonal or below it.
+        self.assertEqual(computed, dict.fromkeys(range(4), 9))
+
+    def test_stock_attention_moves_about_what_the_kernel_does(self):
+        x = jshard.shard(jax.ShapeDtypeStruct((1, 4099, 4, 64), np.float32), on(2, None, "x"))
+        stock, kernel = (
+            sum(
+                traffic(
+                    jax.grad(lambda *a, fn=fn: (fn(*a) ** 2).sum(), (0, 1, 2)), x, x, x
+                ).values()
+            )
+            for fn in (jax.nn.dot_product_attention, jshard.ops.attention)
+        )
+        self.assertLess(stock, 2 * kernel)
 
     def test_only_large_blocks_are_tiled_and_masked_tiles_are_skipped(self):
         causal = lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True)
@@ -194,9 +261,9 @@ class CostTest(parameterized.TestCase):
             str(jshard.jit(causal).trace(large(n, 2, 8, dim=1)).jaxpr) for n in (80, 80_000)
         )
         self.assertEqual((small.count("scan["), big.count("scan[")), (1, 3))
-        # One branch is for masked tiles, and on CPUs one more goes round each tile.
+        # One branch is for masked tiles. On CPUs others isolate each tile, and the scores in it.
         choices = [text.count("cond[") - text.count("branches_platforms=") for text in (small, big)]
-        self.assertEqual(choices, [0, 2])
+        self.assertEqual(choices, [1, 4])
 
     def test_explain_names_what_is_stored(self):
         def loss(x, remat):

@@ -51,7 +51,9 @@ def _linear_solve(op: Op, *operands: Value) -> list[Value]:
 @rule("remat2")
 def _remat(op: Op, *operands: Value) -> list[Value]:
     def describe() -> list[Value]:
-        return op.graph.describe(op.params["jaxpr"], operands, op.site)
+        again = op.params["differentiated"]
+        given = remat.with_extremes_recomputed(op, operands) if again else operands
+        return op.graph.describe(op.params["jaxpr"], given, op.site)
 
     if not (op.params["differentiated"] and op.params["prevent_cse"]):
         return describe()

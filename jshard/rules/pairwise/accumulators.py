@@ -18,6 +18,7 @@ from jshard.exchange.ring import reduce_shards
 from jshard.plan.factors import Names
 from jshard.rules.lax.sorting import sortable, unsorted
 from jshard.rules.pairwise.clamp import MOST_TIES, Wanted
+from jshard.rules.pairwise.multipliers import arranged
 from jshard.rules.pairwise.region import (
     Label,
     Recipe,
@@ -118,7 +119,7 @@ class Rescaled(Accumulator):
         return *super().start(shape), _full(own, -np.inf, self._dtype(self.level.value.dtype))
 
     def part(self, operands: Sequence[jax.Array], tile: Tile) -> State:
-        level = as_result(widened(operands[-1]), self.names, self.recipe.form.result)
+        level = arranged(widened(operands[-1]), self.names, self.recipe.form.result)
         return *super().part(operands[:-1], tile), level
 
     def combine(self, a: State, b: State) -> State:
@@ -138,14 +139,6 @@ class Rescaled(Accumulator):
 
 def finite_or_zero(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x), x, 0)
-
-
-def as_result(x: jax.Array, names: Names, result: Names) -> jax.Array:
-    """``x`` with the dims of a result, by their factors. Its other dims have length 1."""
-    dims = [list(names).index(f) for f in result if f is not None and f in names]
-    x = lax.transpose(x, [*dims, *(d for d in range(x.ndim) if d not in dims)])
-    x = lax.squeeze(x, range(len(dims), x.ndim))
-    return lax.expand_dims(x, [d for d, f in enumerate(result) if f is None or f not in names])
 
 
 @dataclasses.dataclass

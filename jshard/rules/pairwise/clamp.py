@@ -69,21 +69,21 @@ def clamped(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wa
     first, last = (lax.index_in_dim(values, i, dim) for i in (0, -1))
     # Beside a NaN, nothing is known of the other elements.
     bound = jnp.where(jnp.isnan(last), np.inf, bound)
+    # Ties past the places are known by being nearer to the last value than to the bound.
+    middle = jnp.minimum(bound / 2 + last / 2, jnp.nextafter(last, -np.inf))
     index = jnp.expand_dims(index, [d for d in range(x.ndim) if d != dim])
 
     def place(i: jax.Array | int) -> jax.Array:
         return lax.dynamic_index_in_dim(record.places, i, dim)
-
-    def is_tied(x: jax.Array) -> jax.Array:
-        """Ties past the places are known by being nearer to the last value than to the bound."""
-        return (x >= last) | (x - bound > last - x)
 
     def write(i: jax.Array | int, y: jax.Array) -> jax.Array:
         value = lax.dynamic_index_in_dim(values, i, dim) if wanted.ranked else first
         return jnp.where(index == place(i), value, y)
 
     def with_ties(x: jax.Array) -> jax.Array:
-        y = jnp.where(is_tied(x) & (index > place(wanted.places - 1)), last, jnp.minimum(x, bound))
+        y = jnp.where(
+            (x > middle) & (index > place(wanted.places - 1)), last, jnp.minimum(x, bound)
+        )
         if wanted.places > MOST_TIES:
             return lax.fori_loop(0, wanted.places, write, y, unroll=MOST_TIES)
         return functools.reduce(lambda y, i: write(i, y), range(wanted.places), y)
@@ -92,7 +92,7 @@ def clamped(x: jax.Array, index: jax.Array, record: Record, dim: int, wanted: Wa
         return write(0, jnp.minimum(x, bound))
 
     def unvarying(x: jax.Array) -> jax.Array:
-        return jnp.where(is_tied(x), jnp.clip(x, last, first), jnp.minimum(x, bound))
+        return jnp.where(x > middle, jnp.clip(x, last, first), jnp.minimum(x, bound))
 
     def by(way: Callable[[jax.Array], jax.Array]) -> jax.Array:
         # An element that is equal already keeps the sign of its zero.

@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -25,7 +26,7 @@ from jshard.plan.graph import (
     Value,
     next_serial,
 )
-from jshard.rules.pairwise import extremes, online_softmax, row_gather
+from jshard.rules.pairwise import extremes, flattened, online_softmax, remat, row_gather
 from jshard.rules.pairwise.accumulators import Accumulator, Search, TopK
 from jshard.rules.pairwise.clamp import Record, Wanted
 from jshard.rules.pairwise.extremes import Extremes
@@ -37,6 +38,7 @@ from jshard.rules.pairwise.region import (
     Side,
     Term,
     behind,
+    is_float,
     paired_dims,
     pairing_of,
     recipe,
@@ -50,6 +52,13 @@ _FROM_A_SHAPE = ("broadcast_in_dim", "iota", "random_bits")
 
 def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     """The results of an operation that makes or reduces a pairwise value, and else ``None``."""
+    results = flattened.intercept(op, operands) or _intercept(op, operands)
+    if results and any(map(pairing_of, operands)):
+        remat.note_reduction(op, operands, results)
+    return results
+
+
+def _intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     paired = any(pairing_of(x) for x in operands)
     if paired and op.name in ("sharding_constraint", "reshard"):
         return operands
@@ -75,7 +84,7 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         return _postpone(op, form, operands, split, sides) if inside else None
     if form.fold is None or (op.name == "top_k" and is_symbolic(op.params["k"])):
         return None
-    extreme = form.fold in ("max", "min") and extremes.is_float(operands[0])
+    extreme = form.fold in ("max", "min") and is_float(operands[0])
     if extreme and len(axes := op.params["axes"]) > 1:
         # The extremes of the rows are exact, so what agrees with them agrees with their own.
         dim = next(f for f in reversed(sides) if f in axes)
@@ -90,11 +99,11 @@ def intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
     if extreme or op.name in ("argmax", "argmin", "top_k"):
         return _search(op, made, partitions)
     summed = [f for f in sides if f not in form.result]
-    shifted = form.fold == "sum" and len(summed) == 1 and op.graph.analysis(Extremes).in_scope
-    if shifted and (
-        sums := online_softmax.as_online_sum(made, summed[0], functools.partial(_fold, op))
-    ):
-        return sums
+    if form.fold == "sum" and len(summed) == 1 and op.graph.analysis(Extremes).in_scope:
+        with jax.numpy_dtype_promotion("standard"):
+            sums = online_softmax.as_online_sum(made, summed[0], functools.partial(_fold, op))
+        if sums:
+            return sums
     results = _fold(op, Accumulator(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
 
@@ -118,7 +127,7 @@ def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
             x, dim, record, fold.wanted, graph.analysis(Extremes).in_scope, x, sides
         )
     record, wanted = found.record, found.wanted
-    if extremes.is_float(x) and extremes.is_rounded(x):
+    if is_float(x) and extremes.is_rounded(x):
         graph.analysis(Extremes).in_scope[found] = {}
     if top:
         wanted.places = count

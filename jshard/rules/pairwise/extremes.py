@@ -15,22 +15,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jshard.layout import Partition
 from jshard.plan.describe import Analysis, Graph, Op
 from jshard.plan.graph import Value
 from jshard.rules.pairwise.clamp import MOST_TIES, Record, Wanted, clamp_p
+from jshard.rules.pairwise.multipliers import Named
 from jshard.rules.pairwise.region import (
     REARRANGING,
     UNCHANGING,
     Recipe,
     Term,
+    is_float,
     pairing_of,
 )
 from jshard.rules.table import tile_form
 
+# `Op.bind` clears these params, so a value that is made again differs in them.
+_NO_SHARDING = {"sharding": None, "out_sharding": None}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Each element of their results is an element of an operand, but for its sign or its dtype.
 _CHOOSING = (
@@ -48,6 +51,7 @@ class Extreme:
       scope: `Extremes.in_scope` in the program or the body that it was found in.
       first: the value that the record's loop makes. A later search of its like shares the record.
       sides: the partitions of that loop.
+      sums: the sums that `online_softmax` has added to it, each with what it is a sum of.
     """
 
     searched: Value
@@ -57,6 +61,7 @@ class Extreme:
     scope: object
     first: Value
     sides: tuple[Partition, ...]
+    sums: list[tuple[object, list[Named], Named]] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def sources(self) -> dict[Value, tuple[Value, int] | None]:
@@ -102,10 +107,6 @@ class Extremes(Analysis):
             self.in_scope = around
 
 
-def is_float(x: Value) -> bool:
-    return jnp.issubdtype(x.dtype, np.floating)
-
-
 def _chosen_from(y: Value) -> Iterator[tuple[int, Value]]:
     """The pairwise operands, with their places, from which ``y`` takes each element once."""
     if not (y.equation and y.equation.op.name in _CHOOSING):
@@ -142,7 +143,7 @@ def same(graph: Graph, a: Value, b: Value) -> bool:
             return False
         if a.equation and b.equation and (a.ndim or not a.known):
             ours, theirs = (
-                (e.op.primitive, e.place, len(e.operands), e.op.params)
+                (e.op.primitive, e.place, len(e.operands), {**e.op.params, **_NO_SHARDING})
                 for e in (a.equation, b.equation)
             )
             if ours != theirs or a.equation.op.eqn.effects:
@@ -210,7 +211,7 @@ def note_clamps(recipes: Mapping[Term, Recipe]) -> None:
         if made.op.primitive is clamp_p:
             behind[term].add(wanted := made.op.params["wanted"])
             # A smooth function hardly cares which of several near ties count as ties.
-            wanted.places, wanted.bound = max(wanted.places, 2), True
+            wanted.places, wanted.bound = max(wanted.places, 1), True
         for wanted in behind[term] if made.op.name in _COMPARISONS else ():
             wanted.places = wanted.places if wanted.ranked else MOST_TIES
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from jshard.exchange.local import local_mask, local_rows, on_shards, rows_from, where_rows
 from jshard.exchange.reduce import from_owner
-from jshard.exchange.ring import rotate
+from jshard.exchange.ring import Index, circulate_with_sums, mirror, repeat
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import ceil_div
 from jshard.ops.platforms import mesh_platform
@@ -23,17 +23,23 @@ from jshard.plan.describe import Graph
 from jshard.plan.graph import Step, elements
 from jshard.rules.pairwise import tile as tiles
 from jshard.rules.pairwise.accumulators import Accumulator, Search, State
+from jshard.rules.pairwise.clamp import clamp_p
 from jshard.rules.pairwise.region import (
     Label,
     Recipe,
     Side,
     Term,
 )
-from jshard.rules.pairwise.tile import Tile, tile_max_p
+from jshard.rules.pairwise.tile import Tile, Tiles, tile_max_p
 
 # The elements of a tile's largest term. A CPU wants them in its cache, and a chip wants few turns.
 _ELEMENTS = {"cpu": 2**20, "other": 2**24}
 _LEAST_AREA, _MOST_AREA_ON_CPU = 64 * 64, 512 * 512
+# With fewer rows in a block, evening out the work of a causal mask costs more than it gains.
+_LEAST_ROWS_TO_BALANCE = 512
+# Sparing the ring's last transfer takes a second copy of the tile's code, which is worth compiling
+# if so many elements travel.
+_LEAST_LOAD_TO_UNROLL = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,21 +124,36 @@ def _roots(exit: Accumulator | Term) -> Sequence[Term]:
     return [exit] if isinstance(exit, Term) else exit.roots
 
 
+def _reads_apart(made: Recipe) -> bool:
+    """Whether an operation reads its tile several times, or must find the ties of a search."""
+    if made.op.primitive is clamp_p:
+        return made.op.params["wanted"].places > 1
+    return made.op.primitive is tile_max_p
+
+
 class _DeviceLoop:
     """A `TileLoop` on one device's ``blocks``."""
 
-    def __init__(self, loop: TileLoop, blocks: Mapping[Term, jax.Array]) -> None:
+    def __init__(self, loop: TileLoop, blocks: Tiles) -> None:
         self.loop, self.blocks, self.exits = loop, blocks, loop.exits
         self.roots = [term for exit in self.exits for term in _roots(exit)]
         self.moving = min((s for s in reversed(Side) if s != loop.anchor), key=self._load)
         self.ring = [a for a in loop.sides[0].axes if a in loop.sides[1].axes]
         self.on_cpu = mesh_platform(loop.graph.mesh) == "cpu"
-        self.kept = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
-        self.kept |= {r.operands[0] for r in loop.recipes.values() if r.op.primitive is tile_max_p}
-        self.lengths = self._tile_lengths()
-        self.counts = [ceil_div(p.capacity, n) for p, n in zip(loop.sides, self.lengths)]
-        worth_it = math.prod(self.lengths) >= _LEAST_AREA
+        self.apart = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
+        self.apart |= {r.operands[0] for r in loop.recipes.values() if _reads_apart(r)}
+        capacities = [p.capacity for p in loop.sides]
+        worth_it = math.prod(capacities) >= _LEAST_AREA
         self.assumed = tiles.best_mask(loop.recipes, self.roots) if worth_it else None
+        self.balanced = bool(
+            self.assumed
+            and loop.anchor is None
+            and min(capacities) >= _LEAST_ROWS_TO_BALANCE
+            and lax.axis_size(tuple(self.ring)) > 1
+            and tiles.is_triangular(loop.recipes, self.assumed[0])
+        )
+        self.lengths = self._tile_lengths()
+        self.counts = [ceil_div(n, length) for n, length in zip(capacities, self.lengths)]
 
     def _travels(self, labels: Sequence[Label], side: Side | None = None) -> bool:
         side = self.moving if side is None else side
@@ -155,39 +176,49 @@ class _DeviceLoop:
         if loop.anchor is not None:
             # A tile of a stored term must fit its whole dim.
             most[self.moving] = min(most[self.moving], loop.sides[self.moving].length)
-        even = [ceil_div(n, ceil_div(n, m)) for n, m in zip(capacities, most)]
+        step = 2 if self.balanced else 1
+        even = [ceil_div(n, step * ceil_div(n, step * m)) for n, m in zip(capacities, most)]
         # Whole vectors, where that costs no more turns.
         return [min(ceil_div(n, 16) * 16, m, c) for n, m, c in zip(even, most, capacities)]
 
     def run(self, numbers: list[jax.Array]) -> list[jax.Array]:
-        def passed_on(states: list[State]) -> list[State]:
-            sent = [self._travels(exit.labels) for exit in self.exits]
-            return [rotate(s, self.ring) if go else s for s, go in zip(states, sent)]
+        own = {term: self._traded(x, term.labels) for term, x in self.blocks.items()}
+        numbers = [self._traded(numbers[side], [side]) for side in Side]
+        travelling = [term for term in own if self._travels(term.labels)]
 
-        def work(states: list[State], passing: list[jax.Array], theirs: jax.Array) -> list[State]:
-            blocks = {**self.blocks, **dict(zip(travelling, passing))}
-            rows = [theirs if side == self.moving else numbers[side] for side in Side]
+        @jax.jit
+        def visit(states: list[State], arrived: tuple[list[jax.Array], jax.Array]) -> list[State]:
+            blocks = own | dict(zip(travelling, arrived[0]))
+            rows = [arrived[1] if side == self.moving else numbers[side] for side in Side]
 
-            def along_a_row(i: Any, states: list[State]) -> list[State]:
+            def along_a_row(i: Index, states: list[State]) -> list[State]:
                 turn = lambda j, states: self._turn(blocks, rows, (i, j), states)
-                return _repeat(self.counts[1], turn, states)
+                return repeat(self.counts[1], turn, states)
 
-            return _repeat(self.counts[0], along_a_row, states)
+            return repeat(self.counts[0], along_a_row, states)
 
-        def visit(_: jax.Array, carry: Any) -> Any:
-            states, held = carry
-            following = rotate(held, self.ring)
-            if self.on_cpu:
-                # A transfer blocks a thread there, so a device that began with it would stand idle.
-                return work(passed_on(states), *following), following
-            # The next block travels while this one is worked on.
-            return passed_on(work(states, *held)), following
+        states = circulate_with_sums(
+            visit,
+            list(map(self._start, self.exits)),
+            [self._travels(exit.labels) for exit in self.exits],
+            ([own[term] for term in travelling], numbers[self.moving]),
+            self.ring,
+            unroll_last=self._load(self.moving) >= _LEAST_LOAD_TO_UNROLL,
+            overlap=not self.on_cpu,
+        )
+        finished = zip(self.exits, map(self._finish, self.exits, states))
+        return [self._traded(y, exit.labels) for exit, results in finished for y in results]
 
-        travelling = [term for term in self.blocks if self._travels(term.labels)]
-        first = list(map(self._start, self.exits))
-        carry = first, ([self.blocks[term] for term in travelling], numbers[self.moving])
-        states = _repeat(lax.axis_size(tuple(self.ring)), visit, carry)[0]
-        return [y for exit, state in zip(self.exits, states) for y in self._finish(exit, state)]
+    def _traded(self, x: jax.Array, labels: Sequence[Label]) -> jax.Array:
+        """A block that has swapped its later tiles with the other end of the ring, or back again.
+
+        Under a causal mask, all devices then have as many tiles to compute at each step.
+        """
+        for side in (side for side in Side if self.balanced and side in labels):
+            dim, first = labels.index(side), self.counts[side] // 2 * self.lengths[side]
+            kept, sent = jnp.split(x, [first], dim)
+            x = jnp.concatenate([kept, mirror(sent, self.ring)], dim)
+        return x
 
     def _start(self, exit: Accumulator | Term) -> State:
         shape = self.loop.layout(exit.labels).block_shape(_shapes(exit)[0])
@@ -209,7 +240,7 @@ class _DeviceLoop:
 
     def _turn(
         self,
-        blocks: Mapping[Term, jax.Array],
+        blocks: Tiles,
         numbers: Sequence[jax.Array],
         places: tuple[Any, Any],
         states: list[State],
@@ -227,13 +258,25 @@ class _DeviceLoop:
         tile = Tile(rows, true)
         given = {x: self._read(b, x.labels, starts, tile) for x, b in blocks.items()}
         apart = self.on_cpu and math.prod(self.counts) > 1
-        parts = tiles.in_a_branch(self._parts, given, tile) if apart else self._parts(given, tile)
+        parts = (self._isolated_parts if apart else self._parts)(given, tile)
         return [
             tuple(self._updated(exit, state, part, starts, tile))
             for exit, state, part in zip(self.exits, states, parts)
         ]
 
-    def _parts(self, given: Mapping[Term, jax.Array], tile: Tile) -> list[State]:
+    def _isolated_parts(self, given: Tiles, tile: Tile) -> list[State]:
+        """A CPU would otherwise slice the thin arrays anew for each element, and use no vectors."""
+        shapes: list[State] = []
+
+        def flat(given: Tiles, tile: Tile) -> list[State]:
+            # Flat results have no layout for XLA to pass on to the arrays that they are added to.
+            shapes[:] = parts = self._parts(given, tile)
+            return jax.tree.map(jnp.ravel, parts)
+
+        parts = tiles.isolated(flat, given, tile)
+        return jax.tree.map(lambda y, like: y.reshape(like.shape), parts, shapes)
+
+    def _parts(self, given: Tiles, tile: Tile) -> list[State]:
         recipes = self.loop.recipes
 
         def part(exit: Accumulator | Term, operands: list[jax.Array]) -> State:
@@ -242,7 +285,7 @@ class _DeviceLoop:
 
         def parts(assumed: tiles.Assumption | None) -> list[State]:
             ways = tiles.pruned(recipes, self.roots, assumed)
-            made = tiles.evaluate(ways, given, tile, self.kept)
+            made = tiles.evaluate(ways, given, tile, self.apart)
             return [part(exit, [made[x] for x in _roots(exit)]) for exit in self.exits]
 
         if not self.assumed:
@@ -285,12 +328,6 @@ class _DeviceLoop:
             if side in labels and mask is not None:
                 new = tuple(where_rows(mask, labels.index(side), y, x) for x, y in zip(old, new))
         return [_pasted(x, y, corner) for x, y in zip(state, new)]
-
-
-def _repeat(count: int, body: Any, carry: Any) -> Any:
-    return (
-        body(0, carry) if count == 1 else lax.fori_loop(np.int32(0), np.int32(count), body, carry)
-    )
 
 
 def _cut(x: jax.Array, corner: Sequence[Any], shape: tuple[int, ...]) -> jax.Array:

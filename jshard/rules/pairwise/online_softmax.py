@@ -4,11 +4,15 @@ With ``e = exp(d - m)``, the sums ``e.sum(1)`` and ``(e / total) @ v`` would eac
 before them. But ``m`` and ``total`` are the same all along a row, so they can be taken out of the
 sum. Each tile then shifts by its own maximum, and the parts are rescaled as they are added. This is
 the online softmax of flash attention, for any sum that is linear in such an exponential.
+
+The gradient of a softmax sums ``e * (g @ v.T)``. That is ``g * (e @ v)`` summed over the features,
+and the forward pass has ``e @ v`` already, so it takes no loop at all.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,126 +23,225 @@ import numpy as np
 from jshard.array.alignment import Factor
 from jshard.exchange.reduce import widened
 from jshard.layout import Partition
-from jshard.plan.describe import Op
 from jshard.plan.factors import Names
-from jshard.plan.graph import Equation, Value
-from jshard.rules.pairwise.accumulators import Rescaled, as_result, finite_or_zero
+from jshard.plan.graph import Value
+from jshard.rules.pairwise.accumulators import Rescaled, finite_or_zero
 from jshard.rules.pairwise.clamp import clamp_p
-from jshard.rules.pairwise.extremes import Extreme, Extremes, is_float
-from jshard.rules.pairwise.region import (
-    REARRANGING,
-    UNCHANGING,
-    Recipe,
-    Term,
-    pairing_of,
-)
+from jshard.rules.pairwise.extremes import Extreme, Extremes, same
+from jshard.rules.pairwise.multipliers import Multiplier, Named, arranged, multipliers, number_in
+from jshard.rules.pairwise.region import Recipe, Term, is_float, pairing_of, recipe, wanted
 from jshard.rules.pairwise.tile import tile_max_p
-from jshard.rules.table import tile_form
+from jshard.rules.table import TileForm, tile_form
 
-_LINEAR = (*REARRANGING, *UNCHANGING, "neg", "convert_element_type")
-# The search for an exponential branches at each product, so it stops after this many operations.
-_LONGEST = 12
+AddLoop = Callable[[Rescaled, tuple[Partition, ...]], list[Value]]
 
 
-class _Named(NamedTuple):
-    """A value, with the sum's factor for each of its dims."""
-
-    value: Value
-    names: Names
-
-
-class _Link(NamedTuple):
-    """An operation that is linear in its operand at ``place``, and the ``other`` that it takes."""
-
-    equation: Equation
-    place: int
-    other: _Named | None
-
-
-@dataclasses.dataclass
-class _Shifted:
-    """The exponent ``scale * (x - shift)``, where ``x`` is the value that ``extreme`` searched.
-
-    Its dims have ``names``, which may be those of ``x`` in another order.
-    """
+class _Exponent(NamedTuple):
+    """``scale * (x - shift)``, where ``x``, with dims of these ``names``, was searched."""
 
     names: Names
-    x: _Named
-    shift: _Named
+    shift: Named
     scale: float
     extreme: Extreme
 
 
-def as_online_sum(
-    made: Recipe, side: Factor, add_loop: Callable[[Rescaled, tuple[Partition, ...]], list[Value]]
-) -> list[Value] | None:
+@dataclasses.dataclass
+class _Sum:
+    """The reduction ``made``, whose operand at ``place`` is an exponential times some ``parts``."""
+
+    made: Recipe
+    place: int
+    exponent: _Exponent
+    parts: Sequence[Multiplier]
+
+    @property
+    def weights(self) -> Named:
+        return Named.of(self.made.operands[self.place].value, self.made.form.operands[self.place])
+
+    @property
+    def others(self) -> list[Named]:
+        """The other operand, if the reduction is a matrix product."""
+        given = enumerate(zip(self.made.operands, self.made.form.operands))
+        return [Named.of(x.value, names) for i, (x, names) in given if i != self.place]
+
+    @property
+    def inputs(self) -> list[Named]:
+        return [*self.others, *(k.x for k in self.parts)]
+
+    def numbered(self, names: Names) -> list[int | None]:
+        """``names`` in terms that do not depend on how the program wrote the sum."""
+        known = [*self.exponent.names, *(f for x in (*self.inputs, self.weights) for f in x.names)]
+        return [known.index(f) if f is not None and f in known else None for f in names]
+
+    def rearranged(self) -> tuple[_Sum, Named] | None:
+        """For a sum of ``e * (a @ b.T)``: the product ``e @ b``, and ``a``."""
+        made, side = self.made, self.exponent.names[self.exponent.extreme.dim]
+        dots = [k for k in self.parts if (k.role, k.x.made_by) == ("times", "dot_general")]
+        if self.others or len(dots) != 1:
+            return None
+        dot, rest = dots[0].x, [k for k in self.parts if k is not dots[0]]
+        assert dot.value.equation
+        op, operands, _ = dot.value.equation
+        form = tile_form(op, operands)
+        assert form
+        outer = dict(zip(form.result, dot.names))
+        pair = zip(operands, form.operands)
+        found = [
+            Named(x, [("inner", f) if outer.get(f) is None else outer[f] for f in k])
+            for x, k in pair
+        ]
+        a, b = sorted(found, key=lambda x: side in x.names)
+        weights = self.weights.names
+        if (
+            any(f not in (None, side, *made.form.result) for f in weights)
+            or any(pairing_of(x.value) or not is_float(x.value) for x in found)
+            or any(x.names[d] not in made.labels for x in found for d in wanted(x.value))
+        ):
+            return None
+        varying = {*self.exponent.names, *(f for k in rest for f in k.x.names)}
+        names = [f for f in weights if f is not None and f in varying]
+        kept = [f for f in dict.fromkeys([*names, *b.names]) if f != side]
+        lengths = dict(zip(weights, made.operands[0].value.shape)) | dict(
+            zip(b.names, b.value.shape)
+        )
+
+        def like(names: Names, dtype: np.dtype) -> jax.core.ShapedArray:
+            return jax.core.ShapedArray([lengths[f] for f in names], dtype)
+
+        # `total` makes the weights, so only their type is needed here.
+        blank = Value(like(names, b.value.dtype), op.graph.whole(0), op.site)
+        labels = {f: label for f, label in made.labels.items() if f in (side, *kept)}
+        form = TileForm([names, b.names], kept, "sum")
+        product = recipe(op.giving(like(kept, dot.value.dtype)), form, [blank, b.value], labels)
+        return _Sum(product, 0, self.exponent, rest), Named.of(*a)
+
+    @functools.cached_property
+    def signature(self) -> object:
+        """What two sums of the same ``inputs`` must share to be equal."""
+        made, dims = self.made, [self.numbered(x.names) for x in self.inputs]
+        how = made.op.name, made.op.params.get("precision"), self.weights.value.dtype
+        spans = dict(zip(self.numbered(self.weights.names), self.weights.value.shape))
+        kept = set(self.numbered(made.form.result)) - {None}
+        return self.exponent.scale, how, [k.role for k in self.parts], dims, kept, spans | {None: 1}
+
+    def known_total(self) -> Named | None:
+        """The `total` of an equal sum, if the program has had one."""
+        for signature, inputs, total in self.exponent.extreme.sums:
+            equal = (
+                same(self.made.op.graph, x.value, y.value) for x, y in zip(inputs, self.inputs)
+            )
+            if signature == self.signature and all(equal):
+                return total
+        return None
+
+    def total(self, add_loop: AddLoop) -> Named:
+        """Adds the sum, shifted by the extreme, to the loop. Its dims are `numbered`."""
+        made, (names, _, scale, extreme) = self.made, self.exponent
+        weights, dims = made.operands[self.place], made.form.operands[self.place]
+
+        def by_tile(x: jax.Array, *parts: jax.Array) -> tuple[jax.Array, jax.Array]:
+            x = x if extreme.wanted.largest else -x
+            level = tile_max_p.bind(x, dim=extreme.dim)
+            y = arranged(jnp.exp((x - finite_or_zero(level)) * abs(scale)), names, dims)
+            y = y.astype(jnp.result_type(y, weights.value.dtype))
+            for k, part in zip(self.parts, parts):
+                y = k.apply(y, arranged(part, k.x.names, dims))
+            return jnp.broadcast_to(y.astype(weights.value.dtype), weights.value.shape), level
+
+        y, level = made.op.expand(by_tile, extreme.first, *(k.x.value for k in self.parts))
+        terms = [x._replace(value=y) if x is weights else x for x in made.operands]
+        levels = Term(level, tuple(map(made.labels.get, names)))
+        fold = Rescaled(made._replace(operands=terms), levels, names, abs(scale))
+        (total,) = add_loop(fold, extreme.sides)
+        found = Named.of(total, self.numbered(made.form.result))
+        extreme.sums.append((self.signature, self.inputs, found))
+        return found
+
+
+def as_online_sum(made: Recipe, side: Factor, add_loop: AddLoop) -> list[Value] | None:
     """The results of a sum along ``side``, if it is linear in an exponential that is so shifted."""
     op, kept = made.op, made.form.result
-    operands = [_Named(x.value, names) for x, names in zip(made.operands, made.form.operands)]
-    found = [(i, way) for i, x in enumerate(operands) if (way := _down_to_exp(x, []))]
-    if not (found and jnp.issubdtype(op.avals[0].dtype, np.floating)):
+    if not (is_float(op.avals[0]) and (found := _with_exponential(made))):
         return None
-    place, (links, exponent) = found[0]
-    extreme = exponent.extreme
-    # What depends on the maximum comes out of the sum, and must be the same for all its terms.
-    outside = [k for k in links if k.other and extreme.reaches([k.other.value])]
-    masks = [k for k in links if k.equation.op.name == "select_n"]
-    constant = [exponent.shift, *(k.other for k in outside if k.other)]
-    inside = [x.value for i, x in enumerate(operands) if i != place]
-    inside += [k.other.value for k in links if k.other and k not in outside]
-    summed = [f for f in exponent.x.names if f not in (None, *kept)]
+    sign, whole = found
+    exponent, extreme = whole.exponent, whole.exponent.extreme
+
+    def is_constant(x: Named) -> bool:
+        return all(f in (None, *kept) for f in x.names)
+
+    # What is the same for all the terms comes out of the sum. The rest cannot wait for the extreme.
+    outside = [k for k in whole.parts if is_constant(k.x) and not k.is_mask]
+    inside = dataclasses.replace(whole, parts=[k for k in whole.parts if k not in outside])
+    masks, features = [k for k in inside.parts if k.is_mask], list[Named]()
     if (
-        summed != [side]
-        or exponent.x.names[extreme.dim] != side
-        or any(f not in (None, *kept) for x in constant for f in x.names)
-        or any(k in outside for k in masks)
-        or len(masks) > 1
-        or not all(is_float(k.other.value) for k in outside if k.other)
+        [f for f in exponent.names if f not in (None, *kept)] != [side]
+        or exponent.names[extreme.dim] != side
+        or not is_constant(exponent.shift)
         or extreme.scope is not op.graph.analysis(Extremes).in_scope
-        or _waits_longer(inside, extreme.first)
     ):
         return None
-    sign = 1 if extreme.wanted.largest else -1
+    # Under a mask, `e @ b` might meet NaNs that the sum does not, unless the program has it anyway.
+    if (other := inside.rearranged()) and (not other[0].parts or other[0].known_total()):
+        inside, *features = other
+    inputs = [x.value for x in inside.inputs]
+    if extreme.reaches(inputs) or _waits_longer(inputs, extreme.first):
+        return None
+    total = inside.known_total() or inside.total(add_loop)
 
-    def by_tile(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = x if sign > 0 else -x
-        level = tile_max_p.bind(x, dim=extreme.dim)
-        y = jnp.exp((x - finite_or_zero(level)) * abs(exponent.scale))
-        return as_result(y, exponent.x.names, exponent.names), level
-
-    y, level = op.expand(by_tile, extreme.first)
-    for (link, given, _), i, _ in (k for k in reversed(links) if k not in outside):
-        (y,) = link.expand(link.bind, *given[:i], y, *given[i + 1 :])
-    terms = [x._replace(value=y) if i == place else x for i, x in enumerate(made.operands)]
-    labelled = Term(level, tuple(map(made.labels.get, exponent.x.names)))
-    fold = Rescaled(made._replace(operands=terms), labelled, exponent.x.names, abs(exponent.scale))
-
-    def finish(total: jax.Array, best: jax.Array, shift: jax.Array, *more: jax.Array) -> jax.Array:
-        best = as_result(widened(best), exponent.x.names, kept)
-        shift = as_result(widened(shift), exponent.shift.names, kept)
-        best = jnp.where(sign * best < np.inf, best, 0)
-        scale = jnp.exp((best - shift) * exponent.scale)
-        for (equation, _, other), x in zip([*outside, *masks], more):
-            assert other
-            if equation.op.name == "select_n":
+    def finish(sums: jax.Array, best: jax.Array, shift: jax.Array, *more: jax.Array) -> jax.Array:
+        dims = [*kept, *(f for a in features for f in a.names if f not in (None, *kept))]
+        sums = arranged(sums, total.names, inside.numbered(dims))
+        for a in features:
+            sums = sums * arranged(more[-1], a.names, dims).astype(sums.dtype)
+        sums = sums.sum(range(len(kept), len(dims))) if features else sums
+        best = arranged(widened(best), exponent.names, kept)
+        best = jnp.where(best * np.sign(exponent.scale) < np.inf, best, 0)
+        shift = arranged(widened(shift), exponent.shift.names, kept)
+        scale = (sign * jnp.exp((best - shift) * exponent.scale)).astype(sums.dtype)
+        for k, x in zip([*outside, *masks], more):
+            if k.is_mask:
                 # A row in which nothing is chosen sums to zero, whatever its factors are.
-                x = x if masks[0].place == 2 else ~x
-                x = x.any([d for d, f in enumerate(other.names) if f not in kept], keepdims=True)
-                scale = jnp.where(as_result(x, other.names, kept), scale, 0)
-            else:
-                x = as_result(widened(x), other.names, kept)
-                scale = scale / x if equation.op.name == "div" else scale * x
-        return (total * scale).astype(op.avals[0].dtype)
+                over = [d for d, f in enumerate(k.x.names) if f not in kept]
+                x = (jnp.any if k.role == "where" else jnp.all)(x, over, keepdims=True)
+            scale = k.apply(scale, arranged(x, k.x.names, kept))
+        return jnp.broadcast_to((sums * scale).astype(op.avals[0].dtype), op.shape)
 
-    more = [k.other.value for k in (*outside, *masks) if k.other]
-    with jax.numpy_dtype_promotion("standard"):
-        return op.expand(
-            finish,
-            *add_loop(fold, extreme.sides),
-            extreme.record.values,
-            exponent.shift.value,
-            *more,
-        )
+    more = [x.value for x in (*(k.x for k in (*outside, *masks)), *features)]
+    return op.expand(finish, total.value, extreme.record.values, exponent.shift.value, *more)
+
+
+def _with_exponential(made: Recipe) -> tuple[int, _Sum] | None:
+    """A sum that has a shifted exponential among the parts of an operand, and its sign."""
+    for place, (x, names) in enumerate(zip(made.operands, made.form.operands)):
+        sign, parts = multipliers(Named.of(x.value, names))
+        for i, k in enumerate(parts):
+            is_exp = k.role == "times" and k.x.made_by == "exp"
+            if is_exp and (exponent := _exponent(k.x.operands()[0], 1.0)):
+                return sign, _Sum(made, place, exponent, parts[:i] + parts[i + 1 :])
+    return None
+
+
+def _exponent(y: Named, scale: float) -> _Exponent | None:
+    """``scale * y`` as an `_Exponent`, if it is one that is at most zero at the extreme."""
+    y = y.before_rearranging()
+    if not (operands := y.operands()):
+        return None
+    assert y.value.equation
+    op = y.value.equation.op
+    if op.name == "neg":
+        return _exponent(operands[0], -scale)
+    for i, (x, other) in enumerate(zip(operands, operands[::-1])):
+        scales = op.name == "mul" or (op.name == "div" and i == 0)
+        if scales and (number := number_in(op.graph, other.value)) and np.isfinite(number):
+            return _exponent(x, scale * number if op.name == "mul" else scale / number)
+        x = x.before_rearranging()
+        if op.name == "sub" and x.made_by == clamp_p.name:
+            values, signed = x.operands()[1].value, -scale if i else scale
+            known = op.graph.analysis(Extremes).in_scope
+            extreme = next((e for e in known if e.record.values is values), None)
+            if extreme and not extreme.wanted.ranked and (signed > 0) == extreme.wanted.largest:
+                return _Exponent(x.names, other.before_rearranging(), signed, extreme)
+    return None
 
 
 def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
@@ -161,81 +264,3 @@ def _waits_longer(values: Sequence[Value], searched: Value) -> bool:
             ours |= operands
         ours -= theirs | {x}
     return False
-
-
-def _operands(y: _Named) -> list[_Named]:
-    """The operands of a pairwise value, if each of their dims of length over 1 is one of its."""
-    if not (pairing_of(y.value) and y.value.equation and is_float(y.value)):
-        return []
-    op, operands, _ = y.value.equation
-    form = tile_form(op, operands)
-    assert form
-    named = {f: name for f, name in zip(form.result, y.names) if f is not None}
-    found = [
-        _Named(x, [named.get(f) if n != 1 else None for f, n in zip(names, x.shape)])
-        for x, names in zip(operands, form.operands)
-    ]
-    lost = (f is None and n != 1 for x in found for f, n in zip(x.names, x.value.shape))
-    return found if op.primitive is clamp_p or not any(lost) else []
-
-
-def _down_to_exp(y: _Named, links: list[_Link]) -> tuple[list[_Link], _Shifted] | None:
-    """The linear operations between ``y`` and a shifted exponential, and its exponent."""
-    if not (operands := _operands(y)):
-        return None
-    equation = y.value.equation
-    assert equation
-    name, ways = equation.op.name, []
-    if name == "exp":
-        exponent = _exponent(operands[0], 1.0)
-        return (links, exponent) if exponent else None
-    if name in _LINEAR:
-        ways = [_Link(equation, 0, None)]
-    elif name in ("mul", "div"):
-        ways = [_Link(equation, i, operands[1 - i]) for i in ((0, 1) if name == "mul" else (0,))]
-    elif name == "select_n" and operands[0].value.dtype == bool:
-        zeros = [i for i in (1, 2) if _number(equation.op, operands[i].value) == 0]
-        ways = [_Link(equation, 3 - i, operands[0]) for i in zeros]
-    found = (_down_to_exp(operands[k.place], [*links, k]) for k in ways if len(links) < _LONGEST)
-    return next(filter(None, found), None)
-
-
-def _exponent(y: _Named, scale: float) -> _Shifted | None:
-    """``scale * y`` as a `_Shifted`, if it is one that is at most zero at the extreme."""
-    if not (operands := _operands(y)):
-        return None
-    assert y.value.equation
-    op = y.value.equation.op
-    if op.name == "neg":
-        return _exponent(operands[0], -scale)
-    for i, (x, other) in enumerate(zip(operands, operands[::-1])):
-        scales = op.name == "mul" or (op.name == "div" and i == 0)
-        if scales and (number := _number(op, other.value)) and np.isfinite(number):
-            return _exponent(x, scale * number if op.name == "mul" else scale / number)
-        x = _before_rearranging(x)
-        made = x.value.equation
-        if op.name == "sub" and made and made.op.primitive is clamp_p:
-            own = (
-                e
-                for e in op.graph.analysis(Extremes).in_scope
-                if e.record.values is made.operands[1]
-            )
-            extreme, signed = next(own, None), -scale if i else scale
-            if extreme and not extreme.wanted.ranked and (signed > 0) == extreme.wanted.largest:
-                return _Shifted(y.names, x._replace(value=made.operands[0]), other, signed, extreme)
-    return None
-
-
-def _before_rearranging(x: _Named) -> _Named:
-    while (made := x.value.equation) and made.op.name in (*REARRANGING, *UNCHANGING):
-        if not (operands := _operands(x)):
-            break
-        x = operands[0]
-    return x
-
-
-def _number(op: Op, x: Value) -> float | None:
-    """The constant that fills ``x``, if one does."""
-    while x.equation and x.equation.op.name in REARRANGING:
-        x = x.equation.operands[0]
-    return float(op.graph.contents(x)) if x.known and not x.ndim and is_float(x) else None

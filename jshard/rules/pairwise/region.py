@@ -10,6 +10,9 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from jshard.array.alignment import Factor
 from jshard.layout import DimLayout, Partition
 from jshard.plan.describe import Analysis, Op
@@ -20,7 +23,7 @@ from jshard.rules.table import TileForm, tile_form
 # Their results hold the elements of their operand and no others.
 REARRANGING = ("broadcast_in_dim", "copy", "reshape", "slice", "squeeze", "transpose")
 UNCHANGING = ("copy", "name", "stop_gradient")
-_SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
+SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
 
 
 class Pairing(NamedTuple):
@@ -93,6 +96,10 @@ class Recipe(NamedTuple):
         return [label for f, label in self.labels.items() if f not in self.form.result]
 
 
+def is_float(x: Value | jax.core.ShapedArray) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def wanted(x: Value) -> dict[int, Partition]:
     """The partition that each dim wants. One row is not worth cutting into tiles."""
     both = x.forward.sharded | paired_dims(x)
@@ -148,7 +155,7 @@ def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
     if op.name == "dot_general" and not pairing_of(x) and x.size <= sum(y.size for y in operands):
         return None
     # Made again, it might not agree with the extremes that were found where it is stored.
-    if not pairing_of(x) and any(node.site.op in _SEARCHES for node in x.users):
+    if not pairing_of(x) and any(node.site.op in SEARCHES for node in x.users):
         return None
     labels = {f: label for f, label in zip(form.result, term.labels) if label is not None}
     if None in labels:

@@ -1,11 +1,13 @@
-"""Takes a pairwise value out of a loop or a rematerialised body without storing it.
+"""Makes pairwise values again on the other side of the edge of a loop or of a rematerialised body.
 
-Its thin leaves leave in its place, and it is made again outside.
+A value that leaves a body is not stored: its thin leaves leave in its place, and it is made again
+outside. And a maximum that a remat policy saved in one loop is searched for again in the next, so
+that it agrees with the value which is recomputed there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +16,16 @@ from jax.extend import core
 
 from jshard import compat
 from jshard.layout.symbols import is_symbolic
-from jshard.plan.describe import Op
-from jshard.plan.graph import Value
+from jshard.plan.describe import Analysis, Op
+from jshard.plan.graph import Equation, Shape, Value
 from jshard.rules.pairwise.region import (
+    SEARCHES,
     behind,
     paired_dims,
+    pairing_of,
     term_of,
 )
+from jshard.rules.table import tile_form
 
 
 def _as_function(y: Value) -> tuple[Callable[..., jax.Array], list[Value]]:
@@ -93,3 +98,68 @@ def is_only_added_to(body: Any, argument: int, result: int) -> bool:
 
 def _is_sum(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in ("add", "add_any")
+
+
+class _Reductions(Analysis):
+    """For each result of a loop over tiles, the equation as the program wrote it."""
+
+    def __init__(self) -> None:
+        self.equations: dict[Value, Equation] = {}
+
+
+def note_reduction(op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    """Notes the ``results`` of an operation on pairwise values, for `with_extremes_recomputed`."""
+    found = {y: Equation(op, operands, i) for i, y in enumerate(results) if not pairing_of(y)}
+    op.graph.analysis(_Reductions).equations.update(found)
+
+
+def with_extremes_recomputed(op: Op, operands: Sequence[Value]) -> list[Value]:
+    """The operands of a rematerialised body, less the saved extremes that it can find itself."""
+    if not (reductions := op.graph.analysis(_Reductions).equations):
+        return list(operands)
+
+    def is_extreme(x: Value) -> bool:
+        while x not in reductions:
+            varying = [y for y in x.equation.operands if not y.known] if x.equation else []
+            if not (x.equation and len(varying) == 1 and tile_form(*x.equation[:2])):
+                return False
+            x = varying[0]
+        return reductions[x].op.name in SEARCHES
+
+    sources = {x: _before_edges(x) for x in operands}
+    saved = {x for x, y in sources.items() if y is not x.origin and is_extreme(y)}
+    made: dict[tuple[Value, Shape], Value]
+    made = {(y, x.shape): x for x, y in sources.items() if x not in saved}
+
+    def key(x: Value) -> tuple[Value, Shape]:
+        return _before_edges(x), x.shape
+
+    def again(root: Value) -> Value | None:
+        stack, steps = [root], dict[tuple[Value, Shape], Equation]()
+        while stack:
+            y, shape = found = key(stack.pop())
+            if y.constant and y.shape == shape:
+                made[found] = y
+            elif found not in made and found not in steps:
+                if y.shape != shape or not (equation := reductions.get(y, y.equation)):
+                    return None
+                steps[found] = equation
+                stack += equation.operands
+        for found in sorted(steps, key=lambda found: found[0].serial):
+            step, given, place = steps[found]
+            made[found] = op.expand(step.bind, *(made[key(y)] for y in given))[place]
+        return made[key(root)]
+
+    return [(x in saved and again(x)) or x for x in operands]
+
+
+def _before_edges(x: Value) -> Value:
+    """What ``x`` was before it was stacked by one scan and read by another, or left a branch."""
+    while (node := (x := x.origin).node) and node.site.op in ("scan", "cond", "remat2"):
+        # A branch gives constants for the residuals of the others.
+        given = [y for y in node.operands if not y.known or len(node.operands) == 1]
+        is_edge = x.maker is not node or not x.equation
+        if not is_edge or len(given) != 1 or len(node.results) != 1:
+            break
+        (x,) = given
+    return x

@@ -8,9 +8,10 @@ key is masked gets the same weights as on one device.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jax.extend import core
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import DimLayout, Partition
-from jshard.ops.platforms import kept_in_memory
+from jshard.ops.platforms import mesh_platform
 from jshard.plan.describe import Op
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
@@ -37,6 +38,10 @@ from jshard.rules.pairwise.region import (
 from jshard.rules.table import TileForm, rule
 
 Recipes = Mapping[Term, Recipe]
+Tiles = Mapping[Term, jax.Array]
+# For each term: its recipe, a term that it equals, or the value that fills it.
+Ways = dict[Term, Recipe | Term | bool]
+_Result = TypeVar("_Result")
 # A mask, and the value that all its elements are taken to have.
 Assumption = tuple[Term, bool]
 
@@ -91,12 +96,10 @@ class Tile:
         return x if (mask := self.mask(label)) is None else jnp.where(mask.any(), x, fill)
 
 
-def pruned(
-    recipes: Recipes, roots: Iterable[Term], assumed: Assumption | None
-) -> dict[Term, Recipe | Term | bool]:
-    """What ``roots`` need, in order: each term's recipe, a term that it equals, or its value."""
+def pruned(recipes: Recipes, roots: Iterable[Term], assumed: Assumption | None) -> Ways:
+    """What ``roots`` need, in order."""
     known = dict([assumed] if assumed else [])
-    found: dict[Term, Recipe | Term | bool] = {}
+    found: Ways = {}
     for term, made in recipes.items():
         first = known.get(made.operands[0]) if made.operands else None
         if first is not None and made.op.name in (*REARRANGING, "not"):
@@ -106,9 +109,7 @@ def pruned(
     return _needed(found, roots)
 
 
-def _needed(
-    ways: Mapping[Term, Recipe | Term | bool], roots: Iterable[Term]
-) -> dict[Term, Recipe | Term | bool]:
+def _needed(ways: Ways, roots: Iterable[Term]) -> Ways:
     live = set(roots)
     for term, way in reversed(list(ways.items())):
         if term in live and not isinstance(way, bool):
@@ -130,7 +131,8 @@ def best_mask(recipes: Recipes, roots: Sequence[Term]) -> Assumption | None:
     masks: dict[Term, None] = {}
     for term, made in recipes.items():
         if made.op.name == "random_bits" or any(
-            y in dear or (y.value.ndim and not _is_integral(y.value.dtype)) for y in made.operands
+            y in dear or (y not in recipes and y.value.ndim and not _is_integral(y.value.dtype))
+            for y in made.operands
         ):
             dear.add(term)
         if made.op.name == "select_n" and (mask := made.operands[0]) in recipes:
@@ -142,47 +144,60 @@ def best_mask(recipes: Recipes, roots: Sequence[Term]) -> Assumption | None:
     return best if work(best) < 0.75 * work(None) else None
 
 
+def is_triangular(recipes: Recipes, mask: Term) -> bool:
+    """Whether a mask has one bound between rows and columns, as causal ones do. A band has two."""
+    sides: dict[Term, set[Label]] = {}
+    bounds = 0
+    for term in pruned(recipes, [mask], None):
+        op, _, _, operands = recipes[term]
+        sides[term] = set().union(*(sides.get(x, x.labels) for x in operands))
+        sides[term] |= {term.labels[op.params["dimension"]]} if op.name == "iota" else set()
+        if sides[term].issuperset(Side):
+            bounds += {"lt": 1, "le": 1, "gt": 1, "ge": 1, "abs": 2, "rem": 2}.get(op.name, 0)
+    return bounds == 1
+
+
 def _is_integral(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, np.integer) or dtype == np.bool_
 
 
 def evaluate(
-    ways: Mapping[Term, Recipe | Term | bool],
-    given: Mapping[Term, jax.Array],
-    tile: Tile,
-    kept: Collection[Term] = (),
+    ways: Ways, given: Tiles, tile: Tile, apart: Collection[Term] = ()
 ) -> dict[Term, jax.Array]:
     """The tiles of the terms of ``ways``, from the ``given`` ones of the leaves.
 
-    Those that are ``kept`` are computed once, where XLA might compute them again for each use.
+    Those that stand ``apart`` are `isolated`: XLA computes them once, and in every loop from the
+    same code, whatever else reads the values on the way to them.
     """
+
+    def alone(term: Term, given: Tiles, tile: Tile) -> jax.Array:
+        made = evaluate(_needed(ways, [term]), given, tile, set(apart) - {term})
+        return dim_order.prepared(made[term], term)
+
     tiles = dict(given)
     for term, way in ways.items():
-        if term in tiles:
-            continue
         if isinstance(way, bool):
-            shape = [
-                1 if isinstance(k, Side) else n
-                for k, n in zip(term.labels, tile.shape(term.value.shape, term.labels))
-            ]
-            tiles[term] = jnp.full(shape, way)
+            lengths = zip(term.labels, tile.shape(term.value.shape, term.labels))
+            tiles[term] = jnp.full([1 if isinstance(k, Side) else n for k, n in lengths], way)
+        elif term in apart:
+            found = isolated(functools.partial(alone, term), given, tile)
+            tiles[term] = dim_order.restored(found, term)
         elif isinstance(way, Term):
             tiles[term] = tiles[way]
         else:
             tiles[term] = _made(term, way, [tiles[x] for x in way.operands], tile)
-        if term in kept:
-            tiles[term] = dim_order.restored(
-                kept_in_memory(dim_order.prepared(tiles[term], term)), term
-            )
     return tiles
 
 
-def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: Tile) -> Any:
-    """``fn(given, tile)``, in a branch that is always taken.
+def isolated(fn: Callable[[Tiles, Tile], _Result], given: Tiles, tile: Tile) -> _Result:
+    """``fn(given, tile)``, which XLA fuses with nothing around it.
 
-    The CPU compiler drops barriers before it fuses. It would then slice the thin arrays anew for
-    each element of the tile, and use no vectors.
+    The CPU compiler drops barriers before it fuses, so there it runs in a branch that is always
+    taken.
     """
+    if mesh_platform(jax.sharding.get_abstract_mesh()) != "cpu":
+        arrays = lax.optimization_barrier(list(given.values()))
+        return lax.optimization_barrier(fn(dict(zip(given, arrays)), tile))
 
     @jax.jit
     def taken(arrays: list[jax.Array], rows: Any, true: Any) -> Any:
@@ -191,11 +206,8 @@ def in_a_branch(fn: Callable[..., Any], given: Mapping[Term, jax.Array], tile: T
 
     operands = [dim_order.prepared(y, x) for x, y in given.items()], tile.rows, tile.true
     like = taken.eval_shape(*operands)
-    # Flat results have no layout for XLA to pass on to the large arrays that they are added to.
-    flat = lambda *operands: jax.tree.map(jnp.ravel, taken(*operands))
-    never = lambda *_: jax.tree.map(lambda y: jnp.zeros(y.size, y.dtype), like)
-    out = lax.cond(tile.rows[0][0] >= -1, flat, never, *operands)
-    return jax.tree.map(lambda y, shaped: y.reshape(shaped.shape), out, like)
+    never = lambda *_: jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), like)
+    return lax.cond(tile.rows[0][0] >= -1, taken, never, *operands)
 
 
 def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> jax.Array:

@@ -1,0 +1,161 @@
+"""Works on a flattened pairwise value in the shape that it had before, so that it is never stored.
+
+``jnp.vdot(a, b)`` flattens both matrices and contracts one dim. Here it contracts two dims of ``a``
+and ``b`` themselves. A result that keeps the flat dim is flattened in turn, so a chain of
+operations stays pairwise, and the reshapes are dead unless something else reads them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jshard.array.alignment import Factor
+from jshard.layout.reshaping import groups
+from jshard.layout.symbols import Length, is_symbolic
+from jshard.plan.describe import Op
+from jshard.plan.factors import Names
+from jshard.plan.graph import Shape, Value
+from jshard.rules.lax.pointwise import is_pointwise
+from jshard.rules.pairwise.region import Pairings, paired_dims, pairing_of
+from jshard.rules.table import TileForm, tile_form
+
+# The lengths of the dims that were merged, for each factor that is such a merge.
+Merges = Mapping[Factor | None, Sequence[Length]]
+
+_DIMS_PARAM = {"transpose": "permutation", "squeeze": "dimensions"}
+_SEARCHES = ("argmax", "argmin", "top_k")
+
+
+def intercept(op: Op, operands: Sequence[Value]) -> list[Value] | None:
+    """The results of an operation on a flattened pairwise value, or that gives its shape back."""
+    sources = [_before_reshaping(x) for x in operands]
+    flat = [i for i, y in enumerate(sources) if pairing_of(y) and not pairing_of(operands[i])]
+    if op.name == "reshape" and op.params["dimensions"] is None:
+        if flat:
+            return op.expand(lambda y: y.reshape(op.shape), *sources)
+        # The cotangent of a flat sum is a broadcast, which then gets the shape of the pairs.
+        paired = op.graph.analysis(Pairings).of_shape.get(op.shape)
+        found = paired and not pairing_of(operands[0]) and _in_shape(operands[0], op.shape)
+        return [found] if found else None
+    if not (flat and (form := tile_form(op, operands))):
+        return None
+    x, source, names = operands[flat[0]], sources[flat[0]], form.operands[flat[0]]
+    merges = {names[d]: lengths for d, lengths in _merged_dims(source.shape, x.shape).items()}
+    if not merges or None in merges:
+        return None
+    if op.name in _SEARCHES:
+        return _searched(op, source, form, merges)
+    results = _unflattened(op, operands, form, merges)
+    return results and op.expand(lambda *ys: [y.reshape(op.shape) for y in ys], *results)
+
+
+def _before_reshaping(x: Value) -> Value:
+    made = x.equation
+    reshaped = made and made.op.name == "reshape" and made.op.params["dimensions"] is None
+    return made.operands[0] if made and reshaped else x
+
+
+def _merged_dims(old: Shape, new: Shape) -> dict[int, Sequence[Length]]:
+    """The lengths that went into each merged dim of ``new``. Empty if the reshape splits a dim."""
+    pairs = groups(old, new)
+    if any(len(after) > 1 for _, after in pairs):
+        return {}
+    return {after[0]: [old[d] for d in dims] for dims, after in pairs if len(dims) > 1 and after}
+
+
+def _shape(shape: Shape, names: Names, merges: Merges) -> tuple[Length, ...]:
+    return tuple(n for length, f in zip(shape, names) for n in merges.get(f, [length]))
+
+
+def _dims(dims: Sequence[int], names: Names, merges: Merges) -> tuple[int, ...]:
+    """Where ``dims`` are once the merged ones are taken apart."""
+    starts = [0, *itertools.accumulate(len(merges.get(f, [1])) for f in names)]
+    return tuple(new for d in dims for new in range(starts[d], starts[d + 1]))
+
+
+def _in_shape(x: Value, shape: Shape) -> Value | None:
+    """``x.reshape(shape)``, if ``x`` can be made in that shape from smaller arrays."""
+    if not (made := x.equation):
+        return None
+    if (source := _before_reshaping(x)) is not x:
+        return made.op.expand(lambda y: y.reshape(shape), source)[0]
+    form = tile_form(made.op, made.operands) if made.op.name == "broadcast_in_dim" else None
+    merges = form and {form.result[d]: ns for d, ns in _merged_dims(shape, x.shape).items()}
+    if not (form and merges) or not merges.keys().isdisjoint(form.operands[0]):
+        return None
+    found = _unflattened(made.op, made.operands, form, merges)
+    return made.op.expand(lambda y: y.reshape(shape), found[0])[0] if found else None
+
+
+def _unflattened(
+    op: Op, operands: Sequence[Value], form: TileForm, merges: Merges
+) -> list[Value] | None:
+    """The results of the operation with the merged dims apart, in operands and results."""
+    params, changes = op.params, dict[str, object]()
+    first, last = (functools.partial(_dims, names=form.operands[i], merges=merges) for i in (0, -1))
+    shapes = [_shape(x.shape, names, merges) for x, names in zip(operands, form.operands)]
+    if is_pointwise(op.name):
+        # A dim of length 1 that meets a merged one becomes several.
+        ones = {f: [1] * len(lengths) for f, lengths in merges.items()}
+        shapes = [
+            _shape(x.shape, form.result, ones | {f: merges[f] for f in merges if f in names})
+            for x, names in zip(operands, form.operands)
+        ]
+    elif op.name == "dot_general":
+        numbers = params["dimension_numbers"]
+        changes["dimension_numbers"] = tuple((first(a), last(b)) for a, b in numbers)
+    elif op.name == "broadcast_in_dim":
+        dims = params["broadcast_dimensions"]
+        if any(f is None and form.result[d] in merges for f, d in zip(form.operands[0], dims)):
+            return None
+        changes["shape"] = _shape(op.shape, form.result, merges)
+        changes["broadcast_dimensions"] = _dims(dims, form.result, merges)
+    elif param := "axes" if op.name.startswith("reduce_") else _DIMS_PARAM.get(op.name):
+        changes[param] = first(params[param])
+    else:
+        return None
+    given = [x if x.shape == s else _in_shape(x, s) or x for x, s in zip(operands, shapes)]
+    return op.expand(lambda *xs: op.bind(*map(lax.reshape, xs, shapes), **changes), *given)
+
+
+def _searched(op: Op, source: Value, form: TileForm, merges: Merges) -> list[Value] | None:
+    """``argmax``, ``argmin`` or ``top_k`` along a merged dim: in each row, and then among rows."""
+    (names,), top = form.operands, op.name == "top_k"
+    (dim,) = (d for d, f in enumerate(names) if f not in form.result)
+    lengths, dims = merges.get(names[dim], ()), _dims([dim], names, merges)
+    size = math.prod(lengths)
+    if len(merges) > 1 or source.ndim != len(names) + len(lengths) - 1:
+        return None
+    if dims[-1] not in paired_dims(source) or (not is_symbolic(size) and size >= 2**31):
+        return None
+    if top and any(map(is_symbolic, (op.params["k"], size))):
+        return None
+
+    def flat(places: jax.Array) -> jax.Array:
+        for i, d in enumerate(dims[:-1]):
+            stride = jnp.asarray(math.prod(lengths[i + 1 :]), places.dtype)
+            places += lax.broadcasted_iota(places.dtype, places.shape, d) * stride
+        return places
+
+    def best(x: jax.Array) -> jax.Array:
+        extreme = jnp.max if op.name == "argmax" else jnp.min
+        places = flat(jnp.expand_dims(op.bind(x, axes=dims[-1:]), dims[-1]))
+        values = extreme(x, dims[-1], keepdims=True)
+        ties = (values == extreme(values, dims, keepdims=True)) | (values != values)
+        return jnp.where(ties, places, np.iinfo(places.dtype).max).min(dims)
+
+    def largest(x: jax.Array) -> list[jax.Array]:
+        values, places = op.bind(x, k=min(op.params["k"], lengths[-1]), axis=dims[-1])
+        values, places = (lax.collapse(y, dims[0], dims[-1] + 1) for y in (values, flat(places)))
+        values, order = op.bind(values)
+        return [values, jnp.take_along_axis(places, order, dim)]
+
+    return op.expand(largest if top else best, source)
