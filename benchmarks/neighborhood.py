@@ -1,4 +1,4 @@
-"""Neighborhood attention, forward plus backward in float32, against gathering the windows.
+"""Neighborhood attention, for the gradient of a loss in float32, against gathering the windows.
 
 NATTEN is timed too, if it and PyTorch are installed.
 """
@@ -23,8 +23,9 @@ from jshard.report import hlo
 HEADS, DIM = 4, 32
 
 
-def tiled(query: Any, key: Any, value: Any, kernel: int) -> jax.Array:
-    return (jshard.ops.na1d if query.ndim == 4 else jshard.ops.na2d)(query, key, value, kernel)
+def tiled(query: Any, key: Any, value: Any, bias: Any = None, *, kernel: int) -> jax.Array:
+    attend = jshard.ops.na1d if query.ndim == 4 else jshard.ops.na2d
+    return attend(query, key, value, kernel, relative_bias=bias)
 
 
 def gathered(query: jax.Array, key: jax.Array, value: jax.Array, kernel: int) -> jax.Array:
@@ -40,35 +41,33 @@ def gathered(query: jax.Array, key: jax.Array, value: jax.Array, kernel: int) ->
     return jnp.einsum("...hk,...khd->...hd", jax.nn.softmax(scores), value)
 
 
-def both_passes(attend: Callable[..., jax.Array], kernel: int) -> Callable[..., Any]:
-    def run(query: Any, key: Any, value: Any, d_out: Any) -> Any:
-        out, pull_back = jax.vjp(functools.partial(attend, kernel=kernel), query, key, value)
-        return out, pull_back(d_out)
-
-    return run
-
-
 def abstract(spatial: Sequence[int], **placement: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, *spatial, HEADS, DIM), np.float32, **placement)
 
 
-def compiled(attend: Callable[..., jax.Array], kernel: int, x: Any) -> jax.stages.Compiled:
-    return jshard.jit(both_passes(attend, kernel), on_gather="raise").lower(x, x, x, x).compile()
+def compiled(attend: Callable[..., jax.Array], kernel: int, x: Any, *bias: Any) -> Any:
+    """The gradient of a loss for query, key, value and any bias."""
+    step = jax.grad(lambda operands: jnp.square(attend(*operands, kernel=kernel)).sum())
+    return jshard.jit(step, on_gather="raise").lower([x, x, x, *bias]).compile()
 
 
 def on_one_device(spatial: Sequence[int], kernel: int, speed: float, memory: float = 0) -> None:
     name = f"na{len(spatial)}d, {'x'.join(map(str, spatial))}, kernel {kernel}"
     x = abstract(spatial)
-    args = list(jax.random.normal(jax.random.key(0), (4, *x.shape)))
+    args = list(jax.random.normal(jax.random.key(0), (3, *x.shape)))
+    bias = jax.random.normal(jax.random.key(1), (HEADS, *[2 * kernel - 1] * len(spatial)))
     ours, theirs = (compiled(attend, kernel, x) for attend in (tiled, gathered))
-    for a, b in zip(*(jax.tree.leaves(program(*args)) for program in (ours, theirs))):
+    biased = compiled(tiled, kernel, x, bias)
+    for a, b in zip(ours(args), theirs(args)):
         np.testing.assert_allclose(a, b, atol=1e-4)
     # The peer's gigabytes are freed after its call returns, during a turn that is not counted.
     turns = {"theirs": theirs, "not counted": ours, "ours": ours}
-    seconds = harness.interleaved({k: functools.partial(f, *args) for k, f in turns.items()}, 5)
+    calls = {name: functools.partial(program, args) for name, program in turns.items()}
+    seconds = harness.interleaved(calls | {"biased": lambda: biased([*args, bias])}, 7)
     temp = harness.temp_bytes(ours)
     print(f"{name}: {seconds['ours'] * 1e3:.0f} ms, {temp / 1e6:.1f} MB of temp memory")
     harness.report("  faster than gathering", seconds["theirs"] / seconds["ours"], at_least=speed)
+    harness.report("  time with a relative bias", seconds["biased"] / seconds["ours"], at_most=1.25)
     harness.report("  less temp memory", harness.temp_bytes(theirs) / temp, at_least=memory)
     larger = compiled(tiled, kernel, abstract((10 * spatial[0], *spatial[1:])))
     growth = harness.temp_bytes(larger) / temp

@@ -28,7 +28,7 @@ from jshard.ops.neighborhood.tiling import (
 from jshard.ops.neighborhood.window import Neighborhood
 from jshard.ops.primitive import Platform
 
-_CPU = Tuning(lanes=16, key_cost=16, chunk_elements=300_000, together=4)
+_CPU = Tuning(lanes=16, key_cost=64, chunk_elements=300_000, together=4)
 _GPU = Tuning(lanes=64, key_cost=64, chunk_elements=1 << 26, counted=True)
 _TPU = Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24)
 
