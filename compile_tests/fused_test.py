@@ -84,7 +84,7 @@ class FusedTest(parameterized.TestCase):
         self.assertNotIn("all-gather", text)
 
     def lowered(self, platform, fn, layout, dtype):
-        jitted = jax.jit(jshard.jit(with_backward(fn), on_gather="allow"))
+        jitted = jax.jit(jshard.jit(with_backward(fn), on_gather="raise"))
         traced = jitted.trace(*cases.arguments(layout, dtype))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 

@@ -183,24 +183,38 @@ def tpu_compiler_is_taken(error: jax.errors.JaxRuntimeError) -> bool:
     return "lockfile" in str(error)
 
 
-def pull_back_through_cudnn(pull_back: Any, cotangent: Any) -> Any:
-    """``pull_back(cotangent)``, with cuDNN's attention asked for no gradient that goes unused.
+def cudnn_forward(attend: Callable[..., jax.Array], inputs: Sequence[jax.Array]) -> tuple[Any, Any]:
+    """The output of a call of cuDNN's attention, and its log-sum-exp ``[batch, heads, queries]``.
 
-    JAX 0.10 asks it for that of every mask, and later versions still for that of a constant bias.
-    It has an entry for each pair of a query and a key, and XLA cannot drop part of a custom call.
+    JAX's public call rounds that to 16 bits. The one that it keeps for the gradient is float32.
     """
-    closed, shapes = jax.make_jaxpr(pull_back, return_shape=True)(cotangent)
-    jaxpr, _, consts = open_jaxpr(closed)
-    used = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.outvars))
+    out, pull_back = jax.vjp(attend, *inputs)
+    (log_sum,) = (x for x in jax.tree.leaves(pull_back) if x.dtype == "float32" and x.ndim == 3)
+    return out, log_sum
 
-    def trimmed(eqn: core.JaxprEqn) -> core.JaxprEqn:
+
+def cudnn_backward(
+    attend: Callable[..., jax.Array],
+    inputs: Sequence[jax.Array],
+    d_out: jax.Array,
+    softmax: Sequence[jax.Array] = (),
+) -> list[jax.Array]:
+    """The cotangents of query, key and value for a call of cuDNN's attention.
+
+    ``softmax`` may have the log-sum-exp and the output over more keys than these, as on a ring.
+    JAX has no public way to pass those. JAX 0.10 also asks cuDNN for the gradient of every mask,
+    which has an entry for each pair, and XLA cannot drop part of a custom call.
+    """
+    closed = jax.make_jaxpr(lambda d_out, *_: jax.vjp(attend, *inputs)[1](d_out))(d_out, *softmax)
+    jaxpr, _, consts = open_jaxpr(closed)
+
+    def changed(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if eqn.primitive.name != "dot_product_attention_bwd_wrapper":
             return eqn
-        if len(eqn.outvars) == 3 or id(eqn.outvars[3]) in used:
-            return eqn
-        params = {**eqn.params, "variadic_args": (True, False)}
-        return eqn.replace(outvars=eqn.outvars[:3], params=params)
+        invars = [*eqn.invars[:10], *(jaxpr.invars[1:] or eqn.invars[10:12]), *eqn.invars[12:]]
+        params = {**eqn.params, "variadic_args": (eqn.params["variadic_args"][0], False)}
+        return eqn.replace(invars=invars, outvars=eqn.outvars[:3], params=params)
 
-    jaxpr = jaxpr.replace(eqns=[trimmed(eqn) for eqn in jaxpr.eqns])
-    out = jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(cotangent))
-    return jax.tree.unflatten(jax.tree.structure(shapes), out)
+    eqns = list(map(changed, jaxpr.eqns))
+    assert any(a is not b for a, b in zip(eqns, jaxpr.eqns)), "JAX has changed its call of cuDNN."
+    return jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), consts, d_out, *softmax)

@@ -22,7 +22,16 @@ from jshard.testing import compare, poison
 from jshard.validation.programs.running import FAULTS
 
 _ON_PLATFORM = {"gpu": ("xla", "cudnn", "tokamax"), "tpu": ("xla", "pallas")}
-_PACKAGES = ("jshard", "jax", "jaxlib", "flax", "libtpu", "tokamax", "nvidia-cudnn-cu12")
+_PACKAGES = (
+    "jshard",
+    "jax",
+    "jaxlib",
+    "flax",
+    "libtpu",
+    "tokamax",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+)
 # As a share of the largest element, by the bytes of a number. The first is 8 roundings of bfloat16.
 _TOLERANCES = {2: 2**-5, 4: 2e-4}
 
@@ -106,11 +115,10 @@ def run(check: Check) -> Verdict:
     sizes = _sizes(operands[0].shape[case.dim], case.lopsided)
     split = poison([jshard.shard(x, rows, sizes) for x in operands])
     step = compare.with_gradients(functools.partial(case.kernel, **chosen))
-    gathers = (check.kernel, check.implementation) == ("attention", "cudnn") and mesh.size > 1
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(compare.with_gradients(case.reference))(*cast(operands, "float32"))
     with jax.default_matmul_precision("highest" if check.dtype == "float32" else None):
-        ours = jshard.jit(step, on_gather="allow" if gathers else "raise").lower(*split).compile()
+        ours = jshard.jit(step, on_gather="raise").lower(*split).compile()
 
     found, expected = (jax.tree.leaves(compare.on_host(x)) for x in (ours(*split), expected))
     errors = [_error(*pair) for pair in zip(found, expected, strict=True)]
@@ -119,4 +127,4 @@ def run(check: Check) -> Verdict:
         part = f"gradient {worst} of {len(errors) - 1}" if worst else "the result"
         return Verdict("WRONG", f"The largest error is in {part}.", errors[worst])
     seconds = min(timeit.repeat(lambda: jax.block_until_ready(ours(*split)), number=1, repeat=7))
-    return Verdict("ok", "It gathers the keys." * gathers, errors[worst], seconds)
+    return Verdict("ok", "", errors[worst], seconds)

@@ -110,7 +110,7 @@ class ArgumentsTest(parameterized.TestCase):
         ({"scale": np.ones(2)}, "one number"),
         ({"dropout_rate": 0.1}, "needs dropout_rng"),
         ({"dropout_rate": 1.0}, r"in \[0, 1\)"),
-        ({"implementation": "triton"}, "Unknown implementation 'triton'"),
+        ({"implementation": "triton"}, "unknown implementation 'triton'"),
         ({"implementation": "cudnn"}, "takes bfloat16 or float16, got float32"),
     )
     def test_bad_input(self, changes, message):

@@ -68,14 +68,14 @@ SCATTERED = {"segment_ids": np.arange(25) % 3}
 
 
 class FusedCase(parameterized.TestCase):
-    def check(self, implementation, layout, dtype, options, on_gather="raise"):
+    def check(self, implementation, layout, dtype, options):
         if math.prod(LAYOUTS[layout][0] or ()) > jax.device_count():
             self.skipTest("Too few devices.")
         args = arguments(layout, dtype)
         ours = with_gradients(
             functools.partial(model, OURS, options, implementation=implementation)
         )
-        jit = jax.jit if layout == "no_mesh" else functools.partial(jshard.jit, on_gather=on_gather)
+        jit = jax.jit if layout == "no_mesh" else functools.partial(jshard.jit, on_gather="raise")
         with jax.default_matmul_precision("highest"):
             compiled = build(ours, *args, jit=jit)
             expected = jax.jit(with_gradients(functools.partial(model, DENSE, options)))(
@@ -93,17 +93,28 @@ class CudnnTest(FusedCase):
             self.backward_calls = self.enter_context(cudnn_on_cpu.installed())
 
     @parameterized.parameters(
-        ("no_mesh", jnp.bfloat16, [CAUSAL, LENGTHS]),
-        ("empty_and_one_row_shards", jnp.float16, [PLAIN, BIASED | PACKED]),
+        ("no_mesh", jnp.bfloat16, [CAUSAL, LENGTHS, BIASED]),
+        ("empty_and_one_row_shards", jnp.float16, [CAUSAL, CAUSAL | SCATTERED]),
         ("auto_4x2", jnp.bfloat16, [WINDOW]),
         ("weights_on_a_second_axis", jnp.float16, [LENGTHS]),
     )
     @pytest.mark.slow
     def test_values_and_gradients(self, layout, dtype, options):
-        self.check("cudnn", layout, dtype, options, on_gather="allow")
+        self.assertNotIn("all-gather", self.check("cudnn", layout, dtype, options))
         if jax.default_backend() == "cpu":
             self.assertIn((True, False), self.backward_calls)
             self.assertNotIn((True, True), self.backward_calls)
+
+    @pytest.mark.slow
+    def test_causal_blocks_whose_diagonal_misses_the_corner(self):
+        if jax.device_count() < 2:
+            self.skipTest("Too few devices.")
+        arrays = [x.astype(jnp.float16) for x in inputs(25, 25, heads=4, key_heads=2)]
+        args = [placed(x, (2,), ". x", s) for x, s in zip(arrays, [(7, 18), (16, 9), (16, 9)])]
+        ours = functools.partial(attention, is_causal=True, implementation="cudnn")
+        found = jshard.jit(with_gradients(ours), on_gather="raise")(*args)
+        expected = jax.jit(with_gradients(functools.partial(dense, is_causal=True)))(*widened(args))
+        assert_close(widened(found), expected, 2**-8)
 
     def test_second_derivative_under_a_large_bias(self):
         def curvature(attend, x):
@@ -115,13 +126,6 @@ class CudnnTest(FusedCase):
         found = jax.jit(functools.partial(curvature, ours))(x)
         expected = jax.jit(functools.partial(curvature, dense))(widened(x))
         assert_close(widened(found), expected, 2**-5)
-
-    def test_gathering_the_keys_is_not_silent(self):
-        if jax.device_count() < 4:
-            self.skipTest("Too few devices.")
-        fn = jshard.jit(functools.partial(attention, implementation="cudnn"), on_gather="raise")
-        with self.assertRaisesRegex(jshard.GatherError, "gathers dim 1"):
-            fn(*arguments("empty_and_one_row_shards", jnp.float16)[1:])
 
 
 class TokamaxTest(FusedCase):

@@ -56,8 +56,7 @@ def attention(
         local_window_size: `(left, right)`, or one number for both. Query `t` sees the keys from
             `t - left` to `t + right`, and only that halo moves between devices.
         implementation: "xla", the default, runs anywhere. "pallas" is a fused TPU kernel.
-            "tokamax" and "cudnn" are fused GPU kernels; "cudnn" needs the keys whole on each
-            device.
+            "tokamax" and "cudnn" are fused GPU kernels.
         return_residual: also return each row's log-sum-exp, `[*batch, queries, heads]`, which
             has no gradient.
         segment_ids: integers `[*batch, length]`, or a tuple of the queries' and the keys'. Only

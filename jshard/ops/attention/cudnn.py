@@ -1,9 +1,12 @@
-"""cuDNN's fused attention for a block of queries against all the keys.
+"""cuDNN's fused attention for one block of queries against one block of keys.
 
-JAX's public call has no backward pass from a given output and log-sum-exp, which a ring would
-need. So these functions see every key at once, and their results replace the running sums.
+These stand in for `blockwise.forward` and `blockwise.backward`. cuDNN knows lengths and a causal
+mask whose diagonal starts in the block's corner. Any other window, and segments, become a dense
+mask of the block's queries by its keys.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,26 +20,12 @@ from jshard.ops.attention.operands import (
     AttentionOptions,
     Place,
     as_4d,
-    empty_softmax,
     is_always,
     is_whole,
+    live_rows,
 )
+from jshard.ops.attention.sweep import if_in_reach
 from jshard.ops.derivatives import Arrays
-
-_INPUTS = ("query", "key", "value")
-
-
-def _dense_mask(x: Arrays, place: Place, options: AttentionOptions, live: Arrays) -> jax.Array:
-    """Which pairs attend, broadcastable to `[*batch, k, g, t, s]`."""
-    queries, keys = jnp.arange(x["query"].shape[-4]), jnp.arange(x["key"].shape[-3])
-    mask = live["key"][..., None, None, :] & x.get("mask", True)
-    mask &= options.in_window(keys - (queries + place.query_offset)[:, None])
-    if "key_segments" in x:
-        same = x["query_segments"][..., :, None] == x["key_segments"][..., None, :]
-        mask &= same[..., None, None, :, :]
-    if "bias" in x:
-        mask &= x["bias"] != -jnp.inf
-    return mask
 
 
 def round_up(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
@@ -44,100 +33,118 @@ def round_up(x: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
     return jnp.pad(x, [(0, -n % m) for n, m in zip(x.shape, multiples, strict=True)])
 
 
-def _attend(x: Arrays, place: Place, options: AttentionOptions) -> tuple[jax.Array, Arrays]:
-    """The output, and the log-sum-exp as a "peak" whose "total" is 1, or 0 in a dead row."""
-    *batch, queries, _, _, features = shape = x["query"].shape
-    keys, value_features = x["key"].shape[-3], x["value"].shape[-1]
-    live = {
-        "query": jnp.arange(queries) < x["query_limit"][..., None],
-        "key": jnp.arange(keys) < x["key_limit"][..., None],
-    }
-    whole = is_whole(x)
-    causal = options.after == 0 and options.before is None and is_always(place.query_offset, 0)
-    arguments: dict[str, Any] = {}
-    masked = {"bias", "mask", "key_segments"} & x.keys() or (options.windowed and not causal)
-    # JAX refuses to differentiate any call with an odd length. With a mask, cuDNN reads rows of
-    # 16 bytes.
-    step = 8 if masked else 2
+def _dense_mask(x: Arrays, place: Place, options: AttentionOptions) -> jax.Array:
+    """Which pairs attend, broadcastable to `[*batch, k, g, t, s]`."""
+    queries, keys = jnp.arange(x["query"].shape[-4]), jnp.arange(x["key"].shape[-3])
+    mask = (keys < x["key_limit"][..., None, None, None]) & x.get("mask", True)
+    mask &= options.in_window(keys + place.key_offset - (queries + place.query_offset)[:, None])
+    if "key_segments" in x:
+        same = x["query_segments"][..., :, None] == x["key_segments"][..., None, :]
+        mask &= same[..., None, None, :, :]
+    return jnp.broadcast_to(mask, (*mask.shape[:-2], len(queries), len(keys)))
 
-    def of_pairs(a: jax.Array) -> jax.Array:
-        a = jnp.broadcast_to(a, (*a.shape[:-2], queries, keys))
-        return round_up(as_4d(a, shape), (1, 1, step, step))
 
-    if masked:
-        # The backward pass loses a wholly masked row to rounding, so such a row sees every key and
-        # is dropped afterwards.
-        mask = _dense_mask(x, place, options, live)
-        attends = live["query"] & mask.any(-1)
-        if "bias" in x:
-            bias = jnp.where(mask & live["query"][..., None], x["bias"], 0).astype(x["key"].dtype)
-            arguments["bias"] = of_pairs(bias)
-        mask = of_pairs(mask)
-        arguments["mask"] = mask | ~mask.any(-1, keepdims=True)
-    else:
-        attends = live["query"] & live["key"].any(-1)[..., None, None]
-        arguments["is_causal"] = causal
-        if not whole or queries % step or keys % step:
-            # A length of 0 is refused by some versions of cuDNN.
+class _Block:
+    """The arrays as cuDNN takes them, with one batch dim, one of heads, and zeros in dead rows.
+
+    `attends` says which queries see some key of this block. What cuDNN gives for others is dropped.
+    """
+
+    def __init__(self, x: Arrays, place: Place, options: AttentionOptions, causal: bool) -> None:
+        self.x, shape, keys = x, x["query"].shape, x["key"].shape[-3]
+        self.attends, self.live_keys = live_rows(x)
+        arguments: dict[str, Any] = {"is_causal": causal}
+        masked = options.needs_mask(x)
+        # JAX differentiates no call of an odd length, and cuDNN reads a mask in rows of 16 bytes.
+        step = 8 if masked else 2
+        if masked:
+            mask = _dense_mask(x, place, options)
+            self.attends &= jnp.moveaxis(mask.any(-1), -1, -3)
+            mask = round_up(as_4d(mask, shape), (1, 1, step, step))
+            # The backward pass loses a wholly masked row to rounding, so that row sees every key.
+            arguments["mask"] = mask | ~mask.any(-1, keepdims=True)
+        elif not is_whole(x) or shape[-4] % step or keys % step:
+            self.attends &= x["key_limit"][..., None, :, None] > 0
+            # Some versions of cuDNN refuse a length of 0.
             limits = x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)
-            lengths = [jnp.broadcast_to(jnp.maximum(n, 1), batch).ravel() for n in limits]
+            lengths = [jnp.broadcast_to(jnp.maximum(n, 1), shape[:-4]).ravel() for n in limits]
             arguments["query_seq_lengths"], arguments["key_value_seq_lengths"] = lengths
-    attends = jnp.moveaxis(attends, -1, -3)
-    query, key, value = (x[name] for name in _INPUTS)
-    if not whole:
-        query = jnp.where(attends[..., None], query, 0)
-        key, value = (jnp.where(live["key"].mT[..., None], a, 0) for a in (key, value))
-    # The call wants one number of features, a multiple of 8.
-    padding = (1, step, 1, -(-max(features, value_features) // 8) * 8)
-    inputs = (lax.collapse(query, -3, -1), key, value)
-    out, peak = jax.nn.dot_product_attention(
-        *(round_up(a.reshape(-1, *a.shape[-3:]), padding) for a in inputs),
-        scale=options.scale,
-        implementation="cudnn",
-        return_residual=True,
-        **arguments,
-    )
-    out = out[:, :queries, :, :value_features].reshape(*shape[:-1], value_features)
-    peak = peak[:, :queries].reshape(shape[:-1]).astype(jnp.float32)
-    if whole and not masked:
-        return out, {"peak": peak, "total": jnp.ones_like(peak)}
-    total = jnp.broadcast_to(attends, peak.shape).astype(jnp.float32)
-    return jnp.where(attends[..., None], out, 0), {"peak": peak, "total": total}
+        # The call wants one number of features, a multiple of 8.
+        self._multiples = (1, step, 1, -(-max(shape[-1], x["value"].shape[-1]) // 8) * 8)
+        self.inputs = self.of_queries("query"), self._of_keys("key"), self._of_keys("value")
+        self.attend = functools.partial(
+            jax.nn.dot_product_attention, scale=options.scale, implementation="cudnn", **arguments
+        )
+
+    def of_queries(self, name: str) -> jax.Array:
+        a = jnp.where(self.attends[..., None], self.x[name], 0)
+        return round_up(lax.collapse(lax.collapse(a, -3, -1), 0, -3), self._multiples)
+
+    def _of_keys(self, name: str) -> jax.Array:
+        a = jnp.where(self.live_keys[..., None], self.x[name], 0)
+        return round_up(lax.collapse(a, 0, -3), self._multiples)
+
+    def restored(self, name: str, a: jax.Array) -> jax.Array:
+        """cuDNN's result `a`, in the shape of the operand `name`, with zeros in dead rows."""
+        like = self.x[name].shape
+        live, rows = (self.attends, -4) if name == "query" else (self.live_keys, -3)
+        return jnp.where(live[..., None], a[:, : like[rows], :, : like[-1]].reshape(like), 0)
 
 
-def _vjp(x: Arrays, place: Place, options: AttentionOptions) -> Any:
-    inputs = {name: x[name] for name in _INPUTS}
-    return jax.vjp(lambda inputs: _attend(x | inputs, place, options), inputs, has_aux=True)
+def _forward(
+    x: Arrays, sums: Arrays, place: Place, options: AttentionOptions, causal: bool
+) -> Arrays:
+    block, (*_, queries, _, _, features) = _Block(x, place, options, causal), sums["out"].shape
+    out, log_sum = compat.cudnn_forward(block.attend, block.inputs)
+    out = out[:, :queries, :, :features].reshape(sums["out"].shape)
+    peak = log_sum.mT[:, :queries].reshape(sums["peak"].shape)
+    return blockwise.merged(sums, out, peak, jnp.ones_like(peak), block.attends)
 
 
-def _with_exact_softmax(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    """cuDNN's log-sum-exp comes rounded to 16 bits, which is too coarse to differentiate from."""
-    sums = blockwise.forward(x, empty_softmax(x), place, options)
-    return x | {"peak": sums["peak"], "total": sums["total"]}
+def _backward(
+    x: Arrays, sums: Arrays, place: Place, options: AttentionOptions, causal: bool
+) -> Arrays:
+    block = _Block(x, place, options, causal)
+    out, d_out = block.of_queries("out"), block.of_queries("d_out")
+    log_sum = jnp.where(block.attends, x["peak"] + jnp.log(x["total"]), 0)
+    log_sum = lax.collapse(lax.collapse(log_sum, -2), 0, -2).mT
+    log_sum = round_up(log_sum, (1, 1, out.shape[1]))
+    found = compat.cudnn_backward(block.attend, block.inputs, d_out, (log_sum, out))
+    parts = {f"d_{n}": block.restored(n, a) for n, a in zip(("query", "key", "value"), found)}
+    return {name: a + parts[name] for name, a in sums.items()}
 
 
-def _forward(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    # Under `jax.vjp` this is the very call that `_backward` makes, so XLA can make it once.
-    out, _, softmax = _vjp(x, place, options)
-    return {"out": out, **softmax}
+def _fused(
+    kernel: Callable[..., Arrays],
+    plain: blockwise.BlockKernel,
+    x: Arrays,
+    sums: Arrays,
+    place: Place,
+    options: AttentionOptions,
+) -> Arrays:
+    """Runs `kernel` where it can, and `plain` on the other blocks."""
+
+    def in_tiles(sums: Arrays) -> Arrays:
+        return plain(x, sums, place, options)
+
+    def run(causal: bool) -> Callable[[Arrays], Arrays]:
+        return lambda sums: fused.enter(kernel, x, sums, place, options, causal)
+
+    def visit(sums: Arrays) -> Arrays:
+        if options.needs_mask(x) or not options.windowed:
+            return run(False)(sums)
+        shift = place.query_offset - place.key_offset
+        if is_always(shift, 0):
+            return run(True)(sums)
+        kind = jnp.where(shift == 0, 0, jnp.where(shift >= x["key_limit"].max() - 1, 1, 2))
+        return lax.switch(kind, [run(True), run(False), in_tiles], sums)
+
+    # cuDNN rounds a bias to 16 bits, and for most shapes its gradient for one is silently zero.
+    if "bias" in x:
+        return in_tiles(sums)
+    return if_in_reach(visit, x, sums, place, options)
 
 
-def _backward(x: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    return compat.pull_back_through_cudnn(_vjp(x, place, options)[1], x["d_out"])[0]
-
-
-def forward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    found = fused.enter(_forward, x, place, options)
-    return {name: found[name].astype(a.dtype) for name, a in sums.items()}
-
-
-def tangent(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    return blockwise.tangent(_with_exact_softmax(x, place, options), sums, place, options)
-
-
-def backward(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
-    if "d_bias" in sums:
-        # For most shapes of bias, cuDNN's gradient is silently zero.
-        return blockwise.backward(_with_exact_softmax(x, place, options), sums, place, options)
-    grads = fused.enter(_backward, x, place, options)
-    return {name: grads[name.removeprefix("d_")].astype(a.dtype) for name, a in sums.items()}
+forward = functools.partial(_fused, _forward, blockwise.forward)
+backward = functools.partial(_fused, _backward, blockwise.backward)
+tangent = blockwise.tangent

@@ -107,18 +107,9 @@ def _forward(
     out, softmax = tokamax.forward(
         block.inputs, options.scale, mask=block.mask, bias=block.of_pairs("bias")
     )
-    ours, total = (a.mT.reshape(block.rows) for a in softmax)
+    peak, total = (a.mT.reshape(block.rows) for a in softmax)
     attends = block.live & (total != 0)
-    ours = jnp.where(attends, ours, -jnp.inf)
-    peak = jnp.maximum(sums["peak"], ours)
-    decay = jnp.exp(sums["peak"] - peak)
-    weight = jnp.where(attends, total * jnp.exp(ours - peak), 0)
-    out = jnp.where(attends[..., None], out.reshape(sums["out"].shape), 0)
-    return {
-        "out": sums["out"] * decay[..., None] + out * weight[..., None],
-        "peak": peak,
-        "total": sums["total"] * decay + weight,
-    }
+    return blockwise.merged(sums, out.reshape(sums["out"].shape), peak, total, attends)
 
 
 def _backward(

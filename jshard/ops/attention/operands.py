@@ -144,10 +144,10 @@ class AttentionOptions:
     precision: jax.lax.PrecisionLike = None
     implementation: str = "xla"
 
-    @property
-    def needs_all_keys(self) -> bool:
-        """Whether the block kernel cannot add to running sums, and so cannot run on a ring."""
-        return self.implementation == "cudnn"
+    def needs_mask(self, x: Arrays) -> bool:
+        """Whether more than the lengths and a causal mask decide which pairs attend."""
+        causal = self.before is None and self.after in (None, 0)
+        return not causal or "mask" in x or "key_segments" in x
 
     @property
     def windowed(self) -> bool:

@@ -1,6 +1,5 @@
 """One device's share of the forward, tangent or backward pass. With no partitions, all of it."""
 
-import dataclasses
 import functools
 import importlib
 from collections.abc import Sequence
@@ -38,9 +37,8 @@ _MODULES = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn", "tokamax": "f
 
 
 def _kernel(kind: str, options: AttentionOptions) -> BlockKernel:
-    return getattr(
-        importlib.import_module(f"{__package__}.{_MODULES[options.implementation]}"), kind
-    )
+    module = _MODULES[options.implementation]
+    return getattr(importlib.import_module(f"{__package__}.{module}"), kind)
 
 
 def _limit(x: Arrays, side: str, offset: Index, size: Index, division: Division) -> Any:
@@ -157,7 +155,7 @@ def _like_rows(division: Division, *names: str) -> Division:
 def _backward(x: Arrays, zeros: Arrays, division: Division, options: AttentionOptions) -> Arrays:
     dtype = x["total"].dtype
     x = x | {"mean": (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)}
-    if options.implementation != "tokamax":
+    if options.implementation in ("xla", "pallas"):
         del x["out"]
     kernel = _kernel("backward", options)
     return _sum_blocks(kernel, x, zeros, _like_rows(division, "mean"), options)
@@ -167,10 +165,6 @@ def _higher(x: Arrays, zeros: Arrays, division: Division, options: AttentionOpti
     """A derivative of the second order or above, which no fused kernel has."""
     division = _like_rows(division, "moments", "moments_cotangent")
     d_out, x = x.get("d_out"), {name: a for name, a in x.items() if primal_of(name) != "out"}
-    if options.implementation == "cudnn":
-        # Its log-sum-exp comes rounded to 16 bits, so a large score less that may overflow exp.
-        exact = _forward(x, division, dataclasses.replace(options, implementation="xla"))
-        x |= {"peak": exact["peak"], "total": exact["total"]}
     empty = jnp.zeros_like(x["total"], shape=(*x["total"].shape, higher.width(x)))
     moments = _sum_blocks(higher.moments, x, {"moments": empty}, division, options)["moments"]
     moments = all_reduce(moments, division.axes_to_sum("moments"))

@@ -29,8 +29,7 @@ def run(
     `layouts` and the logical `types` cover both the aligned `arrays` and the outputs.
     """
     factors = {name: varying_dims(name, t.shape) for name, t in types.items()}
-    whole = ("d", "s") if options.needs_all_keys else ("d",)
-    layouts = with_typed_splits(layouts, types, factors, whole, ring=("t", "s"))
+    layouts = with_typed_splits(layouts, types, factors, ("d",), ring=("t", "s"))
     partitions = _partitions(layouts)
     dims = {name: dims_of(name, t.ndim) for name, t in types.items()}
     split = {name: frozenset(dims[name][d] for d in x.sharded) for name, x in layouts.items()}

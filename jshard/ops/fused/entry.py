@@ -21,10 +21,9 @@ DTYPES = {
 def check_implementation(op: str, implementation: str | None) -> None:
     """Raises unless the implementation is known and installed."""
     if implementation not in (None, "xla", *DTYPES):
-        # Attention's own message has always begun a sentence.
-        unknown = "Unknown" if op == "attention" else f"{op}: unknown"
         raise ValueError(
-            f"{unknown} implementation {implementation!r}. Use None or one of {('xla', *DTYPES)}."
+            f"{op}: unknown implementation {implementation!r}. Use None or one of "
+            f"{('xla', *DTYPES)}."
         )
     if implementation == "tokamax" and not importlib.util.find_spec("tokamax"):
         raise ModuleNotFoundError(

@@ -29,8 +29,7 @@ def _forward(tiles: Tiles, mask: jax.Array, scale: float) -> jax.Array:
 
 
 def _backward(tiles: Tiles, d_out: jax.Array, mask: jax.Array, scale: float) -> Tiles:
-    _, pull_back = jax.vjp(lambda tiles: _forward(tiles, mask, scale), tiles)
-    return compat.pull_back_through_cudnn(pull_back, d_out)[0]
+    return tuple(compat.cudnn_backward(lambda *tiles: _forward(tiles, mask, scale), tiles, d_out))
 
 
 forward = functools.partial(fused.enter, _forward)

@@ -6,7 +6,7 @@ from jshard.array.alignment import Operand
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Layout, Partition
 from jshard.ops.attention import sharded
-from jshard.ops.attention.operands import AttentionOptions, dims_of, varying_dims
+from jshard.ops.attention.operands import dims_of, varying_dims
 from jshard.plan.apply import Blocks, Description
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
@@ -30,13 +30,11 @@ def _ungrouped_heads(query: Operand, key: Operand) -> list[Operand]:
     ]
 
 
-def _with_all_keys(name: str, dims: Any, keys: Partition | None, options: AttentionOptions) -> Any:
+def _with_all_keys(name: str, dims: Any, keys: Partition | None) -> Any:
     """`dims` with the keys unsplit."""
     if "s" in dims and keys and keys.is_dynamic:
         raise RunTimeSizeError(
-            f"implementation='cudnn' needs all the keys of {keys.name!r} on each device. Use 'xla'."
-            if options.needs_all_keys
-            else f"A {name} of queries by keys cannot be split along both, and {keys.name!r} must "
+            f"A {name} of queries by keys cannot be split along both, and {keys.name!r} must "
             "be. Use is_causal, local_window_size, segment_ids, or one that broadcasts over the "
             "queries."
         )
@@ -68,8 +66,8 @@ def _attention(op: Op, *operands: Value) -> list[Value]:
         # One mesh axis cannot split both sequences of a bias, so it stays with its queries.
         return factors_of(
             {
-                name: _with_all_keys(name, dims, agreed.get("s"), options)
-                if options.needs_all_keys or (on_ring and "t" in dims)
+                name: _with_all_keys(name, dims, agreed.get("s"))
+                if on_ring and "t" in dims
                 else dims
                 for name, dims in varying.items()
             }
