@@ -80,6 +80,11 @@ class TracedIndicesTest(parameterized.TestCase):
 
         check(fn, split(normal(17, 3) * 9), split(INDICES, EDGES), grad=False)
 
+    def test_wide_indices_are_narrowed_as_on_one_device(self):
+        with jax.enable_x64():
+            i = split(np.array([2**32 + 1, 3, 2**31 + 5, 2**33]), (1, 0, 2, 1))
+            check(lambda x, i: jnp.take(x, i, fill_value=2.0), split(normal(17)), i, grad=False)
+
     def test_unsharded_indexed_dims_need_no_communication(self):
         def fn(x, labels):
             chosen = x[jnp.arange(17), labels], jnp.take_along_axis(x, labels[:, None], 1)

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jshard.layout import Layout, Partition
+from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.ops.indexing.points import Points
 from jshard.plan import pending
@@ -22,6 +24,7 @@ from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.rules.fallback import gather_and_bind
 from jshard.rules.indexing import kernel, partitioning, strategy
 from jshard.rules.indexing.partitioning import axes_of, layouts, operand_factors
+from jshard.rules.indexing.provenance import provenance_of
 from jshard.rules.indexing.static_indices import COMBINE, StaticIndices
 from jshard.rules.indexing.strategy import Column
 from jshard.rules.lax import run_time
@@ -71,6 +74,10 @@ def _gather(op: Op, x: Value, indices: Value) -> list[Value]:
         return op.expand(lambda: jnp.zeros(op.shape, x.dtype))
     if _has_keys(x):
         return _on_words(op, access, x, indices)
+    short = all(is_symbolic(n) or n < 2**31 for n in x.shape)
+    if access.drops and indices.dtype.itemsize > 4 and short and not provenance_of(op, indices):
+        # One device narrows these indices before it checks their range.
+        return op.expand(lambda x, indices: op.bind(x, indices.astype(np.int32)), x, indices)
     if run_time.is_one_window(access, indices):
         return run_time.as_slice(op, access, [x, indices])
     static = StaticIndices.of(op, access, indices)

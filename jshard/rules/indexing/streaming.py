@@ -27,7 +27,7 @@ from jshard.layout.compound import merge
 from jshard.layout.derived import ceil_div
 from jshard.ops.platforms import mesh_platform
 from jshard.plan.describe import Analysis, Graph
-from jshard.plan.graph import Need, Node, Step, Value, elements, next_serial
+from jshard.plan.graph import LARGE, Need, Node, Step, Value, elements, next_serial
 from jshard.plan.plan import Plan
 from jshard.rules.indexing.chunks import FOLDS, Loop, Stage, Term
 from jshard.rules.indexing.kernel import Kernel
@@ -44,6 +44,7 @@ _CHEAP_PRODUCT = 8
 # A route that the program made is given up for rows of at least this many elements.
 _WIDE_ROW = 16
 _INDEXING = ("gather", "scatter-add", "scatter-sub", "scatter-max", "scatter-min")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _EXTREMES = ("scatter-max", "scatter-min", "reduce_max", "reduce_min")
 # Their results have the same bits however often they are computed.
 _EXACT = ("gather", "select_n", "concatenate", "stack", *REARRANGING, *UNCHANGING)
@@ -73,13 +74,7 @@ class Streaming(Analysis):
         stored = set(plan.materialized)
         while ends:
             loops = self._loops(plan, stage_of, ends, large, stored)
-            # Without a gather or a scatter, XLA fuses a loop's work as well, unless it is shared.
-            indexing = {loop for loop in loops.values() if loop.kernels}
-            shared = {x for loop in indexing for x in loop.inner}
-            chunks = {
-                node: _chunks(loop, least) if loop in indexing or shared & set(loop.inner) else 1
-                for node, loop in loops.items()
-            }
+            chunks = _chunk_counts(plan, loops, least)
             # What a loop that is not made would have computed is in memory for the others too.
             lost = {x.value for node in loops if chunks[node] == 1 for x in loops[node].inner}
             if not lost:
@@ -197,21 +192,36 @@ def _larger_than_their_sources(plan: Plan) -> set[Value]:
     return {y for y, source in sources.items() if size(y) > 2 * source}
 
 
-def _chunks(loop: Loop, least: int) -> int:
-    """How many chunks make a loop's temporaries as small as its arrays; 1 if it does not pay."""
+def _chunk_counts(plan: Plan, loops: dict[Node, Loop], least: int) -> dict[Node, int]:
+    """In how many chunks each loop is to run, which is 1 for those that are not worth making."""
+    streamed = {x.value for loop in loops.values() if loop.kernels for x in loop.inner}
+    products = {node.results[0] for node in plan.nodes if node.site.op in _PRODUCTS} - streamed
+    held = max((Term(y, plan.layout(y), None).nbytes for y in products), default=0)
+
+    def count(loop: Loop) -> int:
+        # XLA fuses such work by itself, unless it has a gather or a scatter, or shares with one.
+        wanted = loop.kernels or any(x.value in streamed for x in loop.inner)
+        return _chunks(loop, least, held) if wanted else 1
+
+    return {node: count(loop) for node, loop in loops.items()}
+
+
+def _chunks(loop: Loop, least: int, held: int) -> int:
+    """How many chunks make a loop's temporaries as small as its arrays; 1 if it does not pay.
+
+    Each chunk that asks for rows costs messages. So such a loop is also measured against ``held``,
+    the bytes of the largest product that the program stores in any case.
+    """
     asking = sum(math.prod(k.points.shape) * _ASKING_BYTES for k in loop.kernels if k.choice.asks)
     widest = max((x.nbytes for x in loop.inner), default=0)
     inputs = sum(x.nbytes for x in {Term(x.value, x.layout, None) for x in loop.inputs})
-    if 2 * (widest + asking) <= inputs + 3 * loop.result.nbytes:
+    # A chain of operations has a few values alive at a time.
+    temporaries, held = (2 * widest + asking, held) if asking else (4 * widest, 0)
+    saves = 2 * (widest + asking) > max(inputs + 3 * loop.result.nbytes, 3 * held)
+    if not saves or temporaries < _FEWEST_CHUNKS * least:
         return 1
-    # A chain of operations has a few values alive at a time. Each chunk that asks costs messages.
-    temporaries = 2 * widest + asking if asking else 4 * widest
-    wanted = max(ceil_div(temporaries, inputs + loop.result.nbytes), _FEWEST_CHUNKS)
-    return (
-        min(wanted, temporaries // least, loop.units)
-        if temporaries >= _FEWEST_CHUNKS * least
-        else 1
-    )
+    wanted = max(ceil_div(temporaries, max(inputs + loop.result.nbytes, held)), _FEWEST_CHUNKS)
+    return min(wanted, temporaries // least, loop.units)
 
 
 def _stage(plan: Plan, node: Node) -> Stage | None:
@@ -228,9 +238,7 @@ def _stage(plan: Plan, node: Node) -> Stage | None:
         _set_step(plan, node, step := at.step(node.operands))
         if not isinstance(kernel := step.fn, Kernel) or op.name not in _INDEXING:
             return None
-        row = math.prod(kernel.points.block) // math.prod(kernel.points.shape)
-        keeps_route = kernel.choice.asks and kernel.choice.plans and row < _WIDE_ROW
-        return None if keeps_route else Stage(op, kernel.form(), kernel.needs, result, kernel)
+        return Stage(op, kernel.form(), kernel.needs, result, kernel) if _repeats(kernel) else None
     if [x.origin for x in operands] != [need.value.origin for need in needs]:
         return None
     if op.name == "reshape":
@@ -238,6 +246,15 @@ def _stage(plan: Plan, node: Node) -> Stage | None:
     elif (form := tile_form(op, operands)) and not _is_local_and_cheap(form, [*needs, result]):
         return None
     return Stage(op, form, needs, result) if form else None
+
+
+def _repeats(kernel: Kernel) -> bool:
+    """Whether it costs little more to reach the remote rows once for each chunk."""
+    points, choice = kernel.points, kernel.choice
+    if choice.asks:
+        return not choice.plans or math.prod(points.block) >= _WIDE_ROW * math.prod(points.shape)
+    circulates = points.ring and not choice.plans
+    return not circulates or elements(points.access.shape, points.operand) < LARGE
 
 
 def _reshape_form(*sides: Need) -> TileForm | None:
