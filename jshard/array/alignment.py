@@ -1,4 +1,14 @@
-"""The one alignment checker: operands that share a factor must share its boundaries."""
+"""The one alignment checker: operands that share a factor must share its boundaries.
+
+A factor is a name for dims that go together, like a letter of an einsum. Here both operands of a
+product have the factor "n":
+
+>>> from jshard.array.alignment import Operand, Site, align_factors
+>>> x, y = (jshard.shard(np.ones(8), rows, sizes) for sizes in [(2, 2, 2, 2), (5, 0, 0, 3)])
+>>> align_factors([Operand(k, (8,), v.layout, "n") for k, v in zip("xy", (x, y))], Site("mul"))
+Traceback (most recent call last):
+jshard.errors.ShardAlignmentError: `mul` ... needs its operands split at the same boundaries...
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Which part of an array each device of a mesh holds, for code on the host."""
+"""Which part of an array each device of a mesh holds, for code on the host.
+
+A *place* gives a device's index along each mesh axis. Its *block* is its true rows, then padding.
+
+>>> from jshard.array.blocks import global_rows
+>>> global_rows(jshard.shard(np.ones(17), rows, sizes=(5, 0, 9, 3)).layout, {"x": 2})
+(slice(5, 14, None),)
+"""
 
 from __future__ import annotations
 

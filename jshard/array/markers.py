@@ -1,4 +1,12 @@
-"""Identity primitives that state a layout inside a traced program."""
+"""Identity primitives that state a layout inside a traced program.
+
+Layouts are not known while tracing. So `jshard.reshard` and its family only leave an equation,
+whose rule gives the value its layout when the program is planned:
+
+>>> jaxpr = jax.make_jaxpr(lambda x: jshard.reshard(x, rows, (5, 0, 9, 3)))(np.ones(17))
+>>> "jshard_state" in str(jaxpr)
+True
+"""
 
 from __future__ import annotations
 

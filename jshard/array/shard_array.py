@@ -1,4 +1,7 @@
-"""The array type."""
+"""`ShardArray`: a padded ``jax.Array`` and a `Layout`, which together pass for the logical array.
+
+This module has its attributes and its ways to the host. `methods` has all that computes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Finds what a jaxpr, with all those inside it, has of jshard's."""
+"""Finds what a jaxpr, with all those inside it, has that calls for the planner.
+
+A jitted function needs planning even if its arguments are plain, when it closes over a
+``ShardArray`` or calls `jshard.shard`:
+
+>>> from jshard.transform import contents
+>>> x = jshard.shard(np.ones(17), rows)
+>>> len(contents.of(jax.make_jaxpr(lambda w: w * x)(1.0)).closed_over)
+1
+"""
 
 from __future__ import annotations
 

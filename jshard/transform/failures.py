@@ -1,4 +1,8 @@
-"""Restates the errors of a trace in terms of partitions and of the user's line."""
+"""Restates the errors of a trace in terms of partitions and of the user's line.
+
+JAX raises a plain ``TypeError`` for ``range(x.shape[0])`` if that length is symbolic, in words that
+mean nothing to a user of ``Dynamic``. It has no error type for this, so only the text can tell.
+"""
 
 from __future__ import annotations
 

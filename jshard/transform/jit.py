@@ -1,4 +1,15 @@
-"""``jshard.jit``."""
+"""``jshard.jit``: caches, for each kind of call, a function's traces and compiled programs.
+
+``jax.jit`` does most of that. This module adds what it lacks: leaves that are no arrays become
+static, and a sample for which a Python branch on a run-time length goes the other way is traced
+again. Of these three samples, the first and the last are traced:
+
+>>> is_one = jshard.jit(lambda x: print("traced") or x.shape[0] == 1)
+>>> for n in 5, 7, 1:
+...     _ = is_one.trace(jshard.shard(np.ones(n), rows, jshard.Dynamic("n", 2)))
+traced
+traced
+"""
 
 from __future__ import annotations
 

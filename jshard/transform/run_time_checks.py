@@ -1,4 +1,9 @@
-"""Stops a program whose Python code was told something about lengths that is untrue of a sample."""
+"""Stops a program for a sample that its trace does not suit.
+
+A trace answers ``x.shape[0] > 0`` with True. `jshard.jit` can trace again for an empty sample, but
+a compiled function cannot, and neither can the program of `jshard.map_samples`. The first is
+checked on the host before it runs, and the second checks itself as it runs.
+"""
 
 from __future__ import annotations
 

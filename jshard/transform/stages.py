@@ -1,4 +1,11 @@
-"""What ``trace``, ``lower`` and ``compile`` give for a function of ``ShardArray``s."""
+"""What ``trace``, ``lower`` and ``compile`` give for a function of ``ShardArray``s.
+
+A `Stage` wraps JAX's stage of the padded program. Its text and its analyses are JAX's own, and its
+types and its call have ``ShardArray``s in place of padded arrays:
+
+>>> jshard.jit(jnp.sin).trace(jshard.shard(np.ones(17), rows)).out_info.sizes(0)
+(5, 4, 4, 4)
+"""
 
 from __future__ import annotations
 

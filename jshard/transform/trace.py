@@ -1,4 +1,12 @@
-"""Traces a user's function at logical shapes."""
+"""Traces a user's function at logical shapes, which gives a `Program`.
+
+Each ``ShardArray`` stands in as an unsharded array. A dim with run-time sizes gets one of JAX's
+symbolic lengths, named after its ``Dynamic``:
+
+>>> x = jshard.shard(np.ones((7, 3)), rows, jshard.Dynamic("points", 2))
+>>> _ = jshard.jit(lambda x: print(x.shape)).trace(x)
+(points, 3)
+"""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ DIMS = {
     "total": "tkg",
     # The mean of a row's weights' cotangents under the weights themselves: `d_out . out`.
     "mean": "tkg",
-    # What a higher derivative sums over the keys, as `higher` describes.
+    # What a higher derivative sums over the keys, as `higher_order` describes.
     "moments": "tkge",
     "moments_cotangent": "tkge",
     # How many of a block's first rows count: neither padding nor past the sequence's length.

@@ -13,9 +13,8 @@ from jax import lax
 from jshard.exchange.local import local_mask
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.scope import spanning
-from jshard.ops.attention import higher
+from jshard.ops.attention import higher_order
 from jshard.ops.attention.blockwise import BlockKernel, reciprocal
-from jshard.ops.attention.division import Division
 from jshard.ops.attention.operands import (
     DIMS,
     AttentionOptions,
@@ -30,10 +29,11 @@ from jshard.ops.attention.operands import (
 from jshard.ops.attention.ring import Visit, circulate, circulate_with_sums
 from jshard.ops.attention.sweep import repeat
 from jshard.ops.attention.tiles import ScoreTile, TileLengths
+from jshard.ops.attention.work_split import Division
 from jshard.ops.derivatives import Arrays, directions_of, primal_of
 
 # The module with the block kernels of each implementation. Pallas and tokamax are slow to import.
-_MODULES = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn", "tokamax": "flash"}
+_MODULES = {"xla": "blockwise", "pallas": "tpu", "cudnn": "cudnn", "tokamax": "tokamax"}
 
 
 def _kernel(kind: str, options: AttentionOptions) -> BlockKernel:
@@ -165,14 +165,14 @@ def _higher(x: Arrays, zeros: Arrays, division: Division, options: AttentionOpti
     """A derivative of the second order or above, which no fused kernel has."""
     division = _like_rows(division, "moments", "moments_cotangent")
     d_out, x = x.get("d_out"), {name: a for name, a in x.items() if primal_of(name) != "out"}
-    empty = jnp.zeros_like(x["total"], shape=(*x["total"].shape, higher.width(x)))
-    moments = _sum_blocks(higher.moments, x, {"moments": empty}, division, options)["moments"]
+    empty = jnp.zeros_like(x["total"], shape=(*x["total"].shape, higher_order.width(x)))
+    moments = _sum_blocks(higher_order.moments, x, {"moments": empty}, division, options)["moments"]
     moments = all_reduce(moments, division.axes_to_sum("moments"))
-    output = functools.partial(higher.output, order=len(directions_of(x)))
+    output = functools.partial(higher_order.output, order=len(directions_of(x)))
     if d_out is None:
         return {"d_out": output(moments)}
     (x["moments_cotangent"],) = jax.vjp(output, moments)[1](d_out.astype(moments.dtype))
-    return _summed(_sum_blocks(higher.backward, x, zeros, division, options), division)
+    return _summed(_sum_blocks(higher_order.backward, x, zeros, division, options), division)
 
 
 def _summed(sums: Arrays, division: Division) -> Arrays:

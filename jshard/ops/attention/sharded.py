@@ -8,8 +8,8 @@ from jshard.exchange import window as exchange
 from jshard.exchange.local import on_shards
 from jshard.layout import Partition
 from jshard.ops.attention import passes
-from jshard.ops.attention.division import Division
 from jshard.ops.attention.operands import AttentionOptions, Dim, dims_of, varying_dims
+from jshard.ops.attention.work_split import Division
 from jshard.ops.derivatives import Arrays, Types
 from jshard.ops.typed_splits import Layouts, with_typed_splits
 

@@ -17,12 +17,13 @@ from jshard.exchange.local import all_sizes
 from jshard.exchange.scope import program_scope
 from jshard.layout import computed, symbols
 from jshard.layout.shape_guards import Ledger, Question
-from jshard.transform import arguments, nnx_state, static_sizes
+from jshard.transform import arguments, static_sizes
 from jshard.transform.arguments import Key, Skeleton, Static
-from jshard.transform.batch import Batch
-from jshard.transform.groups import Groups
-from jshard.transform.mapping import SampleMap
 from jshard.transform.program import Program
+from jshard.transform.samples import nnx_state
+from jshard.transform.samples.batch import Batch
+from jshard.transform.samples.groups import Groups
+from jshard.transform.samples.primitive import SampleMap
 from jshard.transform.trace import Function
 
 

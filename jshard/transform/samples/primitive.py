@@ -28,8 +28,8 @@ from jshard.rules.fallback import bind_as_typed
 from jshard.rules.table import rule
 from jshard.transform import derivative, run_time_checks
 from jshard.transform.arguments import Static
-from jshard.transform.groups import Groups, in_groups
 from jshard.transform.program import Program
+from jshard.transform.samples.groups import Groups, in_groups
 
 samples_p = core.Primitive("jshard_map_samples")
 samples_p.multiple_results = True

@@ -24,7 +24,7 @@ from jshard.layout.layout import same_mesh
 from jshard.layout.request import mesh_and_axes
 from jshard.source import Site
 from jshard.transform import executable
-from jshard.transform.groups import Groups
+from jshard.transform.samples.groups import Groups
 
 _Item = TypeVar("_Item")
 
