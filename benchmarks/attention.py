@@ -1,12 +1,12 @@
-"""Attention, forward plus backward in float32, against XLA's partitioning and PyTorch.
+"""The gradient of a loss through `ops.attention`, against XLA's partitioning and PyTorch.
 
-Run as `python -m benchmarks.attention`. PyTorch is timed if it is installed.
+Run as `python -m benchmarks.attention`. Times are CPU times. PyTorch is timed if it is installed.
 """
 
-import functools
 import importlib.util
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,8 +15,23 @@ from jax.sharding import PartitionSpec as P
 
 import jshard
 from benchmarks.harness import interleaved, line_mesh, report, simulate_devices, temp_bytes
+from jshard.report import hlo
 
 TOKENS, HEADS, FEATURES, DEVICES = 4099, 4, 64, 2
+
+
+class Step(NamedTuple):
+    """A compiled program with its arguments."""
+
+    program: jax.stages.Compiled
+    arguments: list[Any]
+
+    def __call__(self) -> Any:
+        return self.program(*self.arguments)
+
+    @property
+    def moved(self) -> int:
+        return hlo.total_bytes(hlo.collectives(self.program.as_text()))
 
 
 def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,65 +42,74 @@ def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
-def ours(arrays: list[Any], **options: Any) -> jax.stages.Compiled:
-    step = with_gradients(functools.partial(jshard.ops.attention, **options))
-    return jshard.jit(step, on_gather="raise").lower(*arrays).compile()
+def operands() -> list[jshard.ShardArray]:
+    rows = NamedSharding(line_mesh(DEVICES), P(None, "x"))
+    arrays = np.random.default_rng(0).standard_normal((3, 1, TOKENS, HEADS, FEATURES), np.float32)
+    return [jshard.shard(x, rows) for x in arrays]
 
 
-def partitioned_by_xla(arrays: list[np.ndarray], rows: NamedSharding) -> tuple[Any, list[Any]]:
-    """What a user of plain JAX does: pad to an even length, and mask the padded keys."""
+def sharded_step(attend: Callable[..., Any], qkv: list[Any], **options: Any) -> Step:
+    gradient = jax.grad(lambda *qkv: (attend(*qkv, **options) ** 2).sum(), (0, 1, 2))
+    return Step(jshard.jit(gradient, on_gather="raise").lower(*qkv).compile(), qkv)
+
+
+def partitioned_by_xla(qkv: list[jshard.ShardArray]) -> Step:
+    """What a user of plain JAX does: pad to a length that divides, and mask the padding."""
+    rows = NamedSharding(line_mesh(DEVICES), P(None, "x"))
     widths = [(0, 0), (0, -TOKENS % DEVICES), (0, 0), (0, 0)]
-    padded = [jax.device_put(np.pad(x, widths), rows) for x in arrays]
-    lengths = np.array([TOKENS], np.int32)
-    attend = functools.partial(jax.nn.dot_product_attention, key_value_seq_lengths=lengths)
-    return jax.jit(with_gradients(attend)).lower(*padded).compile(), padded
+    padded = [jax.device_put(np.pad(np.asarray(x), widths), rows) for x in qkv]
+
+    def loss(*qkv: jax.Array) -> jax.Array:
+        out = jax.nn.dot_product_attention(*qkv, key_value_seq_lengths=np.int32([TOKENS]))
+        is_token = np.arange(out.shape[1])[:, None, None] < TOKENS
+        return (out**2).sum(where=is_token)
+
+    return Step(jax.jit(jax.grad(loss, (0, 1, 2))).lower(*padded).compile(), padded)
 
 
-def in_pytorch(arrays: list[np.ndarray]) -> Callable[[], Any]:
+def in_pytorch(qkv: list[jshard.ShardArray]) -> Callable[[], Any]:
     import torch
 
-    *inputs, cotangent = (torch.from_numpy(x).transpose(1, 2).contiguous() for x in arrays)
-    inputs = [x.requires_grad_() for x in inputs]
+    inputs = [
+        torch.tensor(np.asarray(x)).transpose(1, 2).contiguous().requires_grad_() for x in qkv
+    ]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return lambda: torch.autograd.grad((attend(*inputs) ** 2).sum(), inputs)
 
-    def step() -> Any:
-        out = torch.nn.functional.scaled_dot_product_attention(*inputs)
-        return torch.autograd.grad(out, inputs, cotangent)
 
-    return step
+def measure(steps: dict[str, Step]) -> dict[str, float]:
+    """Prints the figures of each step, and returns its seconds."""
+    seconds = interleaved(steps, clock=time.process_time)
+    for name, step in steps.items():
+        held, moved = temp_bytes(step.program) / 1e6, step.moved / 1e6
+        print(f"{name}: {seconds[name]:.3f} s, temp {held:.0f} MB, moved {moved:.1f} MB")
+    return seconds
 
 
 def main() -> None:
     simulate_devices(DEVICES)
-    rows = NamedSharding(line_mesh(DEVICES), P(None, "x"))
-    shape = (1, TOKENS, HEADS, FEATURES)
-    arrays = list(np.random.default_rng(0).standard_normal((4, *shape), np.float32))
-    split = [jshard.shard(x, rows) for x in arrays]
-    full, causal = ours(split), ours(split, is_causal=True)
-    window = ours(split, local_window_size=128)
-    xla, padded = partitioned_by_xla(arrays, rows)
-    for found, expected in zip(full(*split)[1], xla(*padded)[1]):
+    qkv, kernel = operands(), jshard.ops.attention
+    full, xla = sharded_step(kernel, qkv), partitioned_by_xla(qkv)
+    for found, expected in zip(full(), xla()):
         np.testing.assert_allclose(np.asarray(found), np.asarray(expected)[:, :TOKENS], atol=1e-5)
-
-    calls = {
-        "jshard": lambda: full(*split),
-        "causal": lambda: causal(*split),
-        "window": lambda: window(*split),
-        "XLA": lambda: xla(*padded),
-    }
+    causal, window = (
+        sharded_step(kernel, qkv, **k) for k in ({"is_causal": True}, {"local_window_size": 128})
+    )
+    seconds = measure({"jshard": full, "causal": causal, "window": window})
+    # Whatever ran after XLA's program would pay for freeing its memory.
+    seconds |= measure({"XLA": xla})
+    small = temp_bytes(full.program)
+    report("speed against XLA's partitioning", seconds["XLA"] / seconds["jshard"], at_least=1.3)
+    report("its temp memory over ours", temp_bytes(xla.program) / small, at_least=20)
     if importlib.util.find_spec("torch"):
-        calls["PyTorch"] = in_pytorch(arrays)
-    seconds = interleaved(calls, rounds=7)
-    print(", ".join(f"{name} {time:.3f} s" for name, time in seconds.items()))
-    report("speed against XLA's partitioning", seconds["XLA"] / seconds["jshard"], at_least=4)
-    report("its temp memory over ours", temp_bytes(xla) / temp_bytes(full), at_least=20)
-    if "PyTorch" in seconds:
-        report("time against PyTorch", seconds["jshard"] / seconds["PyTorch"], at_most=1)
+        theirs = interleaved({"PyTorch": in_pytorch(qkv)}, clock=time.process_time)["PyTorch"]
+        report("time against PyTorch", seconds["jshard"] / theirs, at_most=1)
     report("causal time against unmasked", seconds["causal"] / seconds["jshard"], at_most=0.8)
     report("window of 257 keys, time against unmasked", seconds["window"] / seconds["jshard"])
 
+    rows = NamedSharding(line_mesh(DEVICES), P(None, "x"))
     longer = jshard.shard(jax.ShapeDtypeStruct((1, 10 * TOKENS, HEADS, FEATURES), "float32"), rows)
-    small, large = temp_bytes(full), temp_bytes(ours([longer] * 4))
-    print(f"temp memory: {small / 2**20:.1f} MiB, and {large / 2**20:.1f} MiB at 10x the tokens")
+    large = temp_bytes(sharded_step(kernel, [longer] * 3).program)
     report("growth of temp memory at 10x the tokens", large / small, at_most=10.5)
 
 

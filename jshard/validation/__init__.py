@@ -9,7 +9,7 @@ __all__ = ["sweep", "sweep_programs", "validate_aligned_sharding"]
 
 
 def __getattr__(name: str) -> Any:
-    # The rules import the checker, and the sweep imports the rules.
+    # The sweeps load chex and hundreds of samples, which a user of the checker does not need.
     if name == "sweep":
         return importlib.import_module("jshard.validation.sweeping").sweep
     if name == "sweep_programs":

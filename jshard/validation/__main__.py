@@ -3,6 +3,7 @@
 python -m jshard.validation --op 'reduce_*,cumsum'
 python -m jshard.validation --all
 python -m jshard.validation --programs 300
+python -m jshard.validation --programs 300 --run shares
 
 The exit status is 1 for a finding with no accepted reason, a program that fails, or a page that
 --check_docs finds stale.
@@ -25,7 +26,7 @@ from jshard.validation.programs.running import sweep_programs
 _OP = flags.DEFINE_multi_string("op", [], "Rules to sweep: names or globs, separated by commas.")
 _ALL = flags.DEFINE_bool("all", False, "Sweep every rule and kernel.")
 _PROGRAMS = flags.DEFINE_integer("programs", None, "Run so many random programs.", lower_bound=1)
-_RUN = flags.DEFINE_enum("run", None, list(RUNS), "How to run the programs; by default, each way.")
+_RUN = flags.DEFINE_enum("run", None, list(RUNS), "How to run the programs; by default, a mix.")
 _MESH = flags.DEFINE_multi_string("mesh", ["4,2x2,2x2x2"], "Mesh shapes, separated by commas.")
 _INCORRECT_ONLY = flags.DEFINE_bool("incorrect_only", False, "Leave out what is only missing.")
 _REPRO = flags.DEFINE_bool("repro", False, "Print a script that replays the findings.")

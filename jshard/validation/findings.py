@@ -6,8 +6,6 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from jshard.layout import DimLayout, Layout, Partition
-from jshard.layout.compound import Joined, Merged
 from jshard.validation.accepted import ACCEPTED
 from jshard.validation.checker import Outcome
 from jshard.validation.placements import Case
@@ -143,36 +141,10 @@ class Report:
         parts = [
             "import jax\n\n"
             f'jax.config.update("jax_num_cpu_devices", {devices})\n\n'
-            "from jshard import Layout, Partition\n"
-            "from jshard.layout.compound import Joined, Merged\n"
             "from jshard.validation.sweeping import replay\n\n"
             "# For a rule of your own, import the module that registers it here."
         ]
         for case, note in chosen:
-            kinds = f"(jax.sharding.AxisType.{case.mesh.axis_types[0].name},)"
-            layouts = "".join(f"    {_source(layout)},\n" for layout in case.layouts)
-            parts.append(
-                f"{textwrap.indent(note, '# ')}\n"
-                f"mesh = jax.make_mesh({case.mesh.axis_sizes}, {case.mesh.axis_names}, "
-                f"{kinds} * {len(case.mesh.axis_names)})\n"
-                f"layouts = [\n{layouts}]\n"
-                f"replay({case.sample.name!r}, layouts, keep_partial={case.keep_partial}, "
-                f"seed={self.seed})"
-            )
+            arguments = case.sample.name, case.mesh.axis_sizes, str(case), self.seed
+            parts.append(f"{textwrap.indent(note, '# ')}\nreplay{arguments}")
         return "\n\n".join(parts)
-
-
-def _source(layout: Layout) -> str:
-    return f"Layout(mesh, [{', '.join(map(_dim_source, layout.partitions))}], {layout.partial})"
-
-
-def _dim_source(p: DimLayout | None) -> str:
-    if isinstance(p, Merged):
-        return f"Merged([{', '.join(f'({n}, {_dim_source(part)})' for n, part in p.parts)}])"
-    if isinstance(p, Joined):
-        return f"Joined([{', '.join(map(_dim_source, p.parts))}])"
-    if not isinstance(p, Partition):
-        return "None"
-    if p.is_dynamic:
-        return f"Partition.dynamic({p.axes}, {p.shards}, {p.name!r}, {p.capacity})"
-    return f"Partition({p.axes}, {p.sizes}, {p.capacity})"

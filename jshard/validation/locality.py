@@ -25,8 +25,8 @@ def local_holdings(
 ) -> list[tuple[Holding, ...] | None]:
     """For each result, how the local results hold it along each mesh axis, or None if they do not.
 
-    ``run`` is the sample on one device. A holding must be right in every round, on tame values
-    and on wide ones.
+    ``run`` is the sample on one device. A holding must be right in every round, on values in
+    the operation's domain and outside it.
     """
     surviving: list[list[tuple[Holding, ...]]] = []
     for number in range(_ROUNDS):

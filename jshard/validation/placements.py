@@ -98,7 +98,7 @@ def cases(sample: Sample, shape: Sequence[int], seed: int) -> list[Case]:
     return [Case(sample, layouts, keep_partial=i % 2 == 1) for i, layouts in enumerate(found)]
 
 
-def telling_cases(sample: Sample) -> list[Case]:
+def table_cases(sample: Sample) -> list[Case]:
     """One case for each thing that the table of operations says of a sample."""
     lister = _Lister(
         sample,

@@ -21,7 +21,7 @@ class Arg(NamedTuple):
     """How to fill an operand. Each function takes a generator, a shape and the factors' lengths.
 
     ``draw`` stays within the operation's domain. ``wide`` leaves it, so that running locally does
-    not look right merely on tame values.
+    not look right merely on values within it.
     """
 
     dtype: Any
@@ -53,13 +53,13 @@ def floats(low: float = -2, high: float = 2, dtype: Any = np.float32) -> Arg:
 def integers(low: int = -9, high: int = 10, dtype: Any = np.int32) -> Arg:
     """Integers in ``[low, high)``, with ties."""
     least, most = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    telling = np.array(
+    extremes = np.array(
         [least, least + 1, low, 0, 1, 2, 5, high - 1, most // 3, most - 1, most], dtype
     )
     return Arg(
         dtype,
         lambda rng, shape, _: rng.integers(low, high, shape),
-        lambda rng, shape, _: rng.choice(telling, shape),
+        lambda rng, shape, _: rng.choice(extremes, shape),
     )
 
 

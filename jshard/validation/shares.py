@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AxisType
 
-from jshard.array import dispatch
+from jshard import compat
+from jshard.array import ShardArray, dispatch
 from jshard.array.construct import shard
 from jshard.errors import GatherError
+from jshard.layout.layout import shard_count
 from jshard.plan.policies import Policies
 from jshard.testing.cases import make_mesh
+from jshard.transform import jit
 from jshard.validation import padded
 from jshard.validation.sample import Sample
 
@@ -33,6 +36,7 @@ class Cost(NamedTuple):
 
 
 MOST = Cost(memory=2, arithmetic=3)
+MOST_IN_A_PROGRAM = 2.5
 
 
 def _cost(compiled: jax.stages.Compiled) -> Cost:
@@ -108,3 +112,10 @@ def measure(
             yield Measurement(sample, factor, skipped="the rule gathers, and says so")
             continue
         yield Measurement(sample, factor, shares(compile(lowered), compile(whole), DEVICES))
+
+
+def of_program(fn: Callable[..., Any], x: ShardArray, data: jax.ShapeDtypeStruct) -> float:
+    """The shares of memory that ``fn`` takes on each device of ``x``, which is ``data`` split."""
+    whole = jax.jit(fn).lower(data)
+    ours, theirs = (lowered.compile(compat.QUICK_COMPILE) for lowered in (jit(fn).lower(x), whole))
+    return shares(ours, theirs, shard_count(x.layout.mesh, x.layout.axes)).memory

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jshard.layout import Layout
 from jshard.rules import RULES
 from jshard.rules.custom import CLAIMS
 from jshard.testing.cases import request_devices
@@ -174,13 +173,13 @@ def _excesses(measurements: Sequence[Measurement]) -> list[Finding]:
     ]
 
 
-def replay(name: str, layouts: Sequence[Layout], keep_partial: bool, seed: int) -> None:
-    """Prints the operands of one case and runs it. It raises ``AssertionError`` on a finding."""
-    samples = {sample.name: sample for sample in all_samples()}
-    if name not in samples:
+def replay(name: str, mesh: Sequence[int], case: str, seed: int) -> None:
+    """Prints a sample's operands, and runs a case of it. A finding raises ``AssertionError``."""
+    if not (sample := next((s for s in all_samples() if s.name == name), None)):
         raise ValueError(f"No sample is called {name!r}. Register its rule first.")
-    case = placements.Case(samples[name], tuple(layouts), keep_partial)
-    print(f"{name}: {case}", *Trial(case.sample, seed, 0).values(), sep="\n")
-    (outcome,) = Checker(case.sample, seed).check([case])
-    if outcome.incorrect or outcome.missing:
-        raise AssertionError(outcome.incorrect or outcome.missing)
+    if not (cases := [c for c in placements.cases(sample, mesh, seed) if str(c) == case]):
+        raise ValueError(f"With the seed {seed}, the sample {name!r} has no case {case!r}.")
+    print(f"{name}: {case}", *Trial(sample, seed, 0).values(), sep="\n")
+    for outcome in Checker(sample, seed).check(cases):
+        if outcome.incorrect or outcome.missing:
+            raise AssertionError(outcome.incorrect or outcome.missing)

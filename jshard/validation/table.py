@@ -47,7 +47,7 @@ def page(old: str = "") -> str:
             outcome
             for sample in samples
             if sample.ops.split()[0] not in absent
-            for outcome in Checker(sample, 0).plan(placements.telling_cases(sample))
+            for outcome in Checker(sample, 0).plan(placements.table_cases(sample))
         ]
         rows: dict[str, list[str]] = {}
         for op in ops:

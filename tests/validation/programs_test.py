@@ -49,7 +49,7 @@ class DrawingTest(absltest.TestCase):
         self.assertEqual({p.mesh for p in programs}, set(drawing.MESHES))
         for setting in ("auto", "x64", "grad", "optimised", "dtype"):
             self.assertLen({getattr(p, setting) for p in programs}, 2, setting)
-        self.assertEqual({p.run for p in programs}, set(drawing.RUNS))
+        self.assertEqual({p.run for p in programs}, set(drawing.RUNS) - {"shares"})
         self.assertTrue(any(s.dynamic and len(s.axes) > 1 for p in programs for s in p.splits))
 
 
@@ -85,6 +85,23 @@ class RunningTest(absltest.TestCase):
                 return op.node([x], lambda _: Placement([given], [made], step)).results
 
             self.assertEqual(running.judge(program).kind, running.HIDES)
+
+    def test_a_device_that_holds_more_than_its_share(self):
+        program = dataclasses.replace(
+            FLATTENING, steps=(drawing.Step(steps.transpose, 3),), run="shares"
+        )
+        self.assertEqual(running.judge(program).kind, running.WITHIN)
+        with restoring_rules():
+
+            @rule("transpose")
+            def _(op, x):
+                whole = op.graph.whole(2)
+                step = lambda xs: Step([Need(xs[0], whole)], op.bind, may_gather=True)
+                return op.node([x], lambda _: Placement([whole], [whole], step)).results
+
+            verdict = running.judge(program)
+            self.assertEqual(verdict.kind, running.EXCEEDS)
+            self.assertRaises(AssertionError, run_script, verdict.script())
 
     def test_programs_run_eagerly_and_under_jax_jit(self):
         for run in ("eager", "jax.jit"):

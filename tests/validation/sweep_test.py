@@ -132,7 +132,7 @@ class PlantedRulesTest(parameterized.TestCase):
         with mock.patch.object(SAMPLES["reduce_sum(reduced kept)"], "grad", False):
             report = sweep("reduce_sum(reduced kept)", on_rows, (2, 2))
         self.assertEqual({f.case.compound for f in report.incorrect}, {True})
-        self.assertIn("Merged([(4, Partition(", report.repro())
+        self.assertRegex(report.repro(), r"replay.*dim 0 \(\d, \d\) x \(\d, \d\) over x,y")
 
     def test_a_local_argmax(self):
         @rule("argmax")

@@ -23,7 +23,7 @@ from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import DimLayout, Partition
 from jshard.ops.platforms import mesh_platform
-from jshard.plan.describe import Op
+from jshard.rules.indexing.chunks import bind_tile
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
 from jshard.rules.opening import open_or_gather
@@ -242,26 +242,10 @@ def _made(term: Term, recipe: Recipe, operands: list[jax.Array], tile: Tile) -> 
     out = (
         dim_order.pointwise(recipe, operands)
         if pointwise
-        else _bind(op, operands, shape, recipe.form)
+        else bind_tile(op, operands, shape, recipe.form)
     )
     assert term.value.equation
     return out[term.value.equation.place] if op.primitive.multiple_results else out
-
-
-def _bind(op: Op, tiles: Sequence[jax.Array], shape: Sequence[int], form: TileForm) -> Any:
-    """Applies the operation to ``tiles``, for a result of ``shape``."""
-
-    def resized(param: str) -> dict[str, tuple[int, ...]]:
-        """A param with an entry a dim, in which each that spans its dim spans the tile's."""
-        entries = zip(op.params[param], tiles[0].shape, form.operands[0])
-        return {param: tuple(old if f is None or old == 1 else new for old, new, f in entries)}
-
-    if op.name == "slice":
-        return op.bind(*tiles, **resized("limit_indices"))
-    if op.name in ("gather", "dynamic_slice"):
-        return op.bind(*tiles, **resized("slice_sizes"))
-    param = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}.get(op.name)
-    return op.bind(*tiles, **({param: tuple(shape)} if param else {}))
 
 
 def _matched(

@@ -28,9 +28,10 @@ from jshard.validation.programs import steps
 
 MESHES = [(3,), (4,), (8,), (2, 2), (2, 4), (4, 2), (3, 2), (1, 4), (4, 1), (2, 2, 2), (2, 1, 3)]
 # The ways to run a program, with how often each is drawn. Eagerly, each operation is compiled.
-RUNS = {"jshard.jit": 0.8, "jax.jit": 0.12, "eager": 0.08}
+# For "shares", which is run on request, its sharded dims are made long, and it is only compiled.
+RUNS = {"jshard.jit": 0.8, "jax.jit": 0.12, "eager": 0.08, "shares": 0}
 _LENGTHS = [1, 2, 2, 3, 3, 4, 4, 5, 6, 6, 8, 9, 12, 19]
-_MOST_ELEMENTS, _MOST_DIMS = 60_000, 5
+_MOST_ELEMENTS, _MOST_DIMS, _LARGE = 60_000, 5, 2**21
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -79,13 +80,28 @@ class Program:
     def dtype(self) -> str:
         return "float64" if self.x64 and self.seed % 2 else "float32"
 
+    def _enlarged(self) -> tuple[tuple[int, ...], list[Split]]:
+        """The shape and the splits with long sharded dims, in sizes that are nearly even."""
+        shape, count = list(self.shape), len(self.splits)
+        long = (_LARGE * math.prod(shape[s.dim] for s in self.splits) / math.prod(shape)) ** (
+            1 / count
+        )
+        for s in self.splits:
+            shape[s.dim] *= int(long / shape[s.dim]) | 1
+        even = [s._replace(sizes=balanced_sizes(shape[s.dim], len(s.sizes))) for s in self.splits]
+        return tuple(shape), even
+
     @functools.cached_property
     def source(self) -> str:
         """Code that defines ``program``, its ``data``, and ``x``, which is that sharded."""
-        dynamic = {s.dim for s in self.splits if s.dynamic}
-        longer = tuple(n + (d in dynamic) for d, n in enumerate(self.shape))
+        large = self.run == "shares"
+        shape, splits = self._enlarged() if large else (self.shape, self.splits)
+        dynamic = {s.dim for s in splits if s.dynamic}
+        longer = tuple(n + (d in dynamic) for d, n in enumerate(shape))
         with jax.enable_x64(self.x64):
-            lines, _ = _write(self.steps, (self.shape, longer), self.dtype)
+            lines, _ = _write(
+                self.steps, (shape, longer), self.dtype, 16 * _LARGE if large else _MOST_ELEMENTS
+            )
         functions = [_function("chain" if self.grad else "program", lines)]
         if self.grad:
             lines = ["x, pullback = jax.vjp(chain, x)", "x = x, pullback(jnp.cos(x))"]
@@ -96,15 +112,18 @@ class Program:
             f"{s.dim}: jshard.Dynamic('n{s.dim}', {max(s.sizes) + 1}, {s.sizes})"
             if s.dynamic
             else f"{s.dim}: {s.sizes}"
-            for s in self.splits
+            for s in splits
         )
         kinds = f"(jax.sharding.AxisType.{'Auto' if self.auto else 'Explicit'},) * {len(self.mesh)}"
+        data = f"np.random.default_rng({self.seed}).uniform(-1, 1, {shape}).astype({self.dtype!r})"
+        data = f"jax.ShapeDtypeStruct({shape}, {self.dtype!r})" if large else data
+        x = f"jshard.shard(data, sharding, {{{sizes}}})"
+        x = x if large else f"jshard.testing.poison({x})"
         return "\n\n\n".join(functions) + (
             f"\n\n\nmesh = jshard.testing.cases.make_mesh({self.mesh}, {kinds})\n"
-            f"data = np.random.default_rng({self.seed}).uniform(-1, 1, {self.shape})"
-            f".astype({self.dtype!r})\n"
+            f"data = {data}\n"
             f"sharding = jax.NamedSharding(mesh, jax.P({spec}))\n"
-            f"x = jshard.testing.poison(jshard.shard(data, sharding, {{{sizes}}}))\n"
+            f"x = {x}\n"
         )
 
     def script(self) -> str:
@@ -122,7 +141,7 @@ class Program:
         for flag in ("grad", "x64", "optimised", "auto"):
             if getattr(self, flag):
                 yield change(**{flag: False})
-        if self.run != "jshard.jit":
+        if self.run in ("jax.jit", "eager"):
             yield change(run="jshard.jit")
         yield from (change(steps=fewer) for fewer in _fewer(self.steps))
         for i, s in enumerate(self.splits):
@@ -203,7 +222,9 @@ def _function(name: str, lines: Sequence[str]) -> str:
     return f"def {name}(x):\n" + textwrap.indent("\n".join([*lines, "return x"]), "    ")
 
 
-def _write(chain: Sequence[Step], shapes: Shapes, dtype: str) -> tuple[list[str], Shapes]:
+def _write(
+    chain: Sequence[Step], shapes: Shapes, dtype: str, most: int
+) -> tuple[list[str], Shapes]:
     """The lines of the steps that apply, and the shapes of their result."""
     lines: list[str] = []
     for write, seed, body in chain:
@@ -216,10 +237,10 @@ def _write(chain: Sequence[Step], shapes: Shapes, dtype: str) -> tuple[list[str]
         own = [f"x = {expression}"]
         if write in steps.CALLING:
             inner = (shapes[0][1:], shapes[1][1:]) if write is steps.rows else shapes
-            own.insert(0, _function("f", _write(body, inner, dtype)[0]))
+            own.insert(0, _function("f", _write(body, inner, dtype, most)[0]))
         result = functools.cache(functools.partial(_shape_after, _function("step", own), dtype))
         after = result(shapes[0]), result(shapes[1])
-        if math.prod(after[0]) <= _MOST_ELEMENTS and len(after[0]) <= _MOST_DIMS:
+        if math.prod(after[0]) <= most and len(after[0]) <= _MOST_DIMS:
             lines, shapes = lines + own, after
     return lines, shapes
 

@@ -23,16 +23,21 @@ from jshard.report.hlo import collectives
 from jshard.testing.cases import request_devices
 from jshard.testing.compare import assert_close, is_close, nudged
 from jshard.transform import jit
+from jshard.validation import shares
 from jshard.validation.data import read
 from jshard.validation.programs.drawing import IMPORTS, RUNS, Program, draw
 
 RIGHT, GATHERS = "right", "right, with a gather that jshard reports"
 REFUSED, UNSTABLE = "refused with an error of jshard's", "too ill-conditioned to judge"
-WRONG, RAISES, HIDES = "wrong", "raises", "gathers silently"
-FAULTS = (WRONG, RAISES, HIDES)
+WITHIN = "within their share of memory"
+WRONG, RAISES, HIDES, EXCEEDS = "wrong", "raises", "gathers silently", "holds more than its share"
+FAULTS = (WRONG, RAISES, HIDES, EXCEEDS)
 # JAX's caches keep compiled programs mapped, and Linux allows a process 65,530 mappings by default.
 _PROGRAMS_BETWEEN_CLEARS = 250
 _NUDGES = 8
+_SHARES_CHECK = """from jshard.validation import shares
+
+assert shares.of_program(program, x, data) <= shares.MOST_IN_A_PROGRAM"""
 
 
 class Verdict(NamedTuple):
@@ -53,7 +58,8 @@ class Verdict(NamedTuple):
         check = f"assert_matches_unsharded({fn}, x, check_grads=False, {option})"
         check = "assert_no_gather(program, x)" if self.kind == HIDES else check
         note = textwrap.indent(textwrap.fill(str(self), 98), "# ")
-        return f"{note}\n{self.program.script()}jshard.testing.{check}"
+        check = _SHARES_CHECK if self.program.run == "shares" else f"jshard.testing.{check}"
+        return f"{note}\n{self.program.script()}{check}"
 
 
 @dataclasses.dataclass
@@ -82,7 +88,8 @@ def sweep_programs(
     Args:
       count: how many programs to run.
       seed: that of the first program. The next has ``seed + 1``, so any can be run alone.
-      run: "jshard.jit", "jax.jit" or "eager". By default each program's seed picks one.
+      run: "jshard.jit", "jax.jit", "eager", or "shares", which only compiles a program at a large
+        size and checks a device's memory. By default each seed picks one of the other three.
       progress: gets a line of text as each program ends.
 
     Returns:
@@ -131,6 +138,12 @@ def judge(program: Program) -> Verdict:
         exec(IMPORTS + program.source, names)
         fn, data, x = names["program"], names["data"], names["x"]
         try:
+            if program.run == "shares":
+                taken = shares.of_program(fn, x, data)
+                if any(w.category is GatherWarning for w in caught):
+                    return Verdict(program, GATHERS)
+                kind = EXCEEDS if taken > shares.MOST_IN_A_PROGRAM else WITHIN
+                return Verdict(program, kind, f"A device holds {taken:.1f} shares.")
             with _optimising(program.optimised):
                 out, text = _run(program, fn, x)
             # An argument that comes back untouched still has its poison.
@@ -139,7 +152,9 @@ def judge(program: Program) -> Verdict:
             return Verdict(program, WRONG, f"{error!r}")
         except Exception as error:
             # Outside jshard.jit, an array with run-time sizes has the length that it has now.
-            dynamic = program.run == "jshard.jit" and any(s.dynamic for s in program.splits)
+            dynamic = program.run in ("jshard.jit", "shares") and any(
+                s.dynamic for s in program.splits
+            )
             allowed = (ShardAlignmentError, RunTimeSizeError) if dynamic else ShardAlignmentError
             kind = REFUSED if isinstance(error, allowed) else RAISES
             return Verdict(program, kind, f"{type(error).__name__}: {error}")

@@ -34,12 +34,17 @@ def _routed(table: Any, rows: Any, *others: Any) -> Any:
     """Gives the indices a route, if the mesh axes of the table split them too."""
     into, own = (isinstance(x, ShardArray) and x.layout.partitions[0] for x in (table, rows))
     if into and own and set(into.axes) <= set(own.axes):
-        rows = route(rows, into=table, ghost_capacity=_POINTS["points"])
+        rows = route(rows, into=table, ghost_capacity=8)
     return table, rows, *others
 
 
 def _routed_inside(table: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.take(table, route(rows, into=table, ghost_capacity=2), 0, fill_value=7)
+
+
+def _messages(x: jax.Array, near: jax.Array) -> jax.Array:
+    """Its rows are wide enough for the gather, the products and the scatter to be streamed."""
+    return x.at[near].add((rows := x[near]) * jnp.tanh(rows.mean(-1, keepdims=True)) / 64)
 
 
 _ROUTED: dict[str, Any] = {"prepare": _routed, "focus": "table points", "effort": VARIANT}
@@ -57,6 +62,7 @@ SAMPLES = [
         focus="table points",
         effort=VARIANT,
     ),
+    _gather(_messages, "streamed", "table 256, points 64", args=[FLOAT, _ROWS], **_ROUTED),
     _gather(ops.take, "take", effort=PRODUCT),
     _gather(lambda x, i: jnp.take(x, i, 0, fill_value=7), "filled", focus="table"),
     _gather(

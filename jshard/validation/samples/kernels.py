@@ -15,6 +15,7 @@ from jshard.validation.sample import (
     Sample,
     booleans,
     indices,
+    integers,
     primitives,
 )
 
@@ -65,6 +66,8 @@ def _neighborhood(op: str, fn: Any, label: str, grid: str, **options: Any) -> Sa
 
 _SELF = _QKV.replace("queries", "keys")
 _NA1D = functools.partial(ops.na1d, kernel_size=3)
+_KNN = functools.partial(ops.knn, k=3)
+_RADIUS_SEARCH = functools.partial(ops.radius_search, radius=2.0, max_neighbors=4)
 _CLOUDS = "points coordinates, queries coordinates"
 
 SAMPLES = [
@@ -121,18 +124,30 @@ SAMPLES = [
     _neighborhood(
         "jshard_neighborhood_tangent", _tangent(_NA1D), "", "grid", grad=False, effort=COVER
     ),
-    Sample(
-        "jshard_search", functools.partial(ops.knn, k=3), _CLOUDS, label="knn", static="coordinates"
-    ),
+    Sample("jshard_search", _KNN, _CLOUDS, label="knn", static="coordinates"),
     Sample(
         "jshard_search",
-        functools.partial(ops.radius_search, radius=2.0, max_neighbors=4),
+        _RADIUS_SEARCH,
         _CLOUDS,
         label="radius_search",
         focus="points queries",
         static="coordinates",
         effort=VARIANT,
         grad=False,
+    ),
+    *(
+        Sample(
+            "jshard_search",
+            lambda x, y, ids, theirs, search=search: search(x, y, segment_ids=(ids, theirs)),
+            f"{_CLOUDS}, points, queries",
+            [FLOAT, FLOAT, *[integers(0, 2)] * 2],
+            f"{search.func.__name__} in segments",
+            focus="points queries",
+            static="coordinates",
+            effort=VARIANT,
+            grad=False,
+        )
+        for search in (_KNN, _RADIUS_SEARCH)
     ),
     Sample(
         "jshard_surface",
