@@ -80,7 +80,8 @@ def shard_index(axes: Sequence[str]) -> jax.Array:
     """Inside `on_shards`: which shard of ``axes`` this device holds, the first axis major."""
     places = _places.get({})
     if not places:
-        return lax.axis_index(axes[0] if len(axes) == 1 else tuple(axes))
+        names = axes[0] if len(axes) == 1 else tuple(axes)
+        return remember((shard_index, names), lambda: lax.axis_index(names))
     index = places[axes[0]].reshape(())
     for axis in axes[1:]:
         index = index * lax.axis_size(axis) + places[axis].reshape(())

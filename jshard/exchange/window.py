@@ -85,7 +85,7 @@ def fold(
 
 def repartition(padded: jax.Array, layout: Layout, dim: int, new: DimLayout) -> jax.Array:
     """Moves the rows of ``dim`` that change owner under ``new``, which may use other mesh axes."""
-    return _exchange(padded, layout, dim, new.runs(), layout.with_partitions({dim: new}), 0)
+    return _exchange(padded, layout, dim, new.runs(), layout.with_partitions({dim: new}), None)
 
 
 def _exchange(
@@ -103,6 +103,7 @@ def assemble(
     """Inside `on_shards`: a block of ``new`` from rows of several arrays, and ``fill`` elsewhere.
 
     A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
+    With ``fill=None``, the other rows may hold anything, which saves most masks.
     """
     if jnp.issubdtype(sources[0][0].dtype, jax.dtypes.prng_key):
         words = assemble([(jax.random.key_data(b), p, w) for b, p, w in sources], dim, new)
@@ -164,7 +165,8 @@ def _deliver(
         # A device that is sent nothing gets zeros.
         zeroed = message is not block and (add or old is fill) and _is_zero(fill)
         patch = old + patch if add and into is not None else patch
-        if min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed):
+        short = min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed)
+        if short and old is not None:
             row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
             keep = row < pick(counts, axes)
             patch = where_rows(keep & (row >= 0) if any(firsts) else keep, dim, patch, old)
@@ -176,7 +178,8 @@ def _deliver(
         for c in copies if written else ():
             written[c.receiver].append((c.target, c.target + c.count))
     if into is None:
-        return jnp.full((*block.shape[:dim], width, *block.shape[dim + 1 :]), fill, block.dtype)
+        shape = (*block.shape[:dim], width, *block.shape[dim + 1 :])
+        return jnp.full(shape, 0 if fill is None else fill, block.dtype)
     return into
 
 

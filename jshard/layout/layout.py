@@ -169,8 +169,12 @@ class Layout:
 
     def declared(self) -> Layout:
         """The same layout without derived marks."""
+        return self._declared or self
+
+    @functools.cached_property
+    def _declared(self) -> Layout | None:
         marked = {d: p.declared() for d, p in self.sharded.items() if p.derived}
-        return self.with_partitions(marked) if marked else self
+        return self.with_partitions(marked) if marked else None
 
     def contiguous(self) -> Layout:
         """The same layout with balanced, consecutive rows in place of interleaved ones."""

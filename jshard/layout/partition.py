@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import copy
 import dataclasses
 import itertools
 import operator
@@ -122,8 +121,8 @@ class DimLayout(abc.ABC):
         """Whether both put every row at the same position of the same shard."""
 
     def _replace(self, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(changes)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
         return other
 
     @property

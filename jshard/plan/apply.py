@@ -15,6 +15,7 @@ import jax
 from jshard.array.alignment import Factor, Operand
 from jshard.exchange.local import constrain, on_shards
 from jshard.exchange.reduce import all_reduce, identity
+from jshard.exchange.scope import spare_axes
 from jshard.layout import Layout
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan import pending
@@ -62,8 +63,11 @@ class Blocks:
         if self.pending:
             return self.local(fn, *padded)
         out = fn(*padded)
-        # XLA follows operands that are all split alike. Otherwise it might choose to gather.
-        if {x.axes for x in self.operands if x.partitions} == {self.results[0].axes}:
+        # XLA follows operands that are all split alike. Otherwise it might choose to gather, unless
+        # the others are plain arrays that cannot have those mesh axes.
+        axes = self.results[0].axes
+        given = {x.axes for x in self.operands if x.partitions}
+        if given == {axes} or (given == {axes, ()} and spare_axes().issuperset(axes)):
             return out
         several = self.op.primitive.multiple_results
         return (

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -91,6 +92,7 @@ class Graph:
         self.deferred: dict[Value, Callable[[], None]] = {}
         self._analyses: dict[type[Analysis], Any] = {}
         self._turns = 1
+        self._first_seen: dict[Partition, int] = {}
         self._bodies: list[contextlib.ExitStack] = []
         self._constants: dict[Hashable, Value] = {}
         self._typed_specs: set[PartitionSpec] = set()
@@ -167,8 +169,15 @@ class Graph:
             x.users.append(node)
         for y in node.results:
             y.node = y.maker = node
-        propagate.place_forward(node, first=True)
+        for y in propagate.place_forward(node, first=True):
+            for p in y.forward.sharded.values():
+                self._first_seen.setdefault(p.declared(), node.serial)
         return node
+
+    def seniority(self, x: Operand) -> float:
+        """When the program first had all the partitions of ``x``."""
+        held = x.layout.sharded.values() if x.layout else ()
+        return max((self._first_seen.get(p.declared(), math.inf) for p in held), default=0)
 
     def _own(self, x: Value) -> Value:
         """``x``, or a clone of it if it is cheap and has a user already."""
@@ -269,4 +278,9 @@ class Op:
         if not any(x.layout and x.layout.sharded for x in operands):
             return {}
         lenient |= offer.forward is not None or self.graph.policies.on_misaligned == "reshard"
+        held = [p for x in operands if x.layout for p in x.layout.sharded.values()]
+        if all(p.derived for p in held) and any(p != held[0] for p in held):
+            # Where either would do, the boundaries that came first win. So a cotangent moves to the
+            # layout of the residuals, and equal layers get equal layouts.
+            operands = sorted(operands, key=self.graph.seniority)
         return align_factors(operands, self.site, lenient)

@@ -10,6 +10,8 @@ import jax
 from jax import lax
 
 from jshard import compat
+from jshard.errors import RunTimeSizeError
+from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.control.bodies import Body, enclose, relay
@@ -37,7 +39,15 @@ def _high_level(op: Op, *operands: Value) -> list[Value]:
     types = [*(x.aval for x in operands), *op.avals]
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in types):
         return gather_and_bind(op, *operands)
-    return op.expand(functools.partial(op.primitive.to_lojax, **op.params), *operands)
+    try:
+        return op.expand(functools.partial(op.primitive.to_lojax, **op.params), *operands)
+    except TypeError as error:
+        if not any(is_symbolic(n) for x in operands for n in x.shape):
+            raise
+        raise RunTimeSizeError(
+            f"{op.site} needs a length as a number, and its operand has run-time sizes. Shard "
+            "with static sizes in place of jshard.Dynamic."
+        ) from error
 
 
 @rule("custom_linear_solve")
