@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jshard.array.alignment import Factor, Operand
 from jshard.exchange.local import constrain, on_shards
 from jshard.exchange.reduce import all_reduce, identity
-from jshard.exchange.scope import spare_axes
 from jshard.layout import Layout
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan import pending
@@ -63,11 +63,10 @@ class Blocks:
         if self.pending:
             return self.local(fn, *padded)
         out = fn(*padded)
-        # XLA follows operands that are all split alike. Otherwise it might choose to gather, unless
-        # the others are plain arrays that cannot have those mesh axes.
-        axes = self.results[0].axes
-        given = {x.axes for x in self.operands if x.partitions}
-        if given == {axes} or (given == {axes, ()} and spare_axes().issuperset(axes)):
+        # XLA follows operands that are all split alike, and a small plain one has no say. Otherwise
+        # it might choose to gather.
+        large = (on for on, x in zip(self.operands, padded) if on.axes or np.size(x) >= LARGE)
+        if {on.axes for on in large} == {self.results[0].axes} or not self.results[0].axes:
             return out
         several = self.op.primitive.multiple_results
         return (
@@ -103,6 +102,7 @@ class Description:
     lenient: bool = False
     refine: Refine | None = None
     returns: bool = True
+    by_params: bool = False
 
     def factors_for(self, offer: Offer) -> Factors:
         return self.factors(offer) if callable(self.factors) else self.factors
@@ -184,7 +184,14 @@ class Description:
             needs.append(Need(x, layout, identity(str(at.reduction), x.dtype) if masked else None))
         ins, outs = ([layout.declared() for layout in side] for side in (at.operands, at.results))
         at = dataclasses.replace(at, operands=ins, results=outs)
-        return Step(needs, functools.partial(self.compute, at), self.keeps_zeros)
+        step = Step(needs, functools.partial(self.compute, at), self.keeps_zeros)
+        linked = at.factors.linked
+        if not (
+            self.by_params and any(at.factors.results[0][d] in linked for d in outs[0].sharded)
+        ):
+            return step
+        params, shapes = tuple(self.op.params.items()), tuple(x.shape for x in operands)
+        return step._replace(signature=(self.op.primitive, params, shapes, *ins, *outs))
 
     def _adopt(
         self,
@@ -268,6 +275,7 @@ def apply(
     lenient: bool = False,
     refine: Refine | None = None,
     returns: bool = True,
+    by_params: bool = False,
     **traits: Any,
 ) -> list[Value]:
     """The results of ``compute(blocks, *padded operands)``, laid out as ``factors`` say.
@@ -283,9 +291,21 @@ def apply(
       lenient: whether misaligned operands are moved, whatever ``on_misaligned`` says.
       refine: chooses another split once the whole program is known.
       returns: whether mesh axes that leave a factor which is needed whole belong back on it.
+      by_params: whether ``compute`` follows from the primitive, its params and the blocks alone, so
+        that equal layers can share its trace.
       **traits: further attributes of the `Node`.
     """
     rule = Description(
-        op, operands, factors, compute, reduction, passing, keeps_zeros, lenient, refine, returns
+        op,
+        operands,
+        factors,
+        compute,
+        reduction,
+        passing,
+        keeps_zeros,
+        lenient,
+        refine,
+        returns,
+        by_params,
     )
     return op.node(operands, rule.place, rule.created_dims(), **traits).results

@@ -35,6 +35,7 @@ from jshard.plan.graph import (
     next_serial,
 )
 from jshard.plan.lengths import Lengths
+from jshard.plan.lineage import is_backward
 from jshard.plan.plan import Plan
 from jshard.plan.policies import Policies
 from jshard.source import Site
@@ -92,6 +93,7 @@ class Graph:
         self.deferred: dict[Value, Callable[[], None]] = {}
         self._analyses: dict[type[Analysis], Any] = {}
         self._turns = 1
+        self._cotangents: set[int] = set()
         self._first_seen: dict[Partition, int] = {}
         self._bodies: list[contextlib.ExitStack] = []
         self._constants: dict[Hashable, Value] = {}
@@ -170,14 +172,20 @@ class Graph:
         for y in node.results:
             y.node = y.maker = node
         for y in propagate.place_forward(node, first=True):
+            if y.forward.sharded and is_backward(node.site):
+                self._cotangents.add(y.serial)
             for p in y.forward.sharded.values():
                 self._first_seen.setdefault(p.declared(), node.serial)
         return node
 
-    def seniority(self, x: Operand) -> float:
-        """When the program first had all the partitions of ``x``."""
-        held = x.layout.sharded.values() if x.layout else ()
-        return max((self._first_seen.get(p.declared(), math.inf) for p in held), default=0)
+    def precedence(self, x: Operand) -> tuple[bool, int, float]:
+        """Orders operands whose derived layouts are equally good. Residuals come before cotangents.
+        Next come round boundaries, which windows and strides need, and then the oldest."""
+        held = list(x.layout.sharded.values()) if x.layout else []
+        static = [p for p in held if isinstance(p, Partition) and not p.is_dynamic]
+        seen = (self._first_seen.get(p.declared(), math.inf) for p in held)
+        roundness = math.prod(math.gcd(*p.offsets) for p in static)
+        return x.serial in self._cotangents, -roundness, max(seen, default=0)
 
     def _own(self, x: Value) -> Value:
         """``x``, or a clone of it if it is cheap and has a user already."""
@@ -280,7 +288,6 @@ class Op:
         lenient |= offer.forward is not None or self.graph.policies.on_misaligned == "reshard"
         held = [p for x in operands if x.layout for p in x.layout.sharded.values()]
         if all(p.derived for p in held) and any(p != held[0] for p in held):
-            # Where either would do, the boundaries that came first win. So a cotangent moves to the
-            # layout of the residuals, and equal layers get equal layouts.
-            operands = sorted(operands, key=self.graph.seniority)
+            # With one order for the whole program, equal layers get equal layouts.
+            operands = sorted(operands, key=self.graph.precedence)
         return align_factors(operands, self.site, lenient)

@@ -7,9 +7,10 @@ the arguments had split obeys ``on_gather``.
 from __future__ import annotations
 
 import collections
+import functools
 import urllib.parse
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -107,7 +108,8 @@ class Schedule:
             self.outer.append(key)
             return None
         if (made := self._made(value)) != layout:
-            step = Step([], lambda padded: _bridge(value, padded, made, layout))
+            signature = "convert", value.forward, value.typed_layout, made, layout
+            step = Step([], lambda x: _bridge(value, x, made, layout), signature=signature)
             return _Task([key], [((value, made), None)], step, user)
         if constant := value.constant:
             return _Task([key], [], Step([], lambda: _embedded(constant.array)), value.site)
@@ -146,7 +148,13 @@ class Schedule:
             return arrays[key, fill]
 
         names = source_info_util.current_name_stack()
+        uses = collections.Counter(task.step.signature for task in self._tasks)
+        repeated: dict[Hashable, Callable[..., Any]] = {}
         for keys, inputs, step, site in self._tasks:
+            if (fn := repeated.get(step.signature)) is None:
+                fn = step.fn
+                if step.signature and uses[step.signature] > 1:
+                    fn = repeated[step.signature] = jax.jit(functools.partial(step.fn))
             name_stack = names + site.name_stack if site.name_stack else names
             if explaining.value:
                 mark = "gather" if step.gathers else "step"
@@ -156,7 +164,7 @@ class Schedule:
                     name_stack = name_stack.extend(f"jshard.note:{note}")
             context = source_info_util.user_context(site.traceback, name_stack=name_stack)
             with context, run_time_errors(site):
-                out = step.fn(*(read(*i) for i in inputs))
+                out = fn(*(read(*i) for i in inputs))
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
                     arrays[key, None] = padded = (
                         kept_in_memory(padded) if key[0] in self._plan.materialized else padded
@@ -239,7 +247,7 @@ def _as_typed(node: Node, keys: Sequence[Key], step: Step) -> Step:
     def compute(*padded: jax.Array) -> jax.Array:
         return constrain_rest(jax.tree.leaves(step.fn(*padded))[0], layout, y.aval.sharding.spec)
 
-    return step._replace(fn=compute)
+    return step._replace(fn=compute, signature=None)
 
 
 def _typed_axes(x: Value) -> set[str]:

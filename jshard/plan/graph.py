@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -60,7 +60,8 @@ class Step(NamedTuple):
     ``may_gather`` is one that the user asked for, such as `unshard`. One that ``gathers``, for the
     reason given, makes a whole array that its layouts do not show. ``share(step, other)`` gives one
     step with the needs and the results of both, if that is less work than the two. `jshard.explain`
-    prints a ``note`` beside what the step moves.
+    prints a ``note`` beside what the step moves. Steps with equal ``signature``s compute the same
+    function, which is traced and lowered once for all the layers that have it.
     """
 
     needs: Sequence[Need]
@@ -70,6 +71,7 @@ class Step(NamedTuple):
     gathers: str | None = None
     share: Callable[[Step, Step], Step | None] | None = None
     note: str | None = None
+    signature: Hashable = None
 
 
 class Placement(NamedTuple):

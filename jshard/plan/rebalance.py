@@ -77,7 +77,7 @@ def _balancing(place: Callable[[Offer], Placement]) -> Callable[[Offer], Placeme
             def compute(*padded: jax.Array) -> jax.Array:
                 return convert(jax.tree.leaves(first.fn(*padded))[0], made, final)
 
-            return first._replace(fn=compute, keeps_zeros=False, share=None)
+            return first._replace(fn=compute, keeps_zeros=False, share=None, signature=None)
 
         return at._replace(results=[final], step=step)
 

@@ -6,9 +6,11 @@ or run under ``jax.jit``: ``program.plan(inputs).run(inputs, sizes)``.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +42,18 @@ from jshard.rules.indexing.streaming import Streaming
 from jshard.rules.pairwise import stored
 from jshard.source import Site
 from jshard.transform import contents, rewrite
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pauses the garbage collector, which would scan the whole heap again as the graph grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +96,7 @@ class Program:
         planned = self.plan(inputs)
         return planned.run(inputs, sizes) if planned else core.jaxpr_as_fun(self.jaxpr)(*inputs)
 
+    @_without_collection()
     def plan(
         self, inputs: Sequence[Any], placed: Mapping[int, PartitionSpec] = {}
     ) -> PaddedProgram | None:
@@ -193,6 +208,7 @@ class PaddedProgram:
         """The constants of which a device needs only its own rows."""
         return [Table(self.graph.contents(x), layout) for x, layout in self.schedule.outer]
 
+    @_without_collection()
     def run(
         self,
         inputs: Sequence[Any],

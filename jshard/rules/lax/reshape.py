@@ -124,4 +124,5 @@ def _step(
             return op.bind(padded, new_sizes=final.padded_shape(shape))
         return reshape_blocks(padded, given, final, shape)
 
-    return Step([Need(x, given)], compute, keeps_zeros=flats[0] == flats[1])
+    signature = ("reshape", x.shape, shape, tuple(pairs), given, final) if final.sharded else None
+    return Step([Need(x, given)], compute, flats[0] == flats[1], signature=signature)

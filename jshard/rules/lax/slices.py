@@ -67,7 +67,7 @@ def _slice(op: Op, x: Value) -> list[Value]:
     if not cut:
         return [x]
     factors = linked(x.ndim, [link(d) for d in cut])
-    return apply(op, [x], factors, compute, passing=pending.jointly())
+    return apply(op, [x], factors, compute, passing=pending.jointly(), by_params=True)
 
 
 @rule("split")
@@ -132,8 +132,9 @@ def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
         padding_link(("old", d), d, x.shape[d], op.shape[d], config[d][0], config[d][2] + 1)
         for d in padded_dims
     ]
-    passing = pending.jointly()
-    return apply(op, [x, fill], linked(x.ndim, links, 1), compute, passing=passing)
+    return apply(
+        op, [x, fill], linked(x.ndim, links, 1), compute, passing=pending.jointly(), by_params=True
+    )
 
 
 def pads_as_join(op: Op, a: Value, b: Value) -> list[Value] | None:
@@ -211,7 +212,7 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
     )
     names = [[source if d == dim else d for d in dims] for source in link.sources]
     factors = Factors(names, [dims], links=[link])
-    return apply(op, pieces, factors, compute, passing=pending.jointly())
+    return apply(op, pieces, factors, compute, passing=pending.jointly(), by_params=True)
 
 
 @rule("rev", tile_across("dimensions"))
@@ -233,5 +234,4 @@ def _reverse(op: Op, x: Value) -> list[Value]:
         return (at.local if split else at.spmd)(reverse, padded)
 
     links = [Link([("old", d)], d, lambda p: p.derive(p.sizes), lambda _, p: p) for d in dims]
-    passing = pending.jointly()
-    return apply(op, [x], linked(x.ndim, links), compute, passing=passing)
+    return apply(op, [x], linked(x.ndim, links), compute, passing=pending.jointly(), by_params=True)
