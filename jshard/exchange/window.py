@@ -103,7 +103,7 @@ def assemble(
     """Inside `on_shards`: a block of ``new`` from rows of several arrays, and ``fill`` elsewhere.
 
     A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
-    With ``fill=None``, the other rows may hold anything, which saves most masks.
+    With ``fill=None``, the other rows may hold anything, which saves the largest mask.
     """
     if jnp.issubdtype(sources[0][0].dtype, jax.dtypes.prng_key):
         words = assemble([(jax.random.key_data(b), p, w) for b, p, w in sources], dim, new)
@@ -137,7 +137,7 @@ def _deliver(
     devices = lax.axis_size(tuple(axes))
     # The rows that each device has written, while all its others are known to hold `fill`.
     written: Any = [[] for _ in range(devices)] if into is None and not add else None
-    last_places = None
+    last_places, blank = None, 0 if fill is None else fill
     for copies in schedule.rounds(plan, devices):
         message, begins = block, [c.source for c in copies]
         rows = max(c.count for c in copies)
@@ -161,12 +161,14 @@ def _deliver(
             # XLA would read through the last write to the block before it, and keep both blocks.
             into = lax.optimization_barrier(into)
         last_places = None if into is None else places
-        old = fill if free or into is None else rows_from(into, dim, place, rows)
+        old = blank if free or into is None else rows_from(into, dim, place, rows)
         # A device that is sent nothing gets zeros.
-        zeroed = message is not block and (add or old is fill) and _is_zero(fill)
+        zeroed = message is not block and (add or old is blank) and _is_zero(blank)
         patch = old + patch if add and into is not None else patch
         short = min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed)
-        if short and old is not None:
+        # Where few rows stay, XLA keeps one block more without the mask.
+        stays = message is block and 2 * max(counts) > width
+        if short and not (fill is None and into is None and stays):
             row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
             keep = row < pick(counts, axes)
             patch = where_rows(keep & (row >= 0) if any(firsts) else keep, dim, patch, old)
@@ -179,7 +181,7 @@ def _deliver(
             written[c.receiver].append((c.target, c.target + c.count))
     if into is None:
         shape = (*block.shape[:dim], width, *block.shape[dim + 1 :])
-        return jnp.full(shape, 0 if fill is None else fill, block.dtype)
+        return jnp.full(shape, blank, block.dtype)
     return into
 
 
