@@ -138,7 +138,7 @@ def _deliver(
     # The rows that each device has written, while all its others are known to hold `fill`.
     written: Any = [[] for _ in range(devices)] if into is None and not add else None
     last_places, blank = None, 0 if fill is None else fill
-    for copies in schedule.rounds(plan, devices):
+    for copies in (rounds := schedule.rounds(plan, devices)):
         message, begins = block, [c.source for c in copies]
         rows = max(c.count for c in copies)
         if copies[0].sender != copies[0].receiver:
@@ -166,9 +166,8 @@ def _deliver(
         zeroed = message is not block and (add or old is blank) and _is_zero(blank)
         patch = old + patch if add and into is not None else patch
         short = min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed)
-        # Where few rows stay, XLA keeps one block more without the mask.
-        stays = message is block and 2 * max(counts) > width
-        if short and not (fill is None and into is None and stays):
+        # Over more rounds than a halo has, XLA would keep one block more without the mask.
+        if short and not (fill is None and into is None and len(rounds) <= 3):
             row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
             keep = row < pick(counts, axes)
             patch = where_rows(keep & (row >= 0) if any(firsts) else keep, dim, patch, old)
