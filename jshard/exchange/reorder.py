@@ -57,9 +57,15 @@ def owners(layout: DimLayout, rows: jax.Array) -> jax.Array:
 def _sorted_by_owner(ours: DimLayout, theirs: DimLayout) -> tuple[jax.Array, RowRanges]:
     """The positions of a block of ``ours`` by their shard in ``theirs``, and each one's range."""
     shard = jnp.where(local_mask(ours), owners(theirs, local_rows(ours)), np.int32(theirs.shards))
-    _, order = jax.lax.sort_key_val(shard, jax.lax.iota(np.int32, ours.capacity), is_stable=True)
-    counts = jnp.zeros(theirs.shards, np.int32).at[shard].add(1, mode="drop")
-    return order, RowRanges(counts.cumsum(dtype=np.int32) - counts, counts)
+    positions, shards = jax.lax.iota(np.int32, ours.capacity), np.arange(theirs.shards + 1)
+    if (theirs.shards + 1) * ours.capacity < 2**31:
+        # One key for both takes half the memory, which counts where a row is a single element.
+        keys = jax.lax.sort(shard * ours.capacity + positions, is_stable=False)
+        order, firsts = jax.lax.rem(keys, np.int32(ours.capacity)), shards * ours.capacity
+    else:
+        (keys, order), firsts = jax.lax.sort_key_val(shard, positions, is_stable=True), shards
+    bounds = jnp.searchsorted(keys, firsts.astype(np.int32), method="scan").astype(np.int32)
+    return order, RowRanges(bounds[:-1], jnp.diff(bounds))
 
 
 def _shards_of_peers(old: DimLayout, new: DimLayout) -> jax.Array:

@@ -25,10 +25,11 @@ class run_time_errors:
             raise RunTimeSizeError(
                 f"{self._site} has no rule for run-time sizes. {error}"
             ) from error
-        if isinstance(error, OverflowError) and "int32" in str(error) and error.__cause__ is None:
+        if isinstance(error, OverflowError) and error.__cause__ is None:
             raise OverflowError(
-                f"{self._site} has a sharded dim of 2**31 rows or more ({error}). If it comes from "
-                "flattening, keep the dims apart: write (a * b).sum() for jnp.vdot(a, b)."
+                f"{self._site} overflows ({error}), as it does for a sharded dim of 2**31 rows or "
+                "more. If that comes from flattening, keep the dims apart: write (a * b).sum() for "
+                "jnp.vdot(a, b)."
             ) from error
         if isinstance(error, core.InconclusiveDimensionOperation):
             raise RunTimeSizeError(

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import core
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -183,7 +184,8 @@ class Executable:
             # The padded program has an abstract mesh, and cannot run op by op.
             with jax.disable_jit(False):
                 return self.call(packed, sizes, compiled)
-        arrays = {name: np.array(counts, np.int32) for name, counts in sizes.items()}
+        mesh = _local_mesh(packed) if sizes else None
+        arrays = {name: _sizes_on(mesh, tuple(counts)) for name, counts in sizes.items()}
         if compiled:
             placed, planned = compiled.in_tree.children()[0].children()[0].node_data()[1]
             extras = _Extras(arrays, _tables(planned, False), placed, planned)
@@ -199,7 +201,7 @@ class Executable:
             return _Traced(traced, functools.partial(self.jitted.trace, embedding, *inputs))
 
         named = (item for x in packed if isinstance(x, Packed) for item in x.named.items())
-        sizes = {name: np.zeros(p.shards, np.int32) for name, p in named}
+        sizes = {name: _sizes_on(_local_mesh(packed), (0,) * p.shards) for name, p in named}
         return self._with_tables(trace, sizes, packed, True)
 
     def _with_tables(
@@ -219,6 +221,21 @@ class Executable:
             _raised.reset(token)
         tables = _tables(planned, abstract)
         return fn(dataclasses.replace(extras, tables=tables, planned=planned), *packed)
+
+
+def _local_mesh(packed: Sequence[Any]) -> Mesh | None:
+    """The mesh of the sharded inputs, if they are concrete and all in this process."""
+    first = next(x for x in packed if type(x) is Packed)
+    mesh = first.layout.mesh if isinstance(first.padded, jax.Array) else None
+    return mesh if isinstance(mesh, Mesh) and not mesh.is_multi_process else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes_on(mesh: Mesh | None, counts: tuple[int, ...]) -> jax.Array | np.ndarray:
+    """Run-time sizes as an argument. They stay on the devices for the next call that has them."""
+    array = np.array(counts, np.int32)
+    with core.eval_context():
+        return jax.device_put(array, no_mesh(mesh)) if mesh else array
 
 
 def _tables(planned: _Planned | None, abstract: bool) -> list[Any] | None:
