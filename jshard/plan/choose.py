@@ -9,6 +9,7 @@ traffic.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from jshard.layout import Partition
@@ -41,13 +42,14 @@ def choose(graph: Graph, outputs: Sequence[Node]) -> Plan:
             grant(*suggestion)
     for x, dim, partition in _like_other_uses(graph, propagation.live):
         grant(x, dim, partition)
-    for node in (node for node in nodes if node.is_carry):
-        if moved := _where_the_body_leaves(plan, node):
-            propagation.attempt(node.results[0], moved, functools.partial(traffic, plan))
+    # The parts of one loop's state meet in its body, so they move together or not at all.
+    for _, carries in itertools.groupby((n for n in nodes if n.is_carry), lambda n: id(n.site)):
+        moved = {carry.results[0]: _where_the_body_leaves(plan, carry) for carry in carries}
+        propagation.attempt(moved, functools.partial(traffic, plan))
     for x in (node.results[0] for node in nodes if node.cheap and node.results[0].size >= LARGE):
         matched = graph.lengths.matching(plan.layout(x), x.shape, x.created_dims).sharded
         if further := {d: p for d, p in matched.items() if not plan.layout(x).partitions[d]}:
-            propagation.attempt(x, further, functools.partial(_memory_and_traffic, plan))
+            propagation.attempt({x: further}, functools.partial(_memory_and_traffic, plan))
     plan.nodes = live_nodes(roots)
     if folded := constants.worth_folding(plan):
         for x in folded:

@@ -65,7 +65,9 @@ class Plan:
         lines = []
         for node in self.nodes:
             made = zip(node.results, self.placement(node).results)
-            results = ", ".join(f"{names[y]}: {y.dtype}{_shape(y, on)}" for y, on in made)
+            results = ", ".join(
+                f"{names[y]}: {getattr(y.aval, 'dtype', '')}{_shape(y, on)}" for y, on in made
+            )
             operands = ", ".join(operand(*pair) for pair in self.inputs(node))
             lines.append(f"{results or '_'} = {node.site.op} {operands}".rstrip())
         return "\n".join(lines)

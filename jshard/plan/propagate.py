@@ -12,7 +12,7 @@ back to the noise, and forward again to ``m.sum()``.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jshard.errors import RunTimeSizeError
@@ -103,13 +103,14 @@ class Propagation:
             self._revisit(x)
 
     def attempt(
-        self, x: Value, preferences: Preferences, cost: Callable[[set[Node]], float]
+        self, preferences: Mapping[Value, Preferences], cost: Callable[[set[Node]], float]
     ) -> None:
         """Propagates ``preferences``, and takes that back unless it lowers the ``cost`` of the
         nodes that it affects."""
         self._log.clear()
-        for dim, partition in preferences.items():
-            self.prefer(x, dim, partition)
+        for x, own in preferences.items():
+            for dim, partition in own.items():
+                self.prefer(x, dim, partition)
         self.run()
         placed = {key for _, key, _ in self._log if isinstance(key, Node)}
         users = (u for node in placed for y in (*node.operands, *node.results) for u in y.users)

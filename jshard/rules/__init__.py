@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from jshard.plan.describe import Op
 from jshard.plan.graph import Equation, Value, next_serial
 from jshard.rules.indexing import edge_concatenation, provenance_rules
-from jshard.rules.lax.slices import pads_as_join
 from jshard.rules.opening import open_or_gather
 from jshard.rules.pairwise.detect import intercept
 from jshard.rules.table import RULES
@@ -22,8 +21,6 @@ def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
     """The results of one equation, by its rule."""
     first = next_serial()
     results = intercept(op, operands) or edge_concatenation.in_place(op, operands)
-    if op.name == "add_any":
-        results = results or pads_as_join(op, *operands)
     results = results or RULES.get(op.name, open_or_gather)(op, *operands)
     for place, y in enumerate(results):
         if y.serial > first and not y.equation:

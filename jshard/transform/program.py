@@ -1,7 +1,7 @@
 """Plans a jaxpr of logical shapes, and runs it on padded arrays.
 
-`Program.plan` takes a program through the passes of `jshard.plan`. What it returns can be printed,
-or run under ``jax.jit``: ``program.plan(inputs).run(inputs, sizes)``.
+`Program.plan` takes a program through the passes of `jshard.plan`. What it returns can be run
+under ``jax.jit``: ``program.plan(inputs).run(inputs, sizes)``.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ from jshard.rules.indexing.streaming import Streaming
 from jshard.rules.pairwise import stored
 from jshard.source import Site
 from jshard.transform import contents, rewrite
+
+_log = logging.getLogger("jshard.plan")
 
 
 @contextlib.contextmanager
@@ -141,6 +144,7 @@ class Program:
             for i, (y, layout, aval) in enumerate(zip(results, layouts, avals))
         ]
         plan = choose(graph, ends)
+        _log.debug("The plan of %s:\n%s", self.site.op, plan)
         streaming.add_loops(graph)
         notes = list(stored.account(plan))
         finals = [Need(y, plan.layout(y)) for end in ends for y in end.results]
@@ -183,7 +187,7 @@ class Program:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PaddedProgram:
-    """A planned program. It holds no tracer, so any trace can run it. It prints as its plan.
+    """A planned program. It holds no tracer, so any trace can run it.
 
     Attributes:
       leaves: the value of each array among the inputs, those of their routes included.
@@ -199,9 +203,6 @@ class PaddedProgram:
     layouts: Sequence[Layout]
     passed: Sequence[int | None]
     notes: Sequence[tuple[object, ...]]
-
-    def __str__(self) -> str:
-        return str(self.graph.plan)
 
     @functools.cached_property
     def tables(self) -> list[Table]:

@@ -38,8 +38,12 @@ def filtered_rings(x, lengths):
 
 
 def spectral_steps(u):
-    step = lambda hat, _: (jnp.fft.rfft2(jnp.sin(jnp.fft.irfft2(hat))), None)
-    return jnp.fft.irfft2(lax.scan(step, jnp.fft.rfft2(u), length=10)[0])
+    def step(state, _):
+        hat, earlier = state
+        return (jnp.fft.rfft2(jnp.sin(jnp.fft.irfft2(hat - earlier / 2))), hat), None
+
+    hat = jnp.fft.rfft2(u)
+    return jnp.fft.irfft2(lax.scan(step, (hat, hat), length=10)[0][0])
 
 
 class SlicesTest(parameterized.TestCase):

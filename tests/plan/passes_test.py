@@ -79,9 +79,9 @@ class PropagateTest(absltest.TestCase):
     def test_an_attempt_that_costs_more_is_taken_back(self):
         plan, propagation, (total,) = propagated(lambda x: [ramp(*x.shape).sum(0)])
         (source,), before = plan.nodes[0].results, str(plan)
-        propagation.attempt(source, {0: ROWS}, lambda nodes: traffic(plan, nodes))
+        propagation.attempt({source: {0: ROWS}}, lambda nodes: traffic(plan, nodes))
         self.assertEqual(str(plan), before)
-        propagation.attempt(source, {0: ROWS}, lambda nodes: -traffic(plan, nodes))
+        propagation.attempt({source: {0: ROWS}}, lambda nodes: -traffic(plan, nodes))
         self.assertEqual(traffic(plan, plan.nodes), total.size)
 
 

@@ -19,6 +19,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
 from jshard.rules.lax.constraints import constrained
+from jshard.rules.lax.slices import pads_as_join
 from jshard.rules.table import (
     RULES,
     rule,
@@ -48,6 +49,8 @@ def broadcast_factors(op: Op, operands: Sequence[Value]) -> Factors:
 
 @rule(f"{_UNCHANGING} {_INCREASING} {_COMPLEX_PARTS} {_OTHERS}", tile_like(broadcast_factors))
 def _pointwise(op: Op, *operands: Value) -> list[Value]:
+    if op.name == "add_any" and (joined := pads_as_join(op, *operands)):
+        return joined
     return apply(
         op,
         operands,
