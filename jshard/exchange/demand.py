@@ -112,7 +112,7 @@ class Demand:
         none = jnp.full(self.most, limit, np.int32)
         ranks, distinct = lax.cond(asked.any(), distinct_keys, lambda: (keys, none))
         own = _count_below(distinct, firsts, "left")
-        counts = _same_for_a_batch(all_reduce(jnp.diff(own), axes, "max"))
+        counts = all_reduce(jnp.diff(own), axes, "max")
         shared = jnp.cumulative_sum(counts, include_initial=True, dtype=np.int32)
         slots = ranks.reshape(asked.shape) + jnp.take(shared - own, steps - 1, mode="clip")
         return jnp.where(asked, slots, -1), jnp.concatenate([own, shared, distinct % self.rows])
@@ -214,12 +214,3 @@ def _rank_by_sort(keys: jax.Array, limit: int) -> jax.Array:
     ordered = lax.sort(keys, is_stable=False)
     ranks = (jnp.diff(ordered, prepend=ordered[:1]) != 0).cumsum(dtype=np.int32)
     return ranks[_count_below(ordered, keys, "left")]
-
-
-@jax.custom_batching.custom_vmap
-def _same_for_a_batch(counts: jax.Array) -> jax.Array:
-    """Under an outer ``jax.vmap``, samples that took different branches would each take all."""
-    return counts
-
-
-_same_for_a_batch.def_vmap(lambda size, batched, counts: (_same_for_a_batch(counts.max(0)), False))

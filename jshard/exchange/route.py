@@ -1,4 +1,9 @@
-"""The routed exchange: each shard gets the remote rows that its indices name, once each."""
+"""The routed exchange: each shard gets the remote rows that its indices name, once each.
+
+Those *ghost* rows follow the shard's own in an extended block. If shard 0 has the rows 0 to 4 and
+the indices [1, 7, 7], then shard 1 sends it row 7, and the indices name rows [1, 5, 5] of its
+extended block. A `Plan` says who sends how many rows to whom, and a `Route` says which.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Works out, on the host, which rows a route moves and in which round."""
+"""Works out, on the host, which rows a route moves and in which round.
+
+For two shards of 5 rows whose indices are [1, 7, 7] and [8], there is one round, in which shard 1
+sends row 2 of its block to shard 0.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""``jshard.route``."""
+"""``jshard.route``, which checks its arguments and attaches a `Route` to an index array.
+
+Outside a jit, each process reads its own indices and `route_tables` plans the exchange. Under a jit
+the call only marks the indices, and `jshard.rules.indexing.device_routes` takes over.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Turns a device's block of indices into coordinates. Everything here runs inside `on_shards`."""
+"""Turns a device's block of indices into coordinates. Everything here runs inside `on_shards`.
+
+A *point* is one place along the indexed dims, as each entry of ``i`` names in ``x[i]``. On a shard
+that holds the rows 5 to 13, the point at row 7 has the coordinate 2 in the block.
+"""
 
 from __future__ import annotations
 

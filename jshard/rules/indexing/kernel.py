@@ -95,14 +95,12 @@ class Kernel:
             return self.finish(self.apply(self.begin(blocks), blocks), blocks)
 
         # The layers of a net share one trace.
-        layouts, op = tuple(need.layout.declared() for need in self.needs), self.op
-        access = (
-            op.name,
-            tuple(op.params.items()),
-            self.points.access.shape,
-            self.points.access.values,
-        )
-        key = access, layouts, self.result, self.points.local_axes, self.choice, self.columns
+        layouts = tuple(need.layout.declared() for need in self.needs)
+        # As a number, a fill value of -0 would equal one of 0.
+        params = {**self.op.params, "fill_value": repr(self.op.params.get("fill_value"))}
+        shapes = self.points.access.shape, self.points.access.values
+        static = self.result, self.points.local_axes, self.choice, self.columns
+        key = self.op.name, tuple(params.items()), shapes, layouts, static
         return remember(key, lambda: jax.jit(on_shards(local, layouts, self.result)))(*padded)
 
     @property

@@ -1,7 +1,8 @@
 """The factors of a gather or a scatter, and partitions for its dims that no operand has split.
 
 A factor is a dim of the values, or ``("row", d)`` for the indexed dim ``d`` of the operand. Indexed
-and free dims may share mesh axes, since the kernel moves rows between them.
+and free dims may share mesh axes, since the kernel moves rows between them. So ``x[i]``
+has the factors [("row", 0), 1] for ``x``, [0] for ``i`` and [0, 1] for its result.
 """
 
 from __future__ import annotations

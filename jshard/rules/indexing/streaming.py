@@ -45,7 +45,7 @@ _CHEAP_PRODUCT = 8
 _WIDE_ROW = 16
 _INDEXING = ("gather", "scatter-add", "scatter-sub", "scatter-max", "scatter-min")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-_EXTREMES = ("scatter-max", "scatter-min", "reduce_max", "reduce_min")
+_EXTREMES = ("scatter-max", "scatter-min", "reduce_max", "reduce_min", "cummax", "cummin", "sort")
 # Their results have the same bits however often they are computed.
 _EXACT = ("gather", "select_n", "concatenate", "stack", *REARRANGING, *UNCHANGING)
 

@@ -1,4 +1,8 @@
-"""Slices and updates whose start is an array."""
+"""Slices and updates whose start is an array.
+
+A window of at most one block, as in ``lax.dynamic_slice_in_dim(x, i, 1)``, is sent to every device.
+A longer one, as in a roll, stays split, and only the rows that change owner move.
+"""
 
 from __future__ import annotations
 
