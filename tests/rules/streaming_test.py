@@ -173,13 +173,25 @@ class MemoryTest(absltest.TestCase):
         self.assertLessEqual(shares(*self.compiled(advect, [field, field]))[0], 2.5)
 
     def test_a_roll_by_a_traced_shift(self):
-        x, roll = self.abstract(40_003, 16), lambda x, shift: jnp.roll(x, shift, 0)
-        self.assertLessEqual(shares(*self.compiled(roll, [x, np.int32(0)]))[0], 1.5)
+        def shifts(x, shift):
+            padded = jnp.pad(x, ((len(x), 2 * len(x)), (0, 0)), constant_values=3)
+            return jnp.roll(x, shift, 0), lax.dynamic_slice_in_dim(padded, shift, len(x))
+
+        args = [self.abstract(40_003, 16), np.int32(0)]
+        self.assertLessEqual(shares(*self.compiled(shifts, args))[0], 1.5)
+        each = lambda x: lax.map(lambda shift: shifts(x, shift), jnp.arange(-3, 60))
+        check(each, split(normal(17, 3)), grad=False)
 
     def test_indices_that_are_cheap_to_compute_need_no_table(self):
         def sheared(x):
             i, j = jnp.indices(x.shape)
             return x[jnp.minimum(i + j // 64, 1000), j], x[i - j // 200, j]
+
+        def far(x):
+            i, j = jnp.indices(x.shape)
+            return x[(i + 2 * j) % 1001, j]
+
+        self.assertLessEqual(shares(*self.compiled(far, [self.abstract(1001, 512)]))[0], 2.5)
 
         self.assertLessEqual(shares(*self.compiled(sheared, [self.abstract(1001, 512)]))[0], 1.5)
         check(lambda x: sheared(x)[1], split(normal(17, 512)), grad=False)

@@ -131,7 +131,7 @@ class Kernel:
         (points, how, combiner), indices = self._parts(blocks, chunk), blocks[1]
         if self.columns:
             found = dict(enumerate(jnp.unstack(as_int32(indices), axis=-1)))
-            found |= zip(self.columns, blocks[self._count :])
+            found |= zip(self.columns, map(as_int32, blocks[self._count :]))
             shape = indices.shape[:-1]
             indices = jnp.stack([jnp.broadcast_to(c, shape) for c in found.values()], -1)
         if not combiner:

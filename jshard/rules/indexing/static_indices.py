@@ -76,6 +76,7 @@ class StaticIndices:
         found = {}
         for column in sorted(c for c in self._read if not _is_arithmetic(self._columns[c][0])):
             rows = self._column(column).clip(-1, np.iinfo(np.int32).max).astype(np.int32)
+            rows = rows.astype(np.int16) if rows.max(initial=0) < 2**15 else rows
             varying = _varying(rows)
             found[column] = rows[
                 tuple(slice(None if i in varying else 1) for i in range(rows.ndim))
@@ -165,12 +166,16 @@ class StaticIndices:
         pieces = np.split(self._starts(dim), users.offsets[1:], along)
         axes = {a: graph.mesh.shape[a] for a in users.axes}
         tables = tabulate(into, axes, dict(enumerate(pieces)), ())
+        plan = Plan(into.declared(), users.axes, tables.rounds)
+        row = math.prod(points.operand.block_shape(access.shape)) // into.capacity
+        if plan.ghosts > into.capacity and plan.ghosts * row > 2 * math.prod(points.block):
+            # The indices name few elements of many rows, so it is better to ask for those alone.
+            return None
         slots = _slots_by_row(pieces, list(tables.slots.values()), into.length)
         if slots is None:
             slots = np.concatenate(list(tables.slots.values()), along)[..., None]
         arrays = (graph.constant(x, self._op.site) for x in (slots, tables.table.ravel()))
-        source = Source(Plan(into.declared(), users.axes, tables.rounds), *arrays)
-        return Provenance((source,), index), dim
+        return Provenance((Source(plan, *arrays),), index), dim
 
 
 def _is_arithmetic(x: Value) -> bool:

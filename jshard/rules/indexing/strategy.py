@@ -210,7 +210,12 @@ def _cell_dims(points: Points) -> tuple[int, ...]:
     single = [d for d in access.indexed if d in points.spread or d not in access.windows]
     finer = [*dims, *(d for d in single if d not in split)]
     cells = math.prod(operand.block_shape(access.shape)[d] for d in finer)
-    sparse = 4 * math.prod(points.shape) < cells < LARGEST // (operand.mesh.size + 1)
+    # Each chunk might ask for the same long rows again.
+    sparse = (
+        (1 if points.chunk else 4) * math.prod(points.shape)
+        < cells
+        < LARGEST // (operand.mesh.size + 1)
+    )
     return tuple(finer if sparse else dims)
 
 

@@ -6,6 +6,7 @@ A longer one, as in a roll, stays split, and only the rows that change owner mov
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,8 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
             return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
         return op.expand(static_first, x, *starts)
-    if len(cut) == 1 and (joined := _slice_of_pieces(op, x, starts[cut[0]], cut[0])):
+    fits = all(not is_symbolic(x.shape[d]) and x.shape[d] < 2**31 for d in cut)
+    if len(cut) == 1 and fits and (joined := _slice_of_pieces(op, x, starts[cut[0]], cut[0])):
         return joined
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
@@ -98,21 +100,31 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     return apply(op, [x, *starts], factors, compute, passing=passing)
 
 
+def _pieces(x: Value, dim: int) -> tuple[Sequence[Value], list[int], Sequence[Value]]:
+    """If ``x`` is joined or padded along ``dim`` alone: its arrays, their offsets, and any fill."""
+    if x.equation and (padded := operands_of(x, "pad")):
+        config = x.equation.op.params["padding_config"]
+        if not any(any(edges[2:] if d == dim else edges) for d, edges in enumerate(config)):
+            return padded[:1], [config[dim][0]], padded[1:]
+    pieces = [y for y in operands_of(x, "concatenate") if y.shape[dim] != x.shape[dim]]
+    return pieces, list(itertools.accumulate((y.shape[dim] for y in pieces), initial=0)), ()
+
+
 def _slice_of_pieces(op: Op, x: Value, start: Value, dim: int) -> list[Value] | None:
-    """A long slice of a concatenation, as a roll is, straight from the arrays that were joined."""
-    pieces, length = operands_of(x, "concatenate"), op.shape[dim]
-    held = [y.forward.partitions[dim] for y in pieces]
-    if not (pieces and all(p and p.capacity < length for p in held)) or x.shape[dim] >= 2**31:
-        return None
-    if any(y.shape[dim] in (0, x.shape[dim]) or y.forward.spec != x.forward.spec for y in pieces):
+    """A long slice of a join or a pad, as a roll is, straight from the arrays that make it up."""
+    (pieces, offsets, fill), length = _pieces(x, dim), op.shape[dim]
+    held = [y.forward.spec == x.forward.spec and y.forward.partitions[dim] for y in pieces]
+    if not (pieces and all(p and p.length > 0 and p.capacity < length for p in held)):
         return None
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
-        def take(start: jax.Array, *blocks: jax.Array) -> jax.Array | None:
-            first, out = _clamped(start, x.shape[dim] - length), None
-            for y, block, layout in zip(pieces, blocks, at.operands[1:]):
-                old, new = layout.sharded[dim], at.results[0].sharded[dim]
-                out, first = shift_rows(block, dim, old, new, first, out), first - y.shape[dim]
+        def take(start: jax.Array, *blocks: jax.Array) -> jax.Array:
+            first, result = _clamped(start, x.shape[dim] - length), at.results[0]
+            out = lax.full(result.block_shape(op.shape), blocks[-1], x.dtype) if fill else None
+            for block, layout, offset in zip(blocks[: len(pieces)], at.operands[1:], offsets):
+                old, new = layout.sharded[dim], result.sharded[dim]
+                out = shift_rows(block, dim, old, new, first - offset, out)
+            assert out is not None
             return out
 
         return at.local(take, *padded)
@@ -120,9 +132,9 @@ def _slice_of_pieces(op: Op, x: Value, start: Value, dim: int) -> list[Value] | 
     sources, dims = [("old", i) for i in range(len(pieces))], range(x.ndim)
     link = Link(sources, dim, lambda *parts: settled(length, parts), lambda *_: None)
     names = [[source if d == dim else d for d in dims] for source in sources]
-    factors = Factors([(), *names], [dims], links=[link])
-    passing = pending.jointly(among=range(1, len(pieces) + 1))
-    return apply(op, [start, *pieces], factors, compute, passing=passing)
+    factors = Factors([(), *names, *[()] * len(fill)], [dims], links=[link])
+    passing = pending.jointly(among=range(1, len(factors.operands)))
+    return apply(op, [start, *pieces, *fill], factors, compute, passing=passing)
 
 
 @rule("dynamic_update_slice", tile_across(lambda op, _, update, *__: resized_dims(op, update)))
