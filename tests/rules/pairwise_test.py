@@ -69,6 +69,7 @@ def stored(x, y):
 def flat_sums(x, y):
     s, pairs = x @ y.T, (x[:, None] - y).reshape(-1, 4)
     messages = jnp.tanh(pairs @ X[:4] + x.mean(0)).reshape(len(x), len(y), 4).sum(1)
+    messages += jnp.sin(pairs[:, :2].T[::-1]).mean()
     weighted = s.reshape(1, -1) * jnp.repeat(x[:, 0], len(y))
     return jnp.vdot(s, jnp.sin(s)), jax.nn.logsumexp(s.ravel()), weighted.mean(), messages
 
@@ -76,7 +77,8 @@ def flat_sums(x, y):
 def flat_searches(x, y):
     s = jnp.round(x @ y.T)
     stacked = jnp.stack([s, jnp.where(s > 1, jnp.nan, s)]).reshape(2, -1)
-    return s.argmin(), stacked.argmax(1), lax.top_k(s.ravel(), 13)
+    counts = jnp.bincount(jnp.abs(s).astype(int).ravel(), length=5)
+    return counts, s.argmin(), stacked.argmax(1), lax.top_k(s.ravel(), 13)
 
 
 def split_late(x, _):

@@ -23,14 +23,13 @@ from jshard.layout.symbols import Length, is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Shape, Value
-from jshard.rules.lax.pointwise import is_pointwise
+from jshard.rules.indexing.chunks import bind_tile
 from jshard.rules.pairwise.region import Pairings, paired_dims, pairing_of
 from jshard.rules.table import TileForm, tile_form
 
 # The lengths of the dims that were merged, for each factor that is such a merge.
 Merges = Mapping[Factor | None, Sequence[Length]]
 
-_DIMS_PARAM = {"transpose": "permutation", "squeeze": "dimensions"}
 _SEARCHES = ("argmax", "argmin", "top_k")
 
 
@@ -54,7 +53,9 @@ def intercept(op: Op, operands: Sequence[Value]) -> list[Value] | None:
     if op.name in _SEARCHES:
         return _searched(op, source, form, merges)
     results = _unflattened(op, operands, form, merges)
-    return results and op.expand(lambda *ys: [y.reshape(op.shape) for y in ys], *results)
+    return results and op.expand(
+        lambda *ys: [y.reshape(like.shape) for y, like in zip(ys, op.avals)], *results
+    )
 
 
 def _before_reshaping(x: Value) -> Value:
@@ -99,31 +100,36 @@ def _unflattened(
     op: Op, operands: Sequence[Value], form: TileForm, merges: Merges
 ) -> list[Value] | None:
     """The results of the operation with the merged dims apart, in operands and results."""
-    params, changes = op.params, dict[str, object]()
-    first, last = (functools.partial(_dims, names=form.operands[i], merges=merges) for i in (0, -1))
     shapes = [_shape(x.shape, names, merges) for x, names in zip(operands, form.operands)]
-    if is_pointwise(op.name):
-        # A dim of length 1 that meets a merged one becomes several.
-        ones = {f: [1] * len(lengths) for f, lengths in merges.items()}
-        shapes = [
-            _shape(x.shape, form.result, ones | {f: merges[f] for f in merges if f in names})
-            for x, names in zip(operands, form.operands)
-        ]
-    elif op.name == "dot_general":
-        numbers = params["dimension_numbers"]
-        changes["dimension_numbers"] = tuple((first(a), last(b)) for a, b in numbers)
-    elif op.name == "broadcast_in_dim":
-        dims = params["broadcast_dimensions"]
-        if any(f is None and form.result[d] in merges for f, d in zip(form.operands[0], dims)):
-            return None
-        changes["shape"] = _shape(op.shape, form.result, merges)
-        changes["broadcast_dimensions"] = _dims(dims, form.result, merges)
-    elif param := "axes" if op.name.startswith("reduce_") else _DIMS_PARAM.get(op.name):
-        changes[param] = first(params[param])
+    first, last = (functools.partial(_dims, names=form.operands[i], merges=merges) for i in (0, -1))
+    if op.name == "dot_general":
+        numbers = tuple((first(a), last(b)) for a, b in op.params["dimension_numbers"])
+        fn = functools.partial(op.bind, dimension_numbers=numbers)
+    elif form.fold and op.name.startswith("reduce_"):
+        fn = functools.partial(op.bind, axes=first(op.params["axes"]))
+    elif form.fold == "scatter" and merges.keys().isdisjoint(form.result):
+        old = op.params["dimension_numbers"]
+        batch = _dims(old.scatter_indices_batching_dims, form.operands[1], merges)
+        new = old._replace(update_window_dims=last(old.update_window_dims), scatter_indices_batching_dims=batch)
+        fn = functools.partial(op.bind, dimension_numbers=new)
+    elif all(f in form.result for f in merges):
+        fn = functools.partial(_mapped, op, form, merges)
     else:
         return None
     given = [x if x.shape == s else _in_shape(x, s) or x for x, s in zip(operands, shapes)]
-    return op.expand(lambda *xs: op.bind(*map(lax.reshape, xs, shapes), **changes), *given)
+    return op.expand(lambda *xs: fn(*map(lax.reshape, xs, shapes)), *given)
+
+
+def _mapped(op: Op, form: TileForm, merges: Merges, *arrays: jax.Array) -> jax.Array:
+    """The operation on the innermost part of each merged dim, under a ``vmap`` for each other."""
+    if (factor := next((f for f in merges if len(merges[f]) > 1), None)) is None:
+        return bind_tile(op, arrays, _shape(op.shape, form.result, merges), form)
+    *in_axes, out_axis = (
+        _dims([list(names).index(factor)], names, merges)[0] if factor in names else None
+        for names in (*form.operands, form.result)
+    )
+    inner = functools.partial(_mapped, op, form, {**merges, factor: merges[factor][1:]})
+    return jax.vmap(inner, in_axes, out_axis, axis_size=merges[factor][0])(*arrays)
 
 
 def _searched(op: Op, source: Value, form: TileForm, merges: Merges) -> list[Value] | None:

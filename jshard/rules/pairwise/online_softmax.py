@@ -93,7 +93,8 @@ class _Sum:
         a, b = sorted(found, key=lambda x: side in x.names)
         weights = self.weights.names
         if (
-            any(f not in (None, side, *made.form.result) for f in weights)
+            side in a.names
+            or any(f not in (None, side, *made.form.result) for f in weights)
             or any(pairing_of(x.value) or not is_float(x.value) for x in found)
             or any(x.names[d] not in made.labels for x in found for d in wanted(x.value))
         ):
