@@ -70,8 +70,14 @@ def flat_sums(x, y):
     s, pairs = x @ y.T, (x[:, None] - y).reshape(-1, 4)
     messages = jnp.tanh(pairs @ X[:4] + x.mean(0)).reshape(len(x), len(y), 4).sum(1)
     messages += jnp.sin(pairs[:, :2].T[::-1]).mean()
-    weighted = s.reshape(1, -1) * jnp.repeat(x[:, 0], len(y))
-    return jnp.vdot(s, jnp.sin(s)), jax.nn.logsumexp(s.ravel()), weighted.mean(), messages
+    masked = jnp.where(jnp.arange(len(x) * len(y)) % 5 == 0, 0, s.ravel())
+    weighted = masked.reshape(1, -1) * jnp.repeat(x[:, 0], len(y))
+    return (
+        jnp.vdot(jnp.eye(*s.shape), jnp.sin(s)),
+        jax.nn.logsumexp(s.ravel()),
+        weighted.mean(),
+        messages,
+    )
 
 
 def flat_searches(x, y):
@@ -204,10 +210,12 @@ class CostTest(parameterized.TestCase):
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 20e6)
 
     def test_flattened_values_are_not_stored(self):
-        def fn(x):
-            return jnp.vdot(x @ x.T, x @ x.T), with_gradients(flat_sums)(x, x)
+        def fn(x, y):
+            return jnp.vdot(x @ x.T, x @ x.T), with_gradients(flat_sums)(y, y)
 
-        program = jshard.jit(fn, on_gather="raise").lower(large(131_075, 4)).compile()
+        program = (
+            jshard.jit(fn, on_gather="raise").lower(large(131_075, 4), large(40_003, 4)).compile()
+        )
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 30e6)
         self.assertEmpty(jshard.explain(flat_searches, *[large(40_003, 4)] * 2).pairwise)
         with self.assertRaisesRegex(OverflowError, r"pairwise_test.py.*2\*\*31 rows.*dims apart"):

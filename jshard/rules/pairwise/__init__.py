@@ -5,7 +5,12 @@ reduction of it is a loop over tiles, with one side going round the ring, that m
 from the *thin* arrays behind it. ``jnp.exp(x @ y.T).sum(1)`` thus takes the memory of ``x`` and
 ``y``.
 
-`detect` finds the values and `region` what lies behind one. `loop` is the loop, `tile` one turn
-of it, and `folds` what it carries. `extremes` and `pins` keep a value in agreement with its own
-maximum, though two loops may round it differently. `online` lets a softmax share one loop.
+To follow a program, read `detect`, which finds the values, then `region`, which lists what lies
+behind one. `loop` runs over the tiles, `tile` computes one, and `accumulators` adds it to the sums.
+The other modules each handle one kind of program:
+
+- `extremes` and `clamp` keep a value in agreement with its own maximum.
+- `online_softmax` lets a softmax share one loop, by reading its sums with `multipliers`.
+- `flattened`, `row_gather` and `remat` keep a value on tiles through reshapes, gathers and bodies.
+- `stored` explains why a value had to be in memory after all.
 """

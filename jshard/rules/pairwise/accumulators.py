@@ -91,7 +91,7 @@ def _full(shape: Sequence[int], fill: object, dtype: jax.typing.DTypeLike) -> ja
 
 @dataclasses.dataclass
 class Rescaled(Accumulator):
-    """A sum whose terms each have a factor ``exp(scale * (x - level))``; see `online`.
+    """A sum whose terms each have a factor ``exp(scale * (x - level))``; see `online_softmax`.
 
     In a tile, ``level`` is the maximum of ``x`` there, and its dims have the sum's ``names``. In
     the result, it is the maximum of all. The state is a sum and its level.

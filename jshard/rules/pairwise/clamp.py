@@ -2,7 +2,8 @@
 
 No compiler promises that two loops round a value alike. So the loop that finds a row's largest
 elements keeps a `Record` of them, and a later loop writes those into its own tile, and holds the
-others below them. Where both loops do round alike, that changes nothing.
+others below them. Where both loops do round alike, that changes nothing. For a row recorded as
+``[1.0, 3.0, 2.0]``, a later ``[1.0, 2.9999, 2.0001]`` becomes ``[1.0, 3.0, 2.0]`` again.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class Wanted:
       largest: whether larger values are better.
       ranked: whether it is that of a ``top_k``, with a value for each place.
       places: how many places are read. It grows until all the program's loops are known.
-      bound: whether any value is pinned to it.
+      bound: whether any value is clamped to it.
     """
 
     largest: bool

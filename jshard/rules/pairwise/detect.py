@@ -1,4 +1,8 @@
-"""Finds pairwise values from their operands' layouts, and adds the loops that consume them."""
+"""Finds pairwise values from their operands' layouts, and adds the loops that consume them.
+
+In ``jnp.exp(x @ y.T).sum(1)``, the product and the exponential only get a `Pairing`. The sum gets a
+node, whose operands are ``x`` and ``y.T`` and whose step is a `TileLoop`.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 In ``d - d.min(1, keepdims=True)``, one loop finds the minima and a later one makes ``d`` again.
 Wherever something that depends on the minima meets something made from ``d``, that is made from the
-pinned ``d`` instead (see `pins`). The difference is then never negative, and is zero at the same
+clamped ``d`` instead (see `clamp`). The difference is then never negative, and is zero at the same
 places in every loop. The gradient of a minimum is one such program.
 """
 
@@ -181,9 +181,9 @@ def replacing_twin(graph: Graph, x: Value, dim: int, largest: bool, count: int) 
 
 
 def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-    """The operands, made from pinned values wherever one of them depends on an extreme."""
+    """The operands, made from clamped values wherever one of them depends on an extreme."""
     graph, known = op.graph, op.graph.analysis(Extremes).in_scope
-    # The operations that pin a value depend on its extreme themselves.
+    # The operations that clamp a value depend on its extreme themselves.
     graph.analysis(Extremes).in_scope = {}
     try:
         for extreme, made in reversed(known.items()):
@@ -204,7 +204,7 @@ def agreeing(op: Op, operands: Sequence[Value]) -> Sequence[Value]:
 
 
 def note_clamps(recipes: Mapping[Term, Recipe]) -> None:
-    """Has the records hold what the pins of a loop read, now that the loop is sure to run."""
+    """Has the records hold what the clamps of a loop read, now that the loop is sure to run."""
     behind: dict[Term, set[Wanted]] = {}
     for term, made in recipes.items():
         behind[term] = set().union(*(behind.get(x, ()) for x in made.operands))
@@ -223,7 +223,7 @@ def _stale(
 
     Each has the one of the extreme's `sources` that it is, or ``None`` if it is made from one. The
     others go into ``made`` as they are. A mask is left alone: in the gradient of ``maximum(a, b)``
-    it compares the result with ``a``, which pinning the result would make unequal.
+    it compares the result with ``a``, which clamping the result would make unequal.
     """
     stack, found = list(operands), dict[Value, Value | None]()
     while stack:
@@ -251,8 +251,8 @@ def _made_again(
     if not source:
         return op.expand(op.bind, *(made.get(y, y) for y in operands))[place]
     if not (user := extreme.sources[source]):
-        pin = functools.partial(clamp_p.bind, dim=extreme.dim, wanted=extreme.wanted)
-        return op.expand(pin, x, *extreme.record)[0]
+        clamp = functools.partial(clamp_p.bind, dim=extreme.dim, wanted=extreme.wanted)
+        return op.expand(clamp, x, *extreme.record)[0]
     result = user[0]
     made[result] = _made_again(extreme, made, result, result)
     return op.expand(functools.partial(_following, *user), x, source, result, made[result])[0]
@@ -261,7 +261,7 @@ def _made_again(
 def _following(
     result: Value, place: int, x: jax.Array, source: jax.Array, old: jax.Array, new: jax.Array
 ) -> jax.Array:
-    """``x``, which is operand ``place`` of ``result``, with the changes that pinning made there."""
+    """``x``, which is operand ``place`` of ``result``, with what clamping changed there."""
     assert result.equation
     op, operands, _ = result.equation
     form = tile_form(op, operands)

@@ -31,6 +31,8 @@ from jshard.rules.table import TileForm, tile_form
 Merges = Mapping[Factor | None, Sequence[Length]]
 
 _SEARCHES = ("argmax", "argmin", "top_k")
+# How many operations back a flat array is made again in the shape of the pairs.
+_DEEPEST = 8
 
 
 def intercept(op: Op, operands: Sequence[Value]) -> list[Value] | None:
@@ -82,22 +84,34 @@ def _dims(dims: Sequence[int], names: Names, merges: Merges) -> tuple[int, ...]:
     return tuple(new for d in dims for new in range(starts[d], starts[d + 1]))
 
 
-def _in_shape(x: Value, shape: Shape) -> Value | None:
-    """``x.reshape(shape)``, if ``x`` can be made in that shape from smaller arrays."""
-    if not (made := x.equation):
+def _in_shape(x: Value, shape: Shape, depth: int = _DEEPEST) -> Value | None:
+    """``x.reshape(shape)``, made in that shape from the start, as a flat mask or a cotangent is."""
+    if not (depth and x.equation):
         return None
-    if (source := _before_reshaping(x)) is not x:
-        return made.op.expand(lambda y: y.reshape(shape), source)[0]
-    form = tile_form(made.op, made.operands) if made.op.name == "broadcast_in_dim" else None
-    merges = form and {form.result[d]: ns for d, ns in _merged_dims(shape, x.shape).items()}
-    if not (form and merges) or not merges.keys().isdisjoint(form.operands[0]):
-        return None
-    found = _unflattened(made.op, made.operands, form, merges)
-    return made.op.expand(lambda y: y.reshape(shape), found[0])[0] if found else None
+    op, operands, place = x.equation
+    if (y := _before_reshaping(x)) is x:
+        merged, form = _merged_dims(shape, x.shape), tile_form(op, operands)
+        merges = {form.result[d]: lengths for d, lengths in merged.items()} if form else {}
+        if not (form and merges) or None in merges:
+            return None
+        if op.name == "iota" and x.ndim == 1 and (is_symbolic(x.shape[0]) or x.size < 2**31):
+            return op.expand(lambda: _flat_index(shape, range(len(shape)), x.dtype))[0]
+        if not (operands and (found := _unflattened(op, operands, form, merges, depth - 1))):
+            return None
+        y = found[place]
+    return op.expand(lambda y: y.reshape(shape), y)[0]
+
+
+def _flat_index(shape: Shape, dims: Sequence[int], dtype: np.dtype) -> jax.Array:
+    """The index of each element if ``dims`` were merged."""
+    index = jnp.zeros(shape, jnp.result_type(int))
+    for d in dims:
+        index = index * shape[d] + lax.broadcasted_iota(index.dtype, shape, d)
+    return index.astype(dtype)
 
 
 def _unflattened(
-    op: Op, operands: Sequence[Value], form: TileForm, merges: Merges
+    op: Op, operands: Sequence[Value], form: TileForm, merges: Merges, depth: int = _DEEPEST
 ) -> list[Value] | None:
     """The results of the operation with the merged dims apart, in operands and results."""
     shapes = [_shape(x.shape, names, merges) for x, names in zip(operands, form.operands)]
@@ -110,13 +124,15 @@ def _unflattened(
     elif form.fold == "scatter" and merges.keys().isdisjoint(form.result):
         old = op.params["dimension_numbers"]
         batch = _dims(old.scatter_indices_batching_dims, form.operands[1], merges)
-        new = old._replace(update_window_dims=last(old.update_window_dims), scatter_indices_batching_dims=batch)
+        new = old._replace(
+            update_window_dims=last(old.update_window_dims), scatter_indices_batching_dims=batch
+        )
         fn = functools.partial(op.bind, dimension_numbers=new)
-    elif all(f in form.result for f in merges):
+    elif op.name != "random_bits" and all(f in form.result for f in merges):
         fn = functools.partial(_mapped, op, form, merges)
     else:
         return None
-    given = [x if x.shape == s else _in_shape(x, s) or x for x, s in zip(operands, shapes)]
+    given = [x if x.shape == s else _in_shape(x, s, depth) or x for x, s in zip(operands, shapes)]
     return op.expand(lambda *xs: fn(*map(lax.reshape, xs, shapes)), *given)
 
 
@@ -146,10 +162,8 @@ def _searched(op: Op, source: Value, form: TileForm, merges: Merges) -> list[Val
         return None
 
     def flat(places: jax.Array) -> jax.Array:
-        for i, d in enumerate(dims[:-1]):
-            stride = jnp.asarray(math.prod(lengths[i + 1 :]), places.dtype)
-            places += lax.broadcasted_iota(places.dtype, places.shape, d) * stride
-        return places
+        rows = _flat_index(places.shape, dims[:-1], places.dtype)
+        return rows * jnp.asarray(lengths[-1], places.dtype) + places
 
     def best(x: jax.Array) -> jax.Array:
         extreme = jnp.max if op.name == "argmax" else jnp.min

@@ -1,4 +1,8 @@
-"""The loop over tiles. One side stays, and the other goes round the ring with its sums."""
+"""The loop over tiles. One side stays, and the other goes round the ring with its sums.
+
+For ``jnp.exp(x @ y.T).sum(1)``, a device keeps its rows of ``x`` and of the result. As each block
+of ``y`` arrives, it cuts both into tiles of a few hundred rows, and adds up each tile's sums.
+"""
 
 from __future__ import annotations
 

@@ -152,7 +152,8 @@ def _recipe_of(term: Term, axes: frozenset[str]) -> Recipe | None:
         return None
     op, operands, _ = x.equation
     # A product that is no larger than its operands, as in a dense layer, is dear to make again.
-    if op.name == "dot_general" and not pairing_of(x) and x.size <= sum(y.size for y in operands):
+    contracts = op.name == "dot_general" and op.params["dimension_numbers"][0][0]
+    if contracts and not pairing_of(x) and x.size <= sum(y.size for y in operands):
         return None
     # Made again, it might not agree with the extremes that were found where it is stored.
     if not pairing_of(x) and any(node.site.op in SEARCHES for node in x.users):

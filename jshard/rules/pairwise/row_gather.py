@@ -1,4 +1,4 @@
-"""Picking from each row of a pairwise value, as ``take_along_axis`` and ``diagonal`` do.
+"""Gathering from each row of a pairwise value, as ``take_along_axis`` and ``diagonal`` do.
 
 It is written as a mask of the elements that are hit, which is pairwise like the rest.
 """
@@ -23,8 +23,8 @@ from jshard.rules.indexing.provenance import columns_of
 from jshard.rules.pairwise.region import REARRANGING, paired_dims, wanted
 from jshard.rules.table import tile_form
 
-# Each element that a row picks costs a pass over that row.
-_MOST_PICKS = 256
+# Each element that a row takes costs a pass over that row.
+_MOST_PER_ROW = 256
 _COMBINE = {"scatter-add": jnp.add, "scatter-sub": jnp.subtract}
 
 
@@ -45,14 +45,14 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
     free = [v for v in range(len(access.values)) if v not in tied.values()]
     places = {v: d for d, v in tied.items()} | {v: x.ndim + i for i, v in enumerate(free)}
     joint = (*x.shape, *(access.values[v] for v in free))
-    picks = math.prod(access.values[v] for v in free)
+    per_row = math.prod(access.values[v] for v in free)
     if paired_dims(x).keys() <= set(searched) or not jnp.issubdtype(x.dtype, np.number):
         return None
-    if is_symbolic(picks) or picks > _MOST_PICKS:
+    if is_symbolic(per_row) or per_row > _MOST_PER_ROW:
         return None
     if any(access.index_dims[d] in free for d in wanted(indices) if d < indices.ndim - 1):
         return None
-    repeats = picks > 1 and not op.params["unique_indices"]
+    repeats = per_row > 1 and not op.params["unique_indices"]
     if op.name not in ("gather", *_COMBINE) and (op.name != "scatter" or repeats):
         return None
 
@@ -73,7 +73,7 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
         hit = hits(indices)
         table = lax.broadcast_in_dim(table, joint, range(x.ndim))
         ranks = np.argsort(np.argsort([places[v] for v in sorted(places)]))
-        out = _picked(hit, table, searched).transpose(ranks)
+        out = _selected(hit, table, searched).transpose(ranks)
         if not access.drops:
             return out
         inside = jnp.ones(indices.shape[:-1], bool)
@@ -89,7 +89,7 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if repeats:
             placed = lax.reduce_sum(jnp.where(hit, updates, jnp.zeros((), x.dtype)), tuple(over))
         else:
-            placed = _picked(hit, updates, over)
+            placed = _selected(hit, updates, over)
         placed = placed if op.name == "scatter" else _COMBINE[op.name](table, placed)
         return jnp.where(hit.any(tuple(over)), placed, table)
 
@@ -97,10 +97,10 @@ def as_mask(op: Op, operands: Sequence[Value]) -> list[Value] | None:
         return op.expand(gather if op.name == "gather" else scatter, *operands)
 
 
-def _picked(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
+def _selected(hit: jax.Array, x: jax.Array, dims: Sequence[int]) -> jax.Array:
     """The one element along ``dims`` that is hit. As a sum it would lose the sign of zero."""
     if jnp.iscomplexobj(x):
-        return lax.complex(_picked(hit, x.real, dims), _picked(hit, x.imag, dims))
+        return lax.complex(_selected(hit, x.real, dims), _selected(hit, x.imag, dims))
     lowest = np.asarray(identity("max", x.dtype), x.dtype)
     return lax.reduce_max(jnp.where(hit, x, lowest), tuple(dims))
 
