@@ -67,7 +67,9 @@ def account(graph: Graph) -> Iterator[tuple[object, ...]]:
 def _held(plan: Plan, constants: Mapping[Value, Site]) -> Iterator[Held]:
     for x, user in constants.items():
         if x.size >= LARGE:
-            yield Held(x, user, "it is a constant, and {} needs all of it", user)
+            yield Held(
+                x, user, "it is a constant that is too small to split, or that {} reads whole", user
+            )
     # The operation that keeps each value from being split, found from the users' side.
     blockers: dict[Value, Site] = {}
     for node in reversed(plan.nodes):

@@ -72,21 +72,34 @@ class _Extras:
     """The first argument of a compiled program: all that the user does not pass.
 
     ``placed`` has the specs of the plain inputs that are split over Auto axes, by place.
+    ``plan`` is a place in the executable's list, since JAX's caches would keep a plan itself alive.
     """
 
     sizes: Mapping[str, Any]
     tables: Sequence[Any] | None = None
     placed: tuple[tuple[int, PartitionSpec], ...] = dataclasses.field(default=(), metadata=_STATIC)
-    planned: _Planned | None = dataclasses.field(default=None, metadata=_STATIC)
+    plan: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
 
-@jax.tree_util.register_static
-class _Planned(Exception):
-    """A program that is planned for one set of types. It is raised by the first that has tables."""
+class _Planned:
+    """A program that is planned for one set of types."""
 
     def __init__(self, run: Callable[..., Any], tables: Sequence[Table]) -> None:
         self.run, self.tables = run, tables
-        self.arrays = functools.cache(lambda mesh: [table.on(mesh) for table in tables])
+        self._on = functools.cache(lambda mesh: [table.on(mesh) for table in tables])
+
+    def arrays(self, abstract: bool) -> list[Any] | None:
+        """The padded arrays of the tables, or their types."""
+        if not self.tables:
+            return None
+        mesh = self.tables[0].layout.mesh
+        if abstract:
+            return [table.abstract(mesh) for table in self.tables]
+        return self._on(mesh if isinstance(mesh, Mesh) else jax.sharding.get_mesh())
+
+
+class _HasTables(Exception):
+    """Ends the first trace whose plan, its argument, needs tables that the call did not pass."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,8 +136,6 @@ class Executable:
         jit_options: Mapping[str, Any],
     ) -> None:
         def planned(extras: _Extras, *inputs: Any) -> _Planned:
-            if found := _raised.get(None):
-                return found
             with around():
                 program, note = plan(inputs)
                 padded = program.plan(inputs, dict(extras.placed))
@@ -142,16 +153,21 @@ class Executable:
                 # Under `jax.debug_nans`, JAX has found one, and runs this again op by op.
                 with around():
                     inspection.raise_at_first_nan(plan(inputs)[0], inputs, extras.sizes)
-            found = extras.planned or planned(extras, *inputs)
-            if found.tables and not extras.planned:
-                raise found
+            found = planned(extras, *inputs) if extras.plan is None else self._plans[extras.plan]
+            if found.tables and extras.plan is None:
+                raise _HasTables(found)
             return found.run(extras, inputs)
+
+        def look_up(extras: _Extras, *inputs: Any) -> Outputs:
+            self._plans.append(_raised.get(None) or planned(extras, *inputs))
+            return Outputs((), len(self._plans) - 1)
 
         padded.__name__ = padded.__qualname__ = site.op
         gifts = [i for i, is_gift in enumerate(donated, 1) if is_gift]
         # An unused argument may be the only one that says which devices to run on.
         self.jitted = jax.jit(padded, donate_argnums=gifts, **{"keep_unused": True, **jit_options})
-        self._planner, self._has_tables = jax.jit(planned), False
+        self._look_up = jax.jit(look_up)
+        self._plans: list[_Planned] = []
         self._site, self._labels, self._meshless = site, labels, meshless
 
     def pack(self, inputs: Sequence[Any], kinds: Inputs) -> tuple[list[Any], RunTimeSizes]:
@@ -187,9 +203,9 @@ class Executable:
         mesh = _local_mesh(packed) if sizes else None
         arrays = {name: _sizes_on(mesh, tuple(counts)) for name, counts in sizes.items()}
         if compiled:
-            placed, planned = compiled.in_tree.children()[0].children()[0].node_data()[1]
-            extras = _Extras(arrays, _tables(planned, False), placed, planned)
-            return unpacked(compiled(extras, *packed), sizes)
+            placed, plan = compiled.in_tree.children()[0].children()[0].node_data()[1]
+            tables = None if plan is None else self._plans[plan].arrays(False)
+            return unpacked(compiled(_Extras(arrays, tables, placed, plan), *packed), sizes)
         return unpacked(self._with_tables(self.jitted, arrays, packed, False), sizes)
 
     def trace(self, packed: Sequence[Any]) -> _Traced:
@@ -209,18 +225,18 @@ class Executable:
     ) -> _T:
         """``fn(extras, *packed)``."""
         extras, found = _Extras(sizes, placed=_placed(packed)), None
-        if not self._has_tables:
+        if not self._plans:
             try:
                 return fn(extras, *packed)
-            except _Planned as raised:
-                self._has_tables, found = True, raised.with_traceback(None)
+            except _HasTables as raised:
+                (found,) = raised.args
         token = _raised.set(found)
         try:
-            planned = self._planner.eval_shape(extras, *packed)
+            plan = self._look_up.eval_shape(extras, *packed).note
         finally:
             _raised.reset(token)
-        tables = _tables(planned, abstract)
-        return fn(dataclasses.replace(extras, tables=tables, planned=planned), *packed)
+        tables = self._plans[plan].arrays(abstract)
+        return fn(dataclasses.replace(extras, tables=tables, plan=plan), *packed)
 
 
 def _local_mesh(packed: Sequence[Any]) -> Mesh | None:
@@ -236,16 +252,6 @@ def _sizes_on(mesh: Mesh | None, counts: tuple[int, ...]) -> jax.Array | np.ndar
     array = np.array(counts, np.int32)
     with core.eval_context():
         return jax.device_put(array, no_mesh(mesh)) if mesh else array
-
-
-def _tables(planned: _Planned | None, abstract: bool) -> list[Any] | None:
-    """The padded arrays of a program's tables, or their types."""
-    if not (planned and planned.tables):
-        return None
-    mesh = planned.tables[0].layout.mesh
-    if abstract:
-        return [table.abstract(mesh) for table in planned.tables]
-    return planned.arrays(mesh if isinstance(mesh, Mesh) else jax.sharding.get_mesh())
 
 
 def _placed(packed: Sequence[Any]) -> tuple[tuple[int, PartitionSpec], ...]:

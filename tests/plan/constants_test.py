@@ -1,5 +1,7 @@
 """A device holds only its own rows of a large constant."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,6 +73,19 @@ class ConstantsTest(parameterized.TestCase):
             found = list(map(fn, arrays))
         self.assertLen(seen, 3)
         assert_close(found, expected)
+
+    @parameterized.parameters(jax.jit, jshard.jit)
+    def test_they_are_freed_with_their_function(self, jit):
+        x = split(normal(1003, 32), SIZES)
+        copies = lambda: sum(y.shape == x.padded.shape for y in jax.live_arrays())
+        gc.collect()
+        fn, before = jit(lambda x: scaled(x).sum()), copies()
+        fn(x)
+        self.assertEqual(copies(), before + 1)
+        del fn
+        for _ in range(3):
+            gc.collect()
+        self.assertEqual(copies(), before)
 
     def test_export_embeds_them(self):
         x = split(normal(1003, 32), SIZES)
