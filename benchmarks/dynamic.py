@@ -1,5 +1,6 @@
 """Run-time sizes: a step beside the static one, and 30 samples beside padding and masking."""
 
+import time
 from typing import Any
 
 import jax
@@ -55,7 +56,7 @@ def main() -> None:
     step = jshard.jit(fresh(), on_gather="raise")
     static, dynamic = placed(100_003), placed(100_003, jshard.Dynamic("points", 12_501))
     calls = {"static": lambda: step(state, *static), "dynamic": lambda: step(state, *dynamic)}
-    times = harness.interleaved(calls, 21)
+    times = harness.interleaved(calls, 21, clock=time.process_time)
     harness.report(
         "time of a step, run-time over static sizes",
         times["dynamic"] / times["static"],
@@ -76,7 +77,7 @@ def main() -> None:
     lengths = np.random.default_rng(0).choice(np.arange(8_000, 16_000), 30, replace=False).tolist()
     masked = training(SliceAttention(nnx.Rngs(0)), mesh, masked_error)[0]
     np.testing.assert_allclose(ours(), by_hand(), rtol=1e-4)
-    times = harness.interleaved({"jshard": ours, "by hand": by_hand}, 3)
+    times = harness.interleaved({"jshard": ours, "by hand": by_hand}, 3, clock=time.process_time)
     ratio = times["jshard"] / times["by hand"]
     harness.report("30 samples, compiling included, over padding and masking by hand", ratio)
 

@@ -1,5 +1,7 @@
 """Signed distance from 100,000 points to a torus, on 2 devices, against libigl."""
 
+import time
+
 import igl
 import jax
 import numpy as np
@@ -39,7 +41,7 @@ def compare(vertices: np.ndarray, faces: np.ndarray) -> None:
     expected = np.sign(signed) * np.linalg.norm(points - closest, axis=1)
     np.testing.assert_allclose(np.asarray(ours(*args)[0]), expected, atol=1e-4)
     calls = {"jshard": lambda: jax.tree.leaves(ours(*args)), "libigl": theirs}
-    seconds = interleaved(calls, rounds=3)
+    seconds = interleaved(calls, rounds=3, clock=time.process_time)
     print(f"{len(faces):,} triangles:", ", ".join(f"{n} {t:.2f} s" for n, t in seconds.items()))
     report("  time against libigl", seconds["jshard"] / seconds["libigl"])
 

@@ -1,5 +1,6 @@
 """A flax MLP's training step on 200,003 x 64, beside plain JAX on the evenly padded size."""
 
+import time
 from typing import Any
 
 import jax
@@ -59,12 +60,12 @@ def main() -> None:
     }
     uneven, even = (make().compile() for make in lower.values())
     times = harness.interleaved(
-        {"jshard": lambda: uneven(*ours), "plain": lambda: even(*plain)}, 21
+        {"jshard": lambda: uneven(*ours), "plain": lambda: even(*plain)}, 21, time.process_time
     )
     harness.report("time of a step", times["jshard"] / times["plain"], at_most=1.05)
     memory = harness.temp_bytes(uneven) / harness.temp_bytes(even)
     harness.report("temp memory", memory, at_most=1.1)
-    times = harness.interleaved(lower)
+    times = harness.interleaved(lower, clock=time.process_time)
     harness.report("tracing and lowering", times["jshard"] / times["plain"], at_most=2)
 
 

@@ -98,14 +98,11 @@ def compile_seconds(jitted, arguments):
     return middle - start, time.process_time() - middle
 
 
-def measure(name, program, rounds=2):
-    ours, theirs = [], []
-    for _ in range(rounds):
-        step, arguments = program(cases.Sharded(8))
-        ours.append(compile_seconds(jshard.jit(step), arguments))
-        plain, arrays = _plain_jit(*program(cases.Whole()))
-        theirs.append(compile_seconds(plain, arrays))
-    (lowering, compiling), peer = np.min(ours, 0), np.min(theirs, 0)
+def measure(name, program):
+    step, arguments = program(cases.Sharded(8))
+    lowering, compiling = compile_seconds(jshard.jit(step), arguments)
+    plain, arrays = _plain_jit(*program(cases.Whole()))
+    peer = compile_seconds(plain, arrays)
     what = f"{name}: {lowering:.1f} + {compiling:.1f} s to lower and compile"
     ratio = (lowering + compiling) / sum(peer)
     harness.report(f"{what}, against {peer[0]:.1f} + {peer[1]:.1f}", ratio, at_most=2)
@@ -129,6 +126,8 @@ def main(names):
     if unknown := set(names) - set(PROGRAMS):
         sys.exit(f"Unknown programs {sorted(unknown)}. Choose from {list(PROGRAMS)}.")
     harness.simulate_devices()
+    # What JAX and jshard load on first use would otherwise count against the first program.
+    jshard.jit(jnp.cumsum)(cases.Sharded().field(normal(17)))
     for name in names or PROGRAMS:
         measure(name, PROGRAMS[name])
 

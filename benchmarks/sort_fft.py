@@ -1,5 +1,8 @@
 """A million-row sort and a 2-D FFT on 2 devices, beside XLA's partitioning of an even size."""
 
+import functools
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +29,8 @@ def main() -> None:
         uneven, even = jshard.shard(data, rows), jax.device_put(data[: length // 80 * 80], rows)
         ours = jshard.jit(fn, on_gather="raise").lower(uneven).compile()
         plain = jax.jit(fn, out_shardings=rows).lower(even).compile()
-        times = harness.interleaved({"jshard": lambda: ours(uneven), "XLA": lambda: plain(even)})  # noqa: B023
+        calls = {"jshard": functools.partial(ours, uneven), "XLA": functools.partial(plain, even)}
+        times = harness.interleaved(calls, clock=time.process_time)
         harness.report(f"{name}, time", times["jshard"] / times["XLA"], at_most=1)
         memory = harness.temp_bytes(ours) / harness.temp_bytes(plain)
         harness.report(f"{name}, temp memory", memory, at_most=1)

@@ -1,7 +1,7 @@
 """Compares GraphCast's forecast and gradient on 8 devices with those on one.
 
-GraphCast is not on PyPI, so CI does not run this. `docs/libraries.md` says how to install it. Then
-run ``python -m library_tests.graphcast``.
+GraphCast comes from GitHub, so CI does not run this. `docs/libraries.md` says how to install it.
+Then run ``python -m library_tests.graphcast``.
 """
 
 import dataclasses
