@@ -55,12 +55,15 @@ def swap(x: jax.Array, axes: Sequence[str]) -> jax.Array:
         return bits.moved(lambda x: lax.all_to_all(x, tuple(axes), 0, 0, tiled=True), x)
 
     def in_log_steps(x: jax.Array) -> jax.Array:
-        distances = np.arange(len(x), dtype=np.int32)
-        x = jnp.roll(x, -shard_index(axes), 0)
-        for bit in (1 << k for k in range((len(x) - 1).bit_length())):
-            (going,) = np.nonzero(distances & bit)
-            x = x.at[going].set(rotate(x[going], axes, bit))
-        return x[(shard_index(axes) - distances) % len(x)]
+        shards, steps = len(x), (len(x) - 1).bit_length()
+        me, modulo = shard_index(axes), lambda i: lax.rem(i, np.int32(shards))
+        take = lambda x, rows: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        # Entry k is to go k shards on. Each step moves those in whose k the next bit is set.
+        x = take(x, modulo(me + lax.iota(np.int32, 1 << steps)))
+        for step in range(steps):
+            staying, going = (lax.slice_in_dim(x, bit, None, 2) for bit in (0, 1))
+            x = lax.concatenate([staying, rotate(going, axes, 1 << step)], 0)
+        return take(x, modulo(me + shards - lax.iota(np.int32, shards)))
 
     if len(x) <= _CPU_PEERS:
         return at_once(x)

@@ -82,13 +82,17 @@ class SortTest(parameterized.TestCase):
             self.assertLess(memory.temp_size_in_bytes, blocks * 4 * rows / 8)
 
     def test_the_program_grows_slowly_with_the_devices(self):
-        def lines(devices):
+        def lowered(devices, platform):
             rows = jax.NamedSharding(jax.sharding.AbstractMesh((devices,), ("x",)), jax.P("x"))
             x = jshard.shard(jax.ShapeDtypeStruct((1_000_003,), np.float32), rows)
             traced = jax.jit(jshard.jit(jnp.sort, on_gather="raise")).trace(x)
-            return traced.lower(lowering_platforms=("cpu",)).as_text().count("\n")
+            return traced.lower(lowering_platforms=(platform,)).as_text()
 
-        self.assertLess(lines(256), 2 * lines(4))
+        lines = lambda *args: lowered(*args).count("\n")
+        self.assertLess(lines(256, "cuda"), 2 * lines(4, "cuda"))
+        # On a CPU, each all-to-all would become a kernel for each of the 256 peers.
+        self.assertNotIn("stablehlo.all_to_all", text := lowered(256, "cpu"))
+        self.assertLess(text.count("\n"), 1.25 * lines(64, "cpu"))
 
     def test_one_shard_sorts_once(self):
         x = split(orders()[-1], (ROWS,))
