@@ -111,6 +111,10 @@ class ValuesTest(parameterized.TestCase):
         self.enter_context(mock.patch.object(loop, "_LEAST_AREA", 9))
         self.enter_context(mock.patch.dict(loop._ELEMENTS, cpu=1, other=1))
 
+    def as_on_a_gpu(self):
+        for module in (loop, tile):
+            self.enter_context(mock.patch.object(module, "mesh_platform", lambda _: "gpu"))
+
     @parameterized.parameters(
         [[with_options, programs.forces, programs.contrastive, programs.gaussian_process]],
         [[picks, small_dims, stored, split_late, second_derivative]],
@@ -119,21 +123,22 @@ class ValuesTest(parameterized.TestCase):
         check(together(*fns), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_the_loops_for_accelerators(self):
-        with mock.patch.object(loop, "mesh_platform", lambda _: "gpu"):
-            check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
+        self.as_on_a_gpu()
+        check(together(programs.chamfer, stored), split(X), split(Y, OTHER), tol=1e-4)
 
     def test_flattened(self):
         check(flat_sums, split(X), split(Y, OTHER), tol=1e-4)
         check(flat_searches, split(X), split(Y, OTHER), grad=False)
 
+    @pytest.mark.slow
     @parameterized.parameters("cpu", "gpu")
     def test_long_rings_with_equal_work_under_a_causal_mask(self, platform):
         def causal(x, y):
             s = jnp.where(jnp.arange(len(x))[:, None] >= jnp.arange(len(y)), x @ y.T, -1e9)
             return jax.nn.softmax(s) @ y, jnp.round(s).argmax(0)
 
-        for module in (loop, tile):
-            self.enter_context(mock.patch.object(module, "mesh_platform", lambda _: platform))
+        if platform == "gpu":
+            self.as_on_a_gpu()
         self.enter_context(mock.patch.object(loop, "_LEAST_ROWS_TO_BALANCE", 2))
         self.enter_context(mock.patch.object(loop, "_LEAST_LOAD_TO_UNROLL", 0))
         check(causal, split(X), split(Y, OTHER), tol=1e-4)
@@ -209,6 +214,7 @@ class CostTest(parameterized.TestCase):
         program = jshard.jit(repeated, on_gather="raise").lower(*[large(40_003, 2)] * 2).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 20e6)
 
+    @pytest.mark.slow
     def test_flattened_values_are_not_stored(self):
         def fn(x, y):
             return jnp.vdot(x @ x.T, x @ x.T), with_gradients(flat_sums)(y, y)
@@ -253,6 +259,7 @@ class CostTest(parameterized.TestCase):
         # Of 8 by 8 tiles, 36 are on the diagonal or below it.
         self.assertEqual(computed, dict.fromkeys(range(4), 9))
 
+    @pytest.mark.slow
     def test_stock_attention_moves_about_what_the_kernel_does(self):
         x = jshard.shard(jax.ShapeDtypeStruct((1, 4099, 4, 64), np.float32), on(2, None, "x"))
         stock, kernel = (

@@ -22,7 +22,7 @@ from jax.extend import core
 from jshard.exchange.local import local_mask, local_rows, where_rows
 from jshard.exchange.reduce import all_reduce, identity, widened
 from jshard.layout import DimLayout, Partition
-from jshard.ops.platforms import mesh_platform
+from jshard.ops.platforms import kept_in_memory, mesh_platform
 from jshard.rules.indexing.chunks import bind_tile
 from jshard.rules.lax.pointwise import is_pointwise
 from jshard.rules.lax.random import drawn_at
@@ -197,7 +197,7 @@ def isolated(fn: Callable[[Tiles, Tile], _Result], given: Tiles, tile: Tile) -> 
     """
     if mesh_platform(jax.sharding.get_abstract_mesh()) != "cpu":
         arrays = lax.optimization_barrier(list(given.values()))
-        return lax.optimization_barrier(fn(dict(zip(given, arrays)), tile))
+        return jax.tree.map(kept_in_memory, fn(dict(zip(given, arrays)), tile))
 
     @jax.jit
     def taken(arrays: list[jax.Array], rows: Any, true: Any) -> Any:
