@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -248,11 +248,8 @@ def _raised(error: Exception) -> str:
     return f"It raises {type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn.primitive.name
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _primitives(inner)
+def _primitives(jaxpr: core.ClosedJaxpr) -> set[str]:
+    return {eqn.primitive.name for eqn in compat.equations(jaxpr)}
 
 
 def _with_all_gathers(program: jax.stages.Compiled) -> set[int]:
