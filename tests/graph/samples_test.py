@@ -60,6 +60,17 @@ class SamplesTest(parameterized.TestCase):
                 failure = thread.submit(lambda f=mapped: np.asarray(f(empty))).exception()
             self.assertRegex(str(failure), f"0 rows of 'nodes'.*{reason}")
 
+    def test_a_sample_may_lack_the_rows_that_nothing_needs(self, auto):
+        def load(counts, mesh):
+            rows = NamedSharding(mesh, P(mesh.axis_names))
+            return [
+                jshard.shard(normal(n), rows, jshard.Dynamic(k, 2)) for k, n in zip("ab", counts)
+            ]
+
+        batch = jshard.shard_samples(load, [(5, 0), (3, 2)], on((2, 4), "x", auto=auto))
+        found = jshard.map_samples(lambda s: s[0].max() + s[1].sum())(batch)
+        assert_close(found, np.array([normal(5).max(), normal(3).max() + normal(2).sum()]))
+
     def test_values_and_gradients_with_one_compilation(self, auto):
         @jax.jit
         def step(w, batch):

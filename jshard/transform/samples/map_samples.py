@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -117,8 +118,7 @@ def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
     function = Function(one.fn, skeleton, labels, one.out_shardings)
     types = list(map(functools.partial(_of_one_sample, groups), inputs, stacked))
     program, result = function.trace(types, one.options, Ledger())
-    for name in claims:
-        _refuse_empty(function, types, program, name)
+    _refuse_empty(function, types, program, list(claims))
     jaxpr, tracers = compat.hoist_tracers(program.jaxpr)
     labels = ["a closed-over array"] * len(tracers) + labels
     program = dataclasses.replace(program, jaxpr=jaxpr, labels=labels)
@@ -136,22 +136,38 @@ def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
     return [batch(y) if isinstance(y, Packed) else y for y in outputs], result
 
 
-def _refuse_empty(function: Function, types: list[Any], program: Program, name: str) -> None:
-    """Has the program refuse a sample with no rows of ``name``, if one device would.
+def _refuse_empty(function: Function, types: list[Any], program: Program, names: list[str]) -> None:
+    """Has the program refuse the samples for which one device raises because they lack rows.
 
     A symbolic length counts as positive, so only a trace at length 0 shows that ``x.max()`` raises.
+    Most functions take a wholly empty sample. They need one more trace, and no check.
     """
 
-    def emptied(x: Any) -> Any:
-        has_name = isinstance(x, Packed) and name in x.named
-        return static_sizes.with_sizes(x, {name: [0] * x.named[name].shards}) if has_name else x
+    def refusal(empty: Sequence[str]) -> str:
+        def emptied(x: Any) -> Any:
+            if not isinstance(x, Packed):
+                return x
+            sizes = {name: [0] * p.shards for name, p in x.named.items() if name in empty}
+            return static_sizes.with_sizes(x, sizes)
 
-    try:
-        function.trace(list(map(emptied, types)), program.options, Ledger())
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}".rstrip(".")
-        question = Question(str(symbols.symbol(name)), True, False, function.site, reason)
-        program.ledger.answers.setdefault(question, False)
+        try:
+            function.trace(list(map(emptied, types)), program.options, Ledger())
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".rstrip(".")
+        return ""
+
+    if not names or not refusal(names):
+        return
+    for count in range(1, len(names) + 1):
+        for empty in itertools.combinations(names, count):
+            if reason := refusal(empty):
+                # The sum is 0 for the samples that lack the rows of just these names.
+                terms = (
+                    f"{symbols.symbol(n)}" if n in empty else f"max(1 - {symbols.symbol(n)}, 0)"
+                    for n in names
+                )
+                question = Question(" + ".join(terms), True, False, function.site, reason)
+                program.ledger.answers.setdefault(question, False)
 
 
 def _of_one_sample(groups: Groups, x: Any, stacked: bool) -> Any:
