@@ -5,6 +5,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -35,12 +36,14 @@ class ConstantsTest(parameterized.TestCase):
             shares(ours.compile(), passed.lower(closed.consts, x).compile())[0], 2.5
         )
 
+    @pytest.mark.slow
     def test_a_stack_of_masks(self):
         blocks = [normal(325, 325, seed=i) for i in range(8)]
         fn = lambda scores: jax.nn.softmax(scores + jnp.stack(blocks))
         self.assert_shares(fn, 8, 325, 325)
         check(fn, split(normal(8, 325, 325), (3, 0, 4, 1)), grad=False)
 
+    @pytest.mark.slow
     def test_the_coefficients_of_a_spectral_stepper(self):
         terms = [jnp.asarray(normal(250, 126, seed=i) * (0.1 + 0.1j)) for i in range(6)]
 
@@ -52,6 +55,7 @@ class ConstantsTest(parameterized.TestCase):
         self.assert_shares(lambda u: lax.scan(step, u, length=3)[0], 250, 250)
 
     @parameterized.parameters(False, True)
+    @pytest.mark.slow
     def test_values_and_gradients_in_bodies_and_in_merged_dims(self, auto):
         cube = normal(2, 1003, 16)
 

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -53,6 +54,7 @@ class SlicesTest(parameterized.TestCase):
         theirs = jax.jit(fn).lower(typed(40_003, 16), typed(16, 1024))
         self.assertLessEqual(max(shares(ours.compile(), theirs.compile())), 1.5)
 
+    @pytest.mark.slow
     def test_values_and_gradients_of_spread_slices(self):
         x, w = split(normal(803, 4), (300, 0, 403, 100)), normal(4, 256)
         spread, _ = check(lambda x, w: (wide(x, w), wide_in_a_loop(x, w)), x, w, tol=1e-4)
@@ -62,11 +64,13 @@ class SlicesTest(parameterized.TestCase):
         found = traffic(lambda x: jnp.sin(x[:5000]).sum(), abstract(40_003, 16))
         self.assertEqual(found, {"all-reduce": 4})
 
+    @pytest.mark.slow
     def test_only_the_rings_that_cross_a_boundary_move(self):
         lengths = [*range(20, 84, 4), *range(80, 16, -4)]
         found = traffic(lambda x: filtered_rings(x, lengths), abstract(1600, 16))
         self.assertLess(sum(found.values()), 0.4 * 1600 * 16 * 4)
 
+    @pytest.mark.slow
     def test_values_and_gradients_of_rings(self):
         x = poison(jshard.shard(normal(90, 4), on((4, 2), "x", "y"), {0: (30, 0, 45, 15)}))
         check(lambda x: filtered_rings(x, (18, 21, 28, 23)), x, tol=1e-4)
