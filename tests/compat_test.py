@@ -1,6 +1,7 @@
 """What `jshard.compat` assumes of JAX beyond its public API."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,14 @@ class AssumptionsTest(absltest.TestCase):
         eqns = jax.make_jaxpr(jax.grad(scoped))(1.0).eqns
         found = {e.primitive.name: compat.is_transposed(e.source_info.name_stack) for e in eqns}
         self.assertEqual((found["cos"], found["mul"]), (False, True))
+
+    def test_a_lowering_for_export_is_told_by_its_options(self):
+        lower = jax.stages.Traced.lower
+        with mock.patch.object(jax.stages.Traced, "lower", autospec=True, side_effect=lower) as spy:
+            jax.export.export(jax.jit(jnp.sin))(1.0)
+            jax.jit(jnp.sin).trace(1.0).lower(lowering_platforms=("cpu",))
+        found = [compat.lowers_for_export(call.kwargs) for call in spy.call_args_list]
+        self.assertEqual(found, [True, False])
 
     def test_every_primitive_is_found(self):
         self.assertIs(compat.primitives()["sin"], jax.lax.sin_p)

@@ -173,6 +173,11 @@ def names_in_cache_key() -> Iterator[None]:
         jax.config.update(option, before)
 
 
+def lowers_for_export(options: Mapping[str, Any]) -> bool:
+    """Whether ``jax.export`` is what calls ``Traced.lower`` with these options."""
+    return "_private_parameters" in options
+
+
 def exceeds_device_memory(error: jax.errors.JaxRuntimeError) -> bool:
     """Whether the TPU compiler refused a program for its size. Only ``compile_tests`` see that."""
     return bool(re.match(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE))

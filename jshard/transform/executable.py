@@ -113,9 +113,8 @@ class _Traced:
         return getattr(self.traced, name)
 
     def lower(self, **options: Any) -> jax.stages.Lowered:
-        return (self.embedding() if "_private_parameters" in options else self.traced).lower(
-            **options
-        )
+        traced = self.embedding() if compat.lowers_for_export(options) else self.traced
+        return traced.lower(**options)
 
 
 class Executable:

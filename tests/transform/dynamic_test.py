@@ -35,6 +35,10 @@ class RunTimeSizesTest(parameterized.TestCase):
         self.assertEmpty(seen)
         assert_close(results, [jax.jit(fn)(whole(x), *args) for x in samples], 1e-4)
 
+    def test_flattened_pairs_cannot_be_stored(self):
+        with self.assertRaisesRegex(jshard.errors.RunTimeSizeError, "pairs all rows"):
+            jshard.jit(lambda x: (x @ jnp.sin(x).T).reshape(-1)).trace(points(normal(8, 5)))
+
     def test_several_names_beside_static_sizes(self):
         def fn(a, b, c):
             return jnp.tanh(a * b.mean(0) + c.max(0)), b / a.shape[0], c * a.sum()
