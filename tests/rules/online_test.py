@@ -72,6 +72,16 @@ class OnlineTest(parameterized.TestCase):
     def test_sums_that_are_rearranged_or_shared(self):
         check(products_under_the_softmax, split(X), split(Y, OTHER), grad=False)
 
+    def test_a_row_that_several_masks_empty_between_them_is_zero(self):
+        def fn(x, y):
+            rows, columns = jnp.arange(len(x))[:, None], jnp.arange(len(y))
+            causal, padded = columns <= rows, columns < 3
+            p = jax.nn.softmax(jnp.where(causal & ~padded, x @ y.T, -jnp.inf))
+            masked = lambda a: jnp.where(causal, jnp.where(padded, 0, a), 0)
+            return masked(p) @ y, masked(p * (jnp.where(rows < 3, jnp.nan, x) @ y.T)).sum(1)
+
+        check(fn, split(X), split(Y, OTHER), grad=False)
+
     def test_rows_that_are_not_finite(self):
         def fn(x, y, rows, columns):
             s = x @ y.T + rows[:, None] + columns

@@ -6,7 +6,8 @@ Transposes and broadcasts between them are looked through, by naming each dim as
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -102,6 +103,18 @@ def multipliers(y: Named, depth: int = _DEEPEST) -> tuple[int, list[Multiplier]]
             mask = Multiplier(first.before_rearranging(), "where" if zero == 1 else "unless")
             return sign, [*parts, mask]
     return 1, [Multiplier(y, "times")]
+
+
+def any_chosen(masks: Sequence[Multiplier], arrays: Sequence[jax.Array], kept: Names) -> jax.Array:
+    """For a sum that keeps the dims ``kept``: whether some term passes all the ``masks``."""
+    dims = list(dict.fromkeys(f for k in masks for f in k.x.names if f is not None))
+    passes = (
+        arranged(x if k.role == "where" else ~x, k.x.names, dims) for k, x in zip(masks, arrays)
+    )
+    summed = [d for d, f in enumerate(dims) if f not in kept]
+    return arranged(
+        functools.reduce(jnp.logical_and, passes).any(summed, keepdims=True), dims, kept
+    )
 
 
 def number_in(graph: Graph, x: Value) -> float | None:

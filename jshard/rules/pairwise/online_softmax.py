@@ -28,7 +28,14 @@ from jshard.plan.graph import Value
 from jshard.rules.pairwise.accumulators import Rescaled, finite_or_zero
 from jshard.rules.pairwise.clamp import clamp_p
 from jshard.rules.pairwise.extremes import Extreme, Extremes, same
-from jshard.rules.pairwise.multipliers import Multiplier, Named, arranged, multipliers, number_in
+from jshard.rules.pairwise.multipliers import (
+    Multiplier,
+    Named,
+    any_chosen,
+    arranged,
+    multipliers,
+    number_in,
+)
 from jshard.rules.pairwise.region import Recipe, Term, is_float, pairing_of, recipe, wanted
 from jshard.rules.pairwise.tile import tile_max_p
 from jshard.rules.table import TileForm, tile_form
@@ -199,12 +206,13 @@ def as_online_sum(made: Recipe, side: Factor, add_loop: AddLoop) -> list[Value] 
         best = jnp.where(best * np.sign(exponent.scale) < np.inf, best, 0)
         shift = arranged(widened(shift), exponent.shift.names, kept)
         scale = (sign * jnp.exp((best - shift) * exponent.scale)).astype(sums.dtype)
-        for k, x in zip([*outside, *masks], more):
-            if k.is_mask:
-                # A row in which nothing is chosen sums to zero, whatever its factors are.
-                over = [d for d, f in enumerate(k.x.names) if f not in kept]
-                x = (jnp.any if k.role == "where" else jnp.all)(x, over, keepdims=True)
+        for k, x in zip(outside, more):
             scale = k.apply(scale, arranged(x, k.x.names, kept))
+        if masks:
+            # A row in which nothing is chosen sums to zero, whatever its factors are.
+            chosen = any_chosen(masks, more[len(outside) :], kept)
+            scale = jnp.where(chosen, scale, 0)
+            sums = jnp.where(chosen, sums, 0) if features else sums
         return jnp.broadcast_to((sums * scale).astype(op.avals[0].dtype), op.shape)
 
     more = [x.value for x in (*(k.x for k in (*outside, *masks)), *features)]
