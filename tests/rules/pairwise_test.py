@@ -84,7 +84,9 @@ def flat_searches(x, y):
     s = jnp.round(x @ y.T)
     stacked = jnp.stack([s, jnp.where(s > 1, jnp.nan, s)]).reshape(2, -1)
     counts = jnp.bincount(jnp.abs(s).astype(int).ravel(), length=5)
-    return counts, s.argmin(), stacked.argmax(1), lax.top_k(s.ravel(), 13)
+    column = s[None].reshape(-1, 1)
+    searches = s.argmin(), stacked.argmax(1), column.argmax(0), stacked.argmin(0).sum()
+    return counts, searches, lax.top_k(s.ravel(), 13)
 
 
 def split_late(x, _):

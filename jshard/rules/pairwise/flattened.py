@@ -52,8 +52,9 @@ def intercept(op: Op, operands: Sequence[Value]) -> list[Value] | None:
     merges = {names[d]: lengths for d, lengths in _merged_dims(source.shape, x.shape).items()}
     if not merges or None in merges:
         return None
-    if op.name in _SEARCHES:
-        return _searched(op, source, form, merges)
+    if op.name in _SEARCHES and not all(f in form.result for f in merges):
+        (apart,) = op.expand(lambda y: y.reshape(_shape(x.shape, names, merges)), source)
+        return _searched(op, apart, form, merges)
     results = _unflattened(op, operands, form, merges)
     return results and op.expand(
         lambda *ys: [y.reshape(like.shape) for y, like in zip(ys, op.avals)], *results
@@ -154,7 +155,7 @@ def _searched(op: Op, source: Value, form: TileForm, merges: Merges) -> list[Val
     (dim,) = (d for d, f in enumerate(names) if f not in form.result)
     lengths, dims = merges.get(names[dim], ()), _dims([dim], names, merges)
     size = math.prod(lengths)
-    if len(merges) > 1 or source.ndim != len(names) + len(lengths) - 1:
+    if len(merges) > 1 or not pairing_of(source):
         return None
     if dims[-1] not in paired_dims(source) or (not is_symbolic(size) and size >= 2**31):
         return None
