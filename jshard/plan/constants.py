@@ -29,10 +29,12 @@ from jshard.source import Site
 _TABLE_BYTES = 2**16
 
 
+# JAX's transfer guard does not count the constants of a program either.
+@jax.transfer_guard("allow")
 def evaluate(x: Value) -> np.ndarray:
-    """The array of a ``known`` value."""
+    """The array of a ``known`` value. It is a copy, since the user may change theirs later."""
     if x.constant:
-        return np.asarray(x.constant.array, x.dtype)
+        return np.array(x.constant.array, x.dtype)
     schedule = Schedule([Need(x, x.forward)], x.site, Policies(on_gather="allow"))
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         if x.ndim > 1:
@@ -70,7 +72,8 @@ class Table(NamedTuple):
             return array
 
         padded = self.abstract(mesh)
-        return jax.make_array_from_callback(padded.shape, padded.sharding, block)
+        with jax.transfer_guard("allow"):
+            return jax.make_array_from_callback(padded.shape, padded.sharding, block)
 
 
 class Tables:

@@ -14,7 +14,7 @@ import contextvars
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -81,12 +81,26 @@ class _Extras:
     plan: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
 
+def _kept_on_devices(make: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches the arrays of ``make``, until a user who frees ``jax.live_arrays()`` deletes them."""
+    cached = functools.lru_cache(maxsize=1024)(make)
+
+    def kept(*key: Hashable) -> _T:
+        arrays = cached(*key)
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(arrays)):
+            cached.cache_clear()
+            return cached(*key)
+        return arrays
+
+    return kept
+
+
 class _Planned:
     """A program that is planned for one set of types."""
 
     def __init__(self, run: Callable[..., Any], tables: Sequence[Table]) -> None:
         self.run, self.tables = run, tables
-        self._on = functools.cache(lambda mesh: [table.on(mesh) for table in tables])
+        self._on = _kept_on_devices(lambda mesh: [table.on(mesh) for table in tables])
 
     def arrays(self, abstract: bool) -> list[Any] | None:
         """The padded arrays of the tables, or their types."""
@@ -245,7 +259,7 @@ def _local_mesh(packed: Sequence[Any]) -> Mesh | None:
     return mesh if isinstance(mesh, Mesh) and not mesh.is_multi_process else None
 
 
-@functools.lru_cache(maxsize=1024)
+@_kept_on_devices
 def _sizes_on(mesh: Mesh | None, counts: tuple[int, ...]) -> jax.Array | np.ndarray:
     """Run-time sizes as an argument. They stay on the devices for the next call that has them."""
     array = np.array(counts, np.int32)

@@ -91,6 +91,20 @@ class ConstantsTest(parameterized.TestCase):
             gc.collect()
         self.assertEqual(copies(), before)
 
+    def test_they_behave_as_embedded_constants_do(self):
+        """No later change of the array reaches them, nor a transfer guard, nor freeing arrays."""
+        table, x = TABLE.copy(), split(normal(1003, 32), SIZES)
+        n = jshard.shard(normal(7), on(4, "x"), jshard.Dynamic("kept", 9, (0, 6, 0, 1)))
+        before, expected = jax.live_arrays(), (normal(1003, 32) * TABLE, normal(7).sum())
+        compiled = jshard.jit(lambda x, n: (lax.mul(x, table), n.sum())).lower(x, n).compile()
+        table[:] = 0
+        with jax.transfer_guard("disallow"):
+            compiled(x, n)
+        for array in jax.live_arrays():
+            if not any(array is old for old in before):
+                array.delete()
+        assert_close(compiled(x, n), expected)
+
     def test_export_embeds_them(self):
         x = split(normal(1003, 32), SIZES)
         stored = jax.export.export(jshard.jit(scaled))(x).serialize()
