@@ -100,14 +100,15 @@ class ValuesTest(absltest.TestCase):
         jshard.jit(lambda *args: fn(*args)[0]).trace(*args)
         self.assertEqual(self.ends(), {"scatter-add"})
 
-    def test_entries_along_a_later_dim(self):
+    def test_entries_along_a_later_dim_through_a_sort(self):
         def fn(x, _, senders, receivers):
             places = lax.broadcasted_iota(np.float32, (2, 8, sum(EDGES)), 2) / 99
             rows = x.transpose(1, 2, 0)
-            return rows.at[..., receivers].add(rows[..., senders] * places)
+            return rows.at[..., receivers].add(jnp.sort(rows[..., senders], 1) * places)
 
         check(fn, *graph(static), grad=False)
         self.assertEqual(self.ends(), {"scatter-add"})
+        self.assertIn("sort", [stage.op.name for stage, _ in self.loops.call_args.args[0].stages])
 
     def test_nothing_is_computed_again_in_a_loop_s_body(self):
         def fn(x, w, senders, receivers):

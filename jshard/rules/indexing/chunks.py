@@ -217,7 +217,9 @@ def _on_chunk(
                 fill = identity(str(form.fold), x.value.dtype)
                 given[i] = where_rows(span.true_rows(x, dim, once=True), dim, given[i], fill)
                 axes |= dict.fromkeys(split.axes if split and name != factor else ())
-    return all_reduce(bind_tile(op, given, span.shape(y), form), list(axes), str(form.fold))
+    # Some primitives, such as a sort, give even a lone result in a list.
+    (out,) = jax.tree.leaves(bind_tile(op, given, span.shape(y), form))
+    return all_reduce(out, list(axes), str(form.fold))
 
 
 def bind_tile(op: Op, tiles: Sequence[jax.Array], shape: Sequence[int], form: TileForm) -> Any:
