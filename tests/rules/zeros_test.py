@@ -43,7 +43,10 @@ class ZerosTest(parameterized.TestCase):
             total = lax.scan(lambda c, row: (c + row, None), x[0], x)[0]
             square = x[:, :1] * (1 + x[:, 0])
             hit = square.at[jnp.arange(17), i].add(2.0)
-            return total, x.at[i].add(x - 1), table.at[i].add(1.0), hit.max(1), hit.min(1)
+            # Ones of both signs meet in row 0, and row 9 gets zeros.
+            cancelling = table.at[i].add(jnp.zeros(17).at[0].set(1).at[16].set(-1))
+            added = x.at[i].add(x - 1), table.at[i].add(1.0), cancelling
+            return total, added, hit.max(1), hit.min(1)
 
         args = -np.zeros((17, 3), np.float32), np.arange(17) % 2 * 9, -np.zeros(12, np.float32)
         placed = [poison(jshard.shard(a, on((2, 2), axis))) for a, axis in zip(args, "xxy")]

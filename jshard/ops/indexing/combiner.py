@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jshard.exchange.reduce import identity, minus_zero
+from jshard.exchange.reduce import all_reduce, identity, minus_zero, signed_sum
 from jshard.ops.indexing.points import Points
 
 _METHODS = {"sum": "add", "prod": "multiply", "max": "max", "min": "min"}
@@ -49,11 +49,13 @@ class Combiner(NamedTuple):
       kind: "sum", "prod", "max", "min", "set", or "apply" for a function of the user's.
       scatter: the one-device scatter, called like ``lax.scatter_add``.
       lengths: if repeated indices must be told apart, the logical lengths of the values.
+      signed_zeros: whether the operand may hold a -0, which a plain all-reduce would make +0.
     """
 
     kind: str
     scatter: Callable[..., jax.Array]
     lengths: Sequence[Any] | None = None
+    signed_zeros: bool = True
 
     def identity(self, dtype: np.dtype) -> np.ndarray:
         """What a ghost row holds before any update."""
@@ -61,11 +63,11 @@ class Combiner(NamedTuple):
             return minus_zero(dtype)
         return np.asarray(0 if self.kind == "set" else identity(self.kind, dtype), dtype)
 
-    def restored(self, total: jax.Array) -> jax.Array:
-        """An all-reduce of ghost rows, with the `identity` again in those that got no update."""
-        if self.kind != "sum" or not jnp.issubdtype(total.dtype, np.inexact):
-            return total
-        return jnp.where(total == 0, minus_zero(total.dtype), total)
+    def reduced(self, updates: jax.Array, axes: Sequence[str]) -> jax.Array:
+        """What the devices along ``axes`` have written over the `identity`, combined."""
+        if self.kind == "sum" and self.signed_zeros:
+            return signed_sum(updates, axes)
+        return all_reduce(updates, axes, self.kind)
 
     def target(self, points: Points, block: jax.Array) -> Accumulator:
         """``block``, before any update."""

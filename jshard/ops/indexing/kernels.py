@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.exchange.local import counted_once
-from jshard.exchange.reduce import all_reduce, from_owner
+from jshard.exchange.reduce import from_owner
 from jshard.exchange.ring import circulate, tour
 from jshard.ops.indexing.combiner import Accumulator, Combiner, Updates
 from jshard.ops.indexing.on_demand import OnDemand
@@ -116,8 +116,8 @@ def finish_scatter(
     )
     if not _is_all_reduced(points, combiner):
         return own
-    total = all_reduce(own, _reduced_axes(points, combiner), combiner.kind)
-    return _ELEMENTWISE[combiner.kind](block, combiner.restored(total))
+    total = combiner.reduced(own, _reduced_axes(points, combiner))
+    return _ELEMENTWISE[combiner.kind](block, total)
 
 
 def _scatter_to_all(

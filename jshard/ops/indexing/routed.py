@@ -16,7 +16,7 @@ from jax import lax
 
 from jshard.exchange.demand import NO_ROW
 from jshard.exchange.local import local_offset, local_size, where_rows
-from jshard.exchange.reduce import all_reduce, from_owner
+from jshard.exchange.reduce import from_owner
 from jshard.exchange.route import Plan
 from jshard.ops.indexing.combiner import Accumulator, Combiner, Updates
 from jshard.ops.indexing.points import Points
@@ -87,8 +87,7 @@ class Routed(NamedTuple):
             first += plan.ghosts
         if self.numbers:
             part = lax.slice_in_dim(written.block, first, None, axis=dim)
-            part = all_reduce(part, points.operand.sharded[dim].axes, combiner.kind)
-            total = Accumulator(combiner.restored(part), None)
+            total = Accumulator(combiner.reduced(part, points.operand.sharded[dim].axes), None)
             target = combiner.merge(
                 target, dim, self._own(points, self._shared_rows(points)), total
             )

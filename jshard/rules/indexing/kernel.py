@@ -11,6 +11,7 @@ repeat the middle one alone::
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Need, Placement, Step, Value
 from jshard.rules.indexing import strategy
+from jshard.rules.indexing.provenance import number_in
 from jshard.rules.indexing.static_indices import StaticIndices
 from jshard.rules.indexing.strategy import Choice, Column
 from jshard.rules.lax.shapes import true_length
@@ -99,13 +101,19 @@ class Kernel:
         # As a number, a fill value of -0 would equal one of 0.
         params = {**self.op.params, "fill_value": repr(self.op.params.get("fill_value"))}
         shapes = self.points.access.shape, self.points.access.values
-        static = self.result, self.points.local_axes, self.choice, self.columns
+        static = self.result, self.points.local_axes, self.choice, self.columns, self._signed_zeros
         key = self.op.name, tuple(params.items()), shapes, layouts, static
         return remember(key, lambda: jax.jit(on_shards(local, layouts, self.result)))(*padded)
 
     @property
     def _count(self) -> int:
         return 2 if self.kind == "read" else 3
+
+    @functools.cached_property
+    def _signed_zeros(self) -> bool:
+        """False if a scatter starts from +0, as a segment sum and a gather's gradient do."""
+        start = None if self.kind == "read" else number_in(self.op, self.needs[0].value)
+        return repr(start) not in ("0", "0.0", "0j")
 
     def form(self) -> TileForm:
         """Names each dim of the needs and of the result by the dim of the values that it is."""
@@ -155,7 +163,8 @@ class Kernel:
             return points, how, None
         repeats = self.kind == "set" and (how is not None or not self.op.params["unique_indices"])
         counts = list(map(true_length, points.access.values)) if repeats else None
-        combiner = Combiner(self.kind, SCATTERS.get(self.kind) or _applying(self.op), counts)
+        scatter = SCATTERS.get(self.kind) or _applying(self.op)
+        combiner = Combiner(self.kind, scatter, counts, self._signed_zeros)
         return dataclasses.replace(points, single=repeats), how, combiner
 
 
