@@ -188,8 +188,10 @@ def _decide(
         moved = displaced(f, gathered=False) if factors.ring else 0
         return not split[f].is_dynamic, displaced(f), moved, _largest_share(split[f])
 
+    # A ring factor may share the axis with all the others, and to choose it would settle nothing.
+    rivals = [f for f in contenders if any(factors.are_rivals(f, g) for g in contenders)]
     # Were a reduced factor to win, the results would be whole: a gather in all but name.
-    keeper = min([f for f in contenders if not factors.is_reduced(f)] or contenders, key=cost)
+    keeper = min([f for f in rivals if not factors.is_reduced(f)] or rivals, key=cost)
     if displaced(keeper) and _hand_over(split, contenders, factors, lengths, split[keeper].shards):
         return
     for factor in contenders:

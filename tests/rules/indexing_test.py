@@ -175,6 +175,13 @@ class TracedIndicesTest(parameterized.TestCase):
 class KnownIndicesTest(absltest.TestCase):
     SIZES = (50, 0, 90, 30)
 
+    def test_a_ring_dim_that_competes_with_none_keeps_no_axis_from_the_others(self):
+        def fn(x):
+            i, j = jnp.indices(x.shape)
+            return x.at[i - j // 5 + 2, j].add(x)
+
+        check(fn, split(normal(17, 40)))
+
     def test_rows_stay(self):
         def fn(x):
             return (
