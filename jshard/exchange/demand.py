@@ -100,7 +100,7 @@ class Demand:
         """
         steps = (owners - shard_index(self.axes)) % self.shards
         asked, limit = asked & (steps != 0), (self.shards - 1) * self.rows
-        keys = jnp.where(asked, (steps - 1) * self.rows + rows, limit).ravel()
+        keys = jnp.where(asked, (steps - 1) * self.rows + rows, limit).ravel().astype(np.int32)
         firsts = np.arange(self.shards, dtype=np.int32) * self.rows
 
         def distinct_keys() -> tuple[jax.Array, jax.Array]:

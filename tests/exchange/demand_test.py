@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
@@ -69,6 +70,7 @@ class AskingTest(parameterized.TestCase):
 
 
 class RouteInProgramTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_one_route_serves_every_layer_and_the_gradient(self):
         def loss(x, i):
             i = jshard.route(i * 2 - 9, into=x, ghost_capacity=1)

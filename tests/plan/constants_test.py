@@ -79,6 +79,7 @@ class ConstantsTest(parameterized.TestCase):
         assert_close(found, expected)
 
     @parameterized.parameters(jax.jit, jshard.jit)
+    @pytest.mark.slow
     def test_they_are_freed_with_their_function(self, jit):
         x = split(normal(1003, 32), SIZES)
         copies = lambda: sum(y.shape == x.padded.shape for y in jax.live_arrays())
