@@ -95,7 +95,6 @@ class RunTimeTest(absltest.TestCase):
         def fn(x, _):
             i = jnp.argsort(x[:, 0])
             moved = x.at[i].set(x), jshard.ops.restore_order(x, i), jnp.roll(x, i[0], 0), x[i[1]]
-            moved += (jnp.take(x, i.astype(np.int64), 0),)
             return moved, lax.map(lambda row: (x @ row).sum(), x), (x @ x.T).argmax(1), x[::-1]
 
         with jax.enable_x64():

@@ -39,6 +39,15 @@ class RunTimeSizesTest(parameterized.TestCase):
         with self.assertRaisesRegex(jshard.errors.RunTimeSizeError, "pairs all rows"):
             jshard.jit(lambda x: (x @ jnp.sin(x).T).reshape(-1)).trace(points(normal(8, 5)))
 
+    def test_64_bit_indices_into_wide_rows(self):
+        def fn(x):
+            x = x.transpose(2, 0, 1).reshape(-1, 840)
+            return jnp.take(x, jnp.arange(x.shape[0]) * lax.optimization_barrier(5) % x.shape[0], 0)
+
+        with jax.enable_x64():
+            x = jshard.shard(normal(280, 3, 6), on(4, None, None, "x"), {2: jshard.Dynamic("n", 3)})
+            check(fn, poison(x), grad=False)
+
     def test_several_names_beside_static_sizes(self):
         def fn(a, b, c):
             return jnp.tanh(a * b.mean(0) + c.max(0)), b / a.shape[0], c * a.sum()
