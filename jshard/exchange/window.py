@@ -85,7 +85,7 @@ def fold(
 
 def repartition(padded: jax.Array, layout: Layout, dim: int, new: DimLayout) -> jax.Array:
     """Moves the rows of ``dim`` that change owner under ``new``, which may use other mesh axes."""
-    return _exchange(padded, layout, dim, new.runs(), layout.with_partitions({dim: new}), None)
+    return _exchange(padded, layout, dim, new.runs(), layout.with_partitions({dim: new}), 0)
 
 
 def _exchange(
@@ -103,7 +103,6 @@ def assemble(
     """Inside `on_shards`: a block of ``new`` from rows of several arrays, and ``fill`` elsewhere.
 
     A source is a block, its partition, and the runs of its rows that each shard of ``new`` wants.
-    With ``fill=None``, the other rows may hold anything, which saves the largest mask.
     """
     if jnp.issubdtype(sources[0][0].dtype, jax.dtypes.prng_key):
         words = assemble([(jax.random.key_data(b), p, w) for b, p, w in sources], dim, new)
@@ -137,8 +136,8 @@ def _deliver(
     devices = lax.axis_size(tuple(axes))
     # The rows that each device has written, while all its others are known to hold `fill`.
     written: Any = [[] for _ in range(devices)] if into is None and not add else None
-    last_places, blank = None, 0 if fill is None else fill
-    for copies in (rounds := schedule.rounds(plan, devices)):
+    last_places = None
+    for copies in schedule.rounds(plan, devices):
         message, begins = block, [c.source for c in copies]
         rows = max(c.count for c in copies)
         if copies[0].sender != copies[0].receiver:
@@ -161,13 +160,11 @@ def _deliver(
             # XLA would read through the last write to the block before it, and keep both blocks.
             into = lax.optimization_barrier(into)
         last_places = None if into is None else places
-        old = blank if free or into is None else rows_from(into, dim, place, rows)
+        old = fill if free or into is None else rows_from(into, dim, place, rows)
         # A device that is sent nothing gets zeros.
-        zeroed = message is not block and (add or old is blank) and _is_zero(blank)
+        zeroed = message is not block and (add or old is fill) and _is_zero(fill)
         patch = old + patch if add and into is not None else patch
-        short = min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed)
-        # Over more rounds than a halo has, XLA would keep one block more without the mask.
-        if short and not (fill is None and into is None and len(rounds) <= 3):
+        if min(c.count for c in copies) < rows or (min(counts) < rows and not zeroed):
             row = lax.iota(np.int32, rows) - pick(_table(devices, receivers, firsts), axes)
             keep = row < pick(counts, axes)
             patch = where_rows(keep & (row >= 0) if any(firsts) else keep, dim, patch, old)
@@ -179,8 +176,7 @@ def _deliver(
         for c in copies if written else ():
             written[c.receiver].append((c.target, c.target + c.count))
     if into is None:
-        shape = (*block.shape[:dim], width, *block.shape[dim + 1 :])
-        return jnp.full(shape, blank, block.dtype)
+        return jnp.full((*block.shape[:dim], width, *block.shape[dim + 1 :]), fill, block.dtype)
     return into
 
 

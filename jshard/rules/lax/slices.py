@@ -200,7 +200,7 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
         def join(*blocks: jax.Array) -> jax.Array:
             held = [layout.sharded[dim] for layout in at.operands]
             wanted = [moved_by(new, -start) for start in starts]
-            return assemble(list(zip(blocks, held, wanted)), dim, new, None)
+            return assemble(list(zip(blocks, held, wanted)), dim, new)
 
         return at.local(join, *padded)
 
@@ -228,7 +228,7 @@ def _reverse(op: Op, x: Value) -> list[Value]:
             for d, p in split.items():
                 # The mirrored rows go to the end of the block, which the reversal puts first.
                 wanted = [[(p.capacity - b + a, p.length - b, b - a)] for a, b in p.intervals]
-                block = assemble([(block, at.operands[0].sharded[d], wanted)], d, p, None)
+                block = assemble([(block, at.operands[0].sharded[d], wanted)], d, p)
             return op.bind(block)
 
         return (at.local if split else at.spmd)(reverse, padded)
