@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.local import all_offsets, all_sizes, shard_index
-from jshard.exchange.ring import permute
+from jshard.exchange.ring import mirror
 from jshard.layout import Partition
 from jshard.ops.attention.operands import Dim, Index, dims_of
 from jshard.ops.derivatives import Arrays
@@ -81,14 +81,12 @@ class Division(NamedTuple):
         """Folds the blocks, or unfolds them again."""
         if not self.folded:
             return arrays
-        count = lax.axis_size(self.ring)
 
         def trade(name: str, x: jax.Array) -> jax.Array:
             for dim in self.sharded[name] & {"t", "s"}:
                 axis = dims_of(name, x.ndim).index(dim)
                 kept, sent = jnp.split(x, 2, axis)
-                received = permute(sent, self.ring, [(i, count - 1 - i) for i in range(count)])
-                x = jnp.concatenate([kept, received], axis)
+                x = jnp.concatenate([kept, mirror(sent, self.ring)], axis)
             return x
 
         return {name: trade(name, x) for name, x in arrays.items()}
