@@ -51,6 +51,32 @@ class ConstraintTest(absltest.TestCase):
         out, traffic = self.run_with(gradient)
         self.assertEqual((out.sizes(0), list(traffic)), ((11, 6), ["all-reduce"]))
 
+    def test_a_pairwise_value_is_stored_as_asked(self):
+        def pairs(x, constrain):
+            scores = x @ x[2:].T
+            by_columns, batch = constrain(scores, None, "y"), jnp.stack([x, -x]) @ x.T
+            both = constrain(scores, "x", "y"), constrain(scores, "y", "x"), constrain(batch, "y")
+            loss = lambda x: jnp.sin(jnp.sort(constrain(x @ x.T, None, "y"), 0)).sum()
+            return by_columns, jax.nn.softmax(by_columns).T, *both, jax.grad(loss)(x)
+
+        outputs, traffic = self.run_with(pairs)
+        specs = [(None, "y"), ("y", None), ("x", "y"), ("y", "x"), ("y", None, None), ("y", None)]
+        self.assertEqual([tuple(y.layout.spec) for y in outputs], specs)
+        self.assertNotIn("all-gather", traffic)
+        _, traffic = self.run_with(lambda x, constrain: constrain(x @ x.T, None, "y"))
+        self.assertEqual(list(traffic), ["collective-permute"])
+
+    def test_a_pairwise_value_that_is_only_reduced_is_not_stored(self):
+        def compiled(*spec):
+            attend = lambda x: jax.nn.softmax(constrain(x @ x.mT, *spec)) @ x
+            x = jax.ShapeDtypeStruct((4, 9001, 8), jnp.float32)
+            gradient = jax.grad(lambda x: jnp.sin(attend(x)).sum())
+            return jshard.jit(gradient).lower(jshard.shard(x, on((4, 2), None, "x", auto=True)))
+
+        usual, asked = compiled(None, "x").compile(), compiled("y", None, "x").compile()
+        self.assertEqual(moved(asked), moved(usual))
+        self.assertLess(asked.memory_analysis().temp_size_in_bytes, 9001**2 // 4)
+
 
 class EnsembleTest(parameterized.TestCase):
     """The members go over the mesh axis "x", and the rows over "y"."""

@@ -21,7 +21,18 @@ from jshard.layout.derived import is_crowded, spread
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan.describe import Graph, Op
 from jshard.plan.factors import Factors, Split
-from jshard.plan.graph import Equation, Need, Node, Offer, Placement, Step, Value, next_serial
+from jshard.plan.graph import (
+    Equation,
+    Need,
+    Node,
+    Offer,
+    Placement,
+    Step,
+    Value,
+    converting,
+    next_serial,
+)
+from jshard.rules.lax.constraints import obeying
 from jshard.rules.pairwise import (
     escaped,
     extremes,
@@ -71,7 +82,7 @@ def _intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         if both:
             return RULES[op.name](op, *both)
     if paired and op.name in ("sharding_constraint", "reshard"):
-        return operands
+        return _constrained(op, *operands) if op.name == "sharding_constraint" else operands
     several = sum(bool(x.forward.sharded) for x in operands) > 1
     if not (paired or several or op.name in (*_FROM_A_SHAPE, *_REDUCTIONS)):
         return None
@@ -121,6 +132,16 @@ def _intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
             return sums
     results = _fold(op, Accumulator(made), partitions)
     return op.expand(lax.add, operands[0], *results) if form.fold == "scatter" else results
+
+
+def _constrained(op: Op, x: Value) -> list[Value]:
+    """A copy that is stored as a sharding constraint asks, if at all. Its tiles stay the same."""
+    layout = obeying(op, getattr(op.params["sharding"], "spec", None), x.forward, paired_dims(x))
+    op.graph.lengths.constrained.update((x.shape, dim) for dim in layout.sharded)
+    (y,) = [x] if layout == x.forward else op.expand(lax.copy_p.bind, x)
+    if y is not x and (pairing := pairing_of(y)):
+        y.forward, op.graph.analysis(Pairings).of_value[y] = layout, pairing._replace(stated=True)
+    return [y]
 
 
 def _fold(op: Op, fold: Accumulator, sides: tuple[Partition, ...]) -> list[Value]:
@@ -218,11 +239,20 @@ def _postpone(
     kept = min(partitions, key=lambda d: (not partitions[d].is_dynamic, d))
     others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
+    pairing = Pairing(partitions, {d: p for d, p in layout.sharded.items() if d != kept}, serial)
+    for x, names in zip(operands, form.operands):
+        if (found := pairing_of(x)) and found.stated:
+            own = {names[d]: p for d, p in x.forward.sharded.items() if names[d] is not None}
+            stated = op.graph.whole(len(op.shape)).adding(
+                dict(enumerate(map(own.get, form.result)))
+            )
+            if set(layout.axes) <= set(stated.axes):
+                layout, pairing = stated, pairing._replace(stated=True)
     op.graph.analysis(Pairings).of_shape.setdefault(op.shape, partitions)
     results = [Value(aval, layout, op.site) for aval in op.avals]
     for place, y in enumerate(results):
         y.equation = Equation(op, operands, place)
-        op.graph.analysis(Pairings).of_value[y] = Pairing(partitions, serial)
+        op.graph.analysis(Pairings).of_value[y] = pairing
         op.graph.deferred[y] = functools.partial(_store, op, y)
     return results
 
@@ -230,8 +260,14 @@ def _postpone(
 def _store(op: Op, y: Value) -> None:
     """Has a loop fill in ``y``, which is split along one side and whole along the other."""
     term, sides = term_of(y), tuple(paired_dims(y).values())
-    anchor = next(side for side, d in zip(Side, paired_dims(y)) if d in y.forward.sharded)
-    _add(op, _loop(op.graph, sides, Stored(term), anchor), [y])
+    kept = [y.forward.partitions[d] == p for d, p in paired_dims(y).items()]
+    anchor = max(Side, key=lambda side: (kept[side], sides[side].is_dynamic))
+    loop, layout = _loop(op.graph, sides, Stored(term), anchor), y.forward
+    if loop.results[0].declared() == layout.declared():
+        _add(op, loop, [y])
+    else:
+        op.graph.add(Node(op.site, _reduce(op, loop), [y], lambda _: converting(layout)))
+        y.from_plain = False
 
 
 def _loop(

@@ -26,11 +26,15 @@ SEARCHES = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
 class Pairing(NamedTuple):
     """The ``partitions`` of the two dims of a pairwise value that want one mesh axis.
 
-    ``serial`` is that of the first pairwise value that this one is made from.
+    ``others`` has those of its other split dims. ``serial`` is that of the first pairwise value
+    that this one is made from. The value's own layout only says how it would be stored, which a
+    sharding constraint may have ``stated``.
     """
 
     partitions: dict[int, Partition]
+    others: dict[int, Partition]
     serial: int
+    stated: bool = False
 
 
 class Pairings(Analysis):
@@ -106,16 +110,18 @@ def is_float(x: Value | jax.core.ShapedArray) -> bool:
 
 def wanted(x: Value) -> dict[int, Partition]:
     """The partition that each dim wants. One row is not worth cutting into tiles."""
-    both = x.forward.sharded | paired_dims(x)
-    return {d: p for d, p in both.items() if x.shape[d] != 1}
+    return {d: p for d, p in _partitions(x).items() if x.shape[d] != 1}
+
+
+def _partitions(x: Value) -> dict[int, Partition]:
+    found = pairing_of(x)
+    return dict(sorted((found.others | found.partitions).items())) if found else x.forward.sharded
 
 
 def term_of(y: Value) -> Term:
     """A pairwise value, labelled by its own partitions."""
-    sides = dict(zip(paired_dims(y), Side))
-    return Term(
-        y, tuple(sides.get(d, p and p.declared()) for d, p in enumerate(y.forward.partitions))
-    )
+    labels = {d: p.declared() for d, p in _partitions(y).items()} | dict(zip(paired_dims(y), Side))
+    return Term(y, tuple(map(labels.get, range(y.ndim))))
 
 
 def recipe(
