@@ -93,6 +93,29 @@ class SlicesTest(parameterized.TestCase):
         forward, both = (traffic(fn, abstract(40_003, 16), 3) for fn in (roll, gradient))
         self.assertEqual(both, {kind: 2 * count for kind, count in forward.items()})
 
+    @parameterized.parameters(0, None)
+    def test_a_batch_of_traced_rolls_moves_as_much_as_each_alone(self, in_axis):
+        roll = lambda x, shift: jnp.roll(x, shift, -2)
+        gradient = lambda fn: jax.grad(lambda *args: jnp.sin(fn(*args)).sum())
+        alone = traffic(gradient(roll), abstract(40_003, 4), 3)
+        x = jshard.shard(typed(5, 40_003, 4), on(8, None, "x"))
+        x = abstract(40_003, 4) if in_axis is None else x
+        together = traffic(gradient(jax.vmap(roll, (in_axis, 0))), x, np.arange(5))
+        self.assertEqual(together, {kind: 5 * count for kind, count in alone.items()})
+
+    @pytest.mark.slow
+    def test_values_and_gradients_of_long_windows_at_traced_starts(self):
+        def fn(x, shifts):
+            roll = lambda x, shift: jnp.roll(x, shift, 0)
+            crop = lambda x, start: lax.dynamic_slice_in_dim(
+                x, start, 600, allow_negative_indices=False
+            )
+            batched = [jax.vmap(f, (2, 0))(x, shifts) for f in (roll, crop)]
+            return batched, jax.vmap(roll, (None, 0), 1)(x, shifts)
+
+        x = jshard.shard(normal(701, 57, 3), on((4, 2), "x", "y"), {0: (300, 0, 400, 1)})
+        check(fn, poison(x), np.int32([-1, 350, 90]))
+
     @parameterized.parameters(streamed, prolonged)
     def test_only_halos_move_in_both_passes(self, fn):
         x = jshard.shard(typed(361, 722, 4), on((4, 2), "x", "y"))

@@ -1,8 +1,8 @@
 """Gathers and scatters that are slices or pads, whose rules move only a halo.
 
 JAX writes ``x.at[1:-1].add(y)`` as a scatter, and ``x[1:]`` of a run-time dim as a gather. They
-become ``dynamic_slice`` and ``dynamic_update_slice``. A ``vmap`` of rolls by constants is a few
-such windows, and ``zeros.at[::2, ::2].set(y)`` is a pad of ``y``.
+become ``dynamic_slice`` and ``dynamic_update_slice``. A ``vmap`` of rolls is several such
+windows, and ``zeros.at[::2, ::2].set(y)`` is a pad of ``y``.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from jshard.ops.indexing.access import Access
 from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
 from jshard.plan.graph import Value
-from jshard.rules.history import made_by
 from jshard.rules.indexing.partitioning import axes_of
 from jshard.rules.indexing.static_indices import StaticIndices
+from jshard.rules.lax import rolls
 
 _COMBINE = {
     "scatter-add": jnp.add,
@@ -32,8 +32,6 @@ _COMBINE = {
     "scatter-max": jnp.maximum,
     "scatter-min": jnp.minimum,
 }
-# Each long window takes an exchange of its own. A lattice in three dims has 27 directions.
-_MOST_WINDOWS = 32
 # A pad writes every element, so the updates should be at least this part of them.
 _LEAST_DENSITY = 1 / 64
 
@@ -44,44 +42,11 @@ def as_slice(
     """The result, if the access has one of those forms."""
     if all(n == 1 for n in operands[1].shape[:-1]):
         return _one_window(op, access, operands, static)
-    if _is_long(access, operands):
-        return _each_window(op, access, operands)
-    return _as_pad(op, access, operands, static) if static and op.name != "gather" else None
-
-
-def _is_long(access: Access, operands: Sequence[Value]) -> bool:
-    """Whether the windows are as long as a shard of some dim, and their starts are constants."""
-    x, indices, *updates = operands
-    held = {d: x.forward.partitions[d] for d in access.windows}
-    if updates and not x.forward.axes:
-        held = {d: updates[0].forward.partitions[v] for d, v in access.windows.items()}
-    static = not any(map(is_symbolic, (*x.shape, *access.values))) and indices.known
-    return static and any(p and p.capacity <= access.width(d) < x.shape[d] for d, p in held.items())
-
-
-def _each_window(op: Op, access: Access, operands: Sequence[Value]) -> list[Value] | None:
-    """A few long windows one by one. Those of a scatter must each have their own batch entry."""
-    x, indices, *updates = operands
-    (along, *others), batch = access.index_dims, list(access.batch)
-    split = any(along in y.forward.sharded for y in updates) or x.forward.sharded.keys() & batch
-    if others or split or indices.shape[0] > _MOST_WINDOWS or (updates and not batch):
-        return None
-    # A roll takes its window from two copies of the array, whose join need never be made.
-    join = made_by(x, "concatenate")
-    join = join if join and not updates and join.op.params["dimension"] not in batch else None
-
-    def index(indices: jax.Array, *arrays: jax.Array) -> jax.Array:
-        def window(k: int) -> jax.Array:
-            entry = lambda y, dim: lax.slice_in_dim(y, k, k + 1, axis=dim)
-            pieces = [entry(y, *batch) if batch else y for y in arrays[len(updates) :]]
-            own = join.op.bind(*pieces) if join else pieces[0]
-            return op.bind(
-                own, entry(indices, 0), *(entry(y, along) for y in arrays[: len(updates)])
-            )
-
-        return lax.concatenate([*map(window, range(len(indices)))], batch[0] if updates else along)
-
-    return op.expand(index, indices, *updates, *(join.operands if join else [x]))
+    if op.name == "gather":
+        return rolls.windows_of_pieces(op, access, *operands)
+    if batched := rolls.updates_by_window(op, access, *operands):
+        return batched
+    return _as_pad(op, access, operands, static) if static else None
 
 
 def _as_pad(
@@ -112,7 +77,7 @@ def _as_pad(
 def _one_window(
     op: Op, access: Access, operands: Sequence[Value], static: StaticIndices | None
 ) -> list[Value] | None:
-    """The result, if the window has a known start or cuts a run-time dim."""
+    """The result, if the window has a known start, is long, or cuts a run-time dim."""
     (x, _, *updates), dims = operands, range(len(access.shape))
     sizes, collapsed = list(map(access.width, dims)), [d for d in dims if d not in access.windows]
     cut = [d for d in access.indexed if d in access.windows]
@@ -120,7 +85,8 @@ def _one_window(
     if not any(is_symbolic(x.shape[d]) or is_symbolic(sizes[d]) for d in cut):
         tied = (a for y in updates for a in axes_of(y.forward.sharded, access.tied.values()))
         crossed = set(tied).intersection(axes_of(x.forward.sharded, access.indexed))
-        if crossed or not static or (known := static.only_start()) is None:
+        known = static.only_start() if static and not crossed else None
+        if crossed or (known is None and not rolls.is_long(access, operands)):
             return None
 
     def index(x: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
@@ -134,7 +100,9 @@ def _one_window(
             old = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
         if updates:
             new = lax.expand_dims(lax.squeeze(updates[0], access.index_dims), collapsed)
-            new = _COMBINE[op.name](old, new) if op.name in _COMBINE else new
+            if op.name in _COMBINE:
+                new = _COMBINE[op.name](old, new)
+                new, fits = new if fits is np.True_ else jnp.where(fits, new, old), np.True_
             out = lax.dynamic_update_slice(x, new, starts, allow_negative_indices=False)
         else:
             out = lax.expand_dims(lax.squeeze(old, collapsed), access.index_dims)

@@ -6,10 +6,6 @@ A longer one, as in a roll, stays split, and only the rows that change owner mov
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,20 +24,10 @@ from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
-from jshard.plan.graph import Offer, Placement, Shape, Value, converting
-from jshard.rules.history import made_by, operands_of
-from jshard.rules.lax import run_time
+from jshard.plan.graph import Shape, Value
+from jshard.rules.lax import rolls, run_time
 from jshard.rules.lax.slices import linked, padding_link, slice_of_zeros
 from jshard.rules.table import resized_dims, rule, tile_across
-
-
-def _known_starts(op: Op, starts: Sequence[Value], long: Shape, short: Shape) -> dict[int, int]:
-    """The clamped start of each dim that is cut, where it depends on constants alone."""
-    return {
-        d: min(max(int(op.graph.contents(start)), 0), long[d] - short[d])
-        for d, start in enumerate(starts)
-        if start.known and isinstance(long[d] - short[d], int) and long[d] != short[d]
-    }
 
 
 def _long_run_time_dim(long: Shape, short: Shape) -> int | None:
@@ -57,8 +43,8 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     cut = [d for d in range(x.ndim) if sizes[d] != x.shape[d]]
     if (dim := _long_run_time_dim(x.shape, sizes)) is not None:
         return run_time.dynamic_slice(op, x, starts, dim)
-    if known := _known_starts(op, starts, x.shape, sizes):
-        if len(cut) == 1 and (rolled := _static_roll(op, x, cut[0], known[cut[0]])):
+    if known := rolls.known_starts(op, starts, x.shape, sizes):
+        if len(cut) == 1 and (rolled := rolls.static_roll(op, x, cut[0], known[cut[0]])):
             return rolled
 
         def static_first(x: jax.Array, *starts: jax.Array) -> jax.Array:
@@ -68,7 +54,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
 
         return op.expand(static_first, x, *starts)
     fits = all(not is_symbolic(x.shape[d]) and x.shape[d] < 2**31 for d in cut)
-    if len(cut) == 1 and fits and (joined := _slice_of_pieces(op, x, starts[cut[0]], cut[0])):
+    if len(cut) == 1 and fits and (joined := rolls.slice_of_pieces(op, x, starts[cut[0]], cut[0])):
         return joined
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
@@ -100,62 +86,6 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     return apply(op, [x, *starts], factors, compute, passing=passing)
 
 
-def _pieces(x: Value, dim: int) -> tuple[Sequence[Value], list[int], Sequence[Value]]:
-    """If ``x`` is joined or padded along ``dim`` alone: its arrays, their offsets, and any fill."""
-    if pad := made_by(x, "pad"):
-        config, padded = pad.op.params["padding_config"], pad.operands
-        if not any(any(edges[2:] if d == dim else edges) for d, edges in enumerate(config)):
-            return padded[:1], [config[dim][0]], padded[1:]
-    pieces = [y for y in operands_of(x, "concatenate") if y.shape[dim] != x.shape[dim]]
-    return pieces, list(itertools.accumulate((y.shape[dim] for y in pieces), initial=0)), ()
-
-
-def _static_roll(op: Op, x: Value, dim: int, start: int) -> list[Value] | None:
-    """A slice across the seam of two sharded arrays of its own length, from the end of one and the
-    start of the other."""
-    (pieces, _, fill), length = _pieces(x, dim), op.shape[dim]
-    if fill or [y.shape[dim] for y in pieces] != [length] * 2 or dim not in x.forward.sharded:
-        return None
-    if start in (0, length):
-        # Like any slice, the result yields to the boundaries of what it meets.
-        def place(offer: Offer) -> Placement:
-            given = offer.layouts[0]
-            p = given.partitions[dim]
-            return converting(given.with_partitions({dim: p and p.descending_from(p)}))
-
-        return op.node([pieces[start // length]], place).results
-    part = functools.partial(lax.slice_in_dim, axis=dim)
-    join = lambda a, b: lax.concatenate([part(a, start, length), part(b, 0, start)], dim)
-    return op.expand(join, *pieces)
-
-
-def _slice_of_pieces(op: Op, x: Value, start: Value, dim: int) -> list[Value] | None:
-    """A long slice of a join or a pad, as a roll is, straight from the arrays that make it up."""
-    (pieces, offsets, fill), length = _pieces(x, dim), op.shape[dim]
-    held = [y.forward.spec == x.forward.spec and y.forward.partitions[dim] for y in pieces]
-    if not (pieces and all(p and p.length > 0 and p.capacity < length for p in held)):
-        return None
-
-    def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
-        def take(start: jax.Array, *blocks: jax.Array) -> jax.Array:
-            first, result = run_time.clamped(start, x.shape[dim] - length), at.results[0]
-            out = lax.full(result.block_shape(op.shape), blocks[-1], x.dtype) if fill else None
-            for block, layout, offset in zip(blocks[: len(pieces)], at.operands[1:], offsets):
-                old, new = layout.sharded[dim], result.sharded[dim]
-                out = reorder(block, dim, old, new, first - offset, out)
-            assert out is not None
-            return out
-
-        return at.local(take, *padded)
-
-    sources, dims = [("old", i) for i in range(len(pieces))], range(x.ndim)
-    link = Link(sources, dim, lambda *parts: settled(length, parts), lambda *_: None)
-    names = [[source if d == dim else d for d in dims] for source in sources]
-    factors = Factors([(), *names, *[()] * len(fill)], [dims], links=[link])
-    passing = pending.jointly(among=range(1, len(factors.operands)))
-    return apply(op, [start, *pieces, *fill], factors, compute, passing=passing)
-
-
 @rule("dynamic_update_slice", tile_across(lambda op, _, update, *__: resized_dims(op, update)))
 def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Value]:
     sizes, dims = update.shape, range(x.ndim)
@@ -164,7 +94,7 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
         return [x]
     if (dim := _long_run_time_dim(x.shape, sizes)) is not None:
         return run_time.dynamic_update(op, x, update, starts, dim)
-    known = _known_starts(op, starts, x.shape, sizes)
+    known = rolls.known_starts(op, starts, x.shape, sizes)
 
     def link(d: int) -> Link:
         def backward(_: int, p: Partition) -> Partition | None:

@@ -23,7 +23,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
 from jshard.rules.lax.constraints import constrained
-from jshard.rules.lax.slices import pads_as_join
+from jshard.rules.lax.rolls import pads_as_join
 from jshard.rules.table import RULES, rule, tile_like
 
 _UNCHANGING = "copy name stop_gradient random_clone"

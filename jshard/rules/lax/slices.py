@@ -27,8 +27,8 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Value
-from jshard.rules.history import is_plus_zero, made_by, number_in
-from jshard.rules.lax import run_time
+from jshard.rules.history import is_plus_zero, made_by
+from jshard.rules.lax import rolls, run_time
 from jshard.rules.table import resized_dims, rule, tile_across
 
 # They only move rows, and do so in the same way in every layer that has the same params.
@@ -90,51 +90,10 @@ def _slice(op: Op, x: Value) -> list[Value]:
 
     if not cut:
         return [x]
-    if len(cut) == 1 and strides[cut[0]] == 1 and (found := _slice_of_update(op, x, cut[0])):
+    if len(cut) == 1 and strides[cut[0]] == 1 and (found := rolls.slice_of_update(op, x, cut[0])):
         return found
     factors = linked(x.ndim, [link(d) for d in cut])
     return _moving(op, [x], factors, compute, moves_rows=all(strides[d] == 1 for d in cut))
-
-
-def _update_of_zeros(op: Op, x: Value, dim: int) -> Sequence[Value]:
-    """If ``x`` is zeros with a sharded update of half its length, as the slice has: that update,
-    and its start."""
-    made = made_by(x, "dynamic_update_slice")
-    if not made or x in op.graph.deferred or is_symbolic(x.shape[dim]) or x.shape[dim] >= 2**30:
-        return ()
-    zeros, update, *starts = made.operands
-    halves = x.shape[dim] == 2 * op.shape[dim] == 2 * update.shape[dim]
-    alike = resized_dims(made.op, update) == [dim] and dim in update.forward.sharded
-    return (update, starts[dim]) if halves and alike and is_plus_zero(op.graph, zeros) else ()
-
-
-def _slice_of_update(op: Op, x: Value, dim: int) -> list[Value] | None:
-    """Half of some zeros with an update, or of a batch of those, straight from the update.
-
-    The gradient of a roll by an array adds two of these, and neither moves many rows.
-    """
-    first, length = op.params["start_indices"][dim], op.shape[dim]
-    if (join := made_by(x, "concatenate")) and join.op.params["dimension"] != dim:
-        if not all(_update_of_zeros(op, y, dim) for y in join.operands):
-            return None
-        cut = lambda y: lax.slice_in_dim(y, first, first + length, axis=dim)
-        return op.expand(lambda *ys: join.op.bind(*map(cut, ys)), *join.operands)
-    if not (found := _update_of_zeros(op, x, dim)):
-        return None
-    update, start = found
-
-    def padded(update: jax.Array, low: int, high: int) -> jax.Array:
-        edges = [(low, high, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
-        return lax.pad(update, jnp.zeros((), x.dtype), edges)
-
-    def take(update: jax.Array, start: jax.Array) -> jax.Array:
-        at, wide = first + length - run_time.clamped(start, length), padded(update, length, length)
-        return lax.dynamic_slice_in_dim(wide, at, length, dim, allow_negative_indices=False)
-
-    if not start.known:
-        return op.expand(take, update, start)
-    shift = min(max(int(op.graph.contents(start)), 0), length) - first
-    return op.expand(lambda update: padded(update, shift, -shift), update)
 
 
 @rule("split")
@@ -173,13 +132,9 @@ def padding_link(source: Any, target: Any, old: int, new: int, low: int, step: i
     )
 
 
-def _padded_dims(op: Op, *_: Value) -> list[int]:
-    return [d for d, edges in enumerate(op.params["padding_config"]) if any(n != 0 for n in edges)]
-
-
-@rule("pad", tile_across(_padded_dims))
+@rule("pad", tile_across(rolls.padded_dims))
 def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
-    config, padded_dims = op.params["padding_config"], _padded_dims(op)
+    config, padded_dims = op.params["padding_config"], rolls.padded_dims(op)
     for dim in (d for d in padded_dims if is_symbolic(x.shape[d]) or is_symbolic(op.shape[d])):
         return run_time.pad(op, x, fill, dim)
 
@@ -200,30 +155,6 @@ def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
         for d in padded_dims
     ]
     return _moving(op, [x, fill], linked(x.ndim, links, 1), compute)
-
-
-def pads_as_join(op: Op, a: Value, b: Value) -> list[Value] | None:
-    """For a sum of two arrays that zeros pad to either end of a sharded dim: their concatenation.
-
-    That is how JAX writes the gradient of a roll. As a sum, one term would have to move to the
-    other's boundaries, zeros and all.
-    """
-    pieces, ends = [], []
-    for y in (a, b):
-        pad = made_by(y, "pad")
-        if not (pad and y.forward.sharded and number_in(op.graph, pad.operands[1]) == 0):
-            return None
-        pieces.append(pad.operands[0])
-        ends.append({d: tuple(pad.op.params["padding_config"][d]) for d in _padded_dims(pad.op)})
-    for dim in a.forward.sharded if not any(map(is_symbolic, op.shape)) else ():
-        # A sum of cotangents moves misaligned operands, and a concatenation refuses them.
-        if len({y.forward.with_partitions({dim: None}).declared() for y in (a, b)}) > 1:
-            continue
-        for (first, second), (before, after) in [(pieces, ends), (pieces[::-1], ends[::-1])]:
-            m, n = first.shape[dim], second.shape[dim]
-            if (before, after) == ({dim: (0, n, 0)}, {dim: (m, 0, 0)}):
-                return op.expand(lambda *xs, dim=dim: lax.concatenate(xs, dim), first, second)
-    return None
 
 
 def _spread(
