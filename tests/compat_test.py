@@ -26,6 +26,10 @@ class AssumptionsTest(absltest.TestCase):
         found = [compat.lowers_for_export(call.kwargs) for call in spy.call_args_list]
         self.assertEqual(found, [True, False])
 
+    def test_constant_folding_is_suspended(self):
+        with jax.ensure_compile_time_eval(), compat.without_constant_folding():
+            self.assertLen(jax.make_jaxpr(lambda: jax.lax.sin(1.0))().eqns, 1)
+
     def test_every_primitive_is_found(self):
         self.assertIs(compat.primitives()["sin"], jax.lax.sin_p)
         self.assertContainsSubset({"dim_as_value", "geqp3"}, compat.primitives())

@@ -116,6 +116,15 @@ def under_jit() -> bool:
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
 
 
+@contextlib.contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """Suspends ``jax.ensure_compile_time_eval``, under which ``lax.axis_index`` fails."""
+    with contextlib.ExitStack() as stack:
+        if jax.config.values["eager_constant_folding"]:
+            stack.enter_context(sys.modules["jax._src.config"].eager_constant_folding(False))
+        yield
+
+
 # Options under which XLA's CPU compiler gives up the speed of its code for its own.
 QUICK_COMPILE: dict[str, Any] = {
     "xla_backend_optimization_level": 0,

@@ -21,6 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jshard import compat
 from jshard.array import ShardArray, dispatch
 from jshard.array.alignment import check_meshes
 from jshard.array.packed import Packed, interned
@@ -100,6 +101,7 @@ class Program:
         return planned.run(inputs, sizes) if planned else core.jaxpr_as_fun(self.jaxpr)(*inputs)
 
     @without_collection()
+    @compat.without_constant_folding()
     def plan(
         self, inputs: Sequence[Any], placed: Mapping[int, PartitionSpec] = {}, again: bool = False
     ) -> PaddedProgram | None:
@@ -222,6 +224,7 @@ class PaddedProgram:
         return [Table(self.graph.contents(x), layout) for x, layout in self.schedule.outer]
 
     @without_collection()
+    @compat.without_constant_folding()
     def run(
         self,
         inputs: Sequence[Any],

@@ -70,6 +70,15 @@ class DefaultMeshTest(parameterized.TestCase):
         x = jshard.shard(X, on((2, 2), "x"))
         assert_close(jshard.jit(fn)(x, w), X @ normal(3, 8) * 3)
 
+    def test_compile_time_evaluation_of_a_sharded_array(self):
+        x = split(X)
+
+        def fn(w):
+            with jax.ensure_compile_time_eval():
+                return w * float(jshard.reshard(x, on(4, None, "x")).max() + x[1:].sum())
+
+        assert_close(jax.jit(fn)(2.0), 2 * (X.max() + X[1:].sum()))
+
     def test_a_bare_spec_finds_the_mesh_of_the_arguments(self):
         step = jshard.jit(lambda x: lax.with_sharding_constraint(x.sum(0), P()))
         assert_close(step(split(X)), X.sum(0))
