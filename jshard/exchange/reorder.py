@@ -23,7 +23,6 @@ from jshard.exchange.local import (
     all_offsets,
     all_sizes,
     index_along,
-    local_offset,
     local_rows,
     rows_from,
     shard_index,
@@ -66,10 +65,10 @@ def reorder(
             f"an int32 start cannot reach all of its {max(old.length, new.length)} rows; a roll "
             "by a traced shift has twice the rows of its operand"
         )
-    if not isinstance(old, Partition) and not isinstance(new, Partition):
+    if not (_is_consecutive(old) or _is_consecutive(new)):
         block, old = reorder(block, dim, old, old.balanced()), old.balanced()
     me, others = shard_index(old.axes), [axis for axis in new.axes if axis not in old.axes]
-    in_order = isinstance(old, Partition) and isinstance(new, Partition)
+    in_order = _is_consecutive(old) and _is_consecutive(new)
     steps = np.arange(old.shards, dtype=np.int32)
     # The shard of `old` whose block each device has. For a reversal, they first change ends.
     owners, mine = (steps, me) if stride > 0 else (steps[::-1], old.shards - 1 - me)
@@ -93,7 +92,7 @@ def reorder(
     xp = jnp if old.is_dynamic or new.is_dynamic or not isinstance(shift, int) else np
     peers = _shards_of_peers(old, new, others)[:, (steps[:, None] + steps) % old.shards]
     senders, receivers = (xp.asarray(x) for x in np.broadcast_arrays(owners, peers))
-    if isinstance(old, Partition):
+    if _is_consecutive(old):
         ranged, rows = new, _wanting(_span(old, senders) - shift, stride)
         starts, ends = position(new, receivers, rows)[0]
     else:
@@ -117,16 +116,16 @@ def reorder(
         lane = lax.iota(np.int32, width)
         passed = arriving + lane - entry(starts, sender)
         true = (passed >= 0) & (passed < entry(counts, sender))
-        if isinstance(old, Partition):
+        if _is_consecutive(old):
             rows = row_at(new, entry(receivers, me), leaving + lane)[0] * stride + shift
-            rows -= _at(all_offsets(old), mine)
+            rows -= _span(old, mine)[0]
             message = rotate_by(take_rows(block, dim, rows), old.axes, step)
             message = where_rows(true, dim, message, rows_from(into, dim, arriving, width))
             return lax.dynamic_update_slice_in_dim(into, message, arriving, dim)
         message = rotate_by(rows_from(block, dim, leaving, width), old.axes, step)
-        assert isinstance(new, Partition)
         rows, held = row_at(old, sender, arriving + lane)
-        places = jnp.where(true & held, rows - local_offset(new), new.capacity)
+        rows -= _span(new, shard_index(new.axes))[0]
+        places = jnp.where(true & held, rows, new.capacity)
         return index_along(dim, lambda x, at, rows: x.at[at].set(rows), into, places, message)
 
     return lax.fori_loop(np.int32(0), sent_by[-1], send, into)
@@ -195,8 +194,17 @@ def _at(table: Integers, index: Integers) -> Integers:
     return index.__array_namespace__().take(table, index, mode="clip")
 
 
+def _is_consecutive(layout: DimLayout) -> bool:
+    """Whether each block is one range of rows, as a run-time dim is that whole ones follow."""
+    if isinstance(layout, Merged) and len(layout.parts) == 2 and not layout.parts[1][1]:
+        return isinstance(layout.parts[0][1], Partition)
+    return isinstance(layout, Partition)
+
+
 def _span(partition: DimLayout, shard: Integers) -> Integers:
     """The first row of each ``shard``, stacked on the row after its last."""
+    if isinstance(partition, Merged):
+        return _span(partition.sharded[0], shard) * partition.parts[1][0]
     assert isinstance(partition, Partition)
     low, size = _at(all_offsets(partition), shard), _at(all_sizes(partition), shard)
     return low.__array_namespace__().stack([low, low + size])
