@@ -39,11 +39,16 @@ def largest_shift(p: Partition, q: Partition) -> int:
     return max(abs(a - b) for a, b in zip(p.offsets, q.offsets))
 
 
+def cut_capacity(origin: Partition, shards: int) -> float:
+    """The capacity that ``origin`` would have, if further mesh axes cut it into so many shards."""
+    return origin.capacity * min(origin.shards / shards, 1)
+
+
 def is_crowded(p: DimLayout) -> bool:
     """Whether an operation has left rows on few of the shards, as a slice does."""
     if not isinstance(p, Partition) or p.is_dynamic or any(o.is_dynamic for o in p.origins):
         return False
-    fullest = (o.capacity / max(o.length, 1) for o in p.origins)
+    fullest = (cut_capacity(o, p.shards) / max(o.length, 1) for o in p.origins)
     return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + 8
 
 
@@ -79,8 +84,9 @@ def settled(
     if first.derived and not first.is_dynamic and first.length in first.sizes:
         # A slice within one shard stays there for as long as it is no larger than that shard.
         fair = max(fair, min(o.capacity for o in origins))
-    # A few more rows, as of a halo, are no pile however short the shards are.
-    most = max(1.4 * fair, 8 + max(p.capacity * growth for p in parents))
+    # A few more rows, as of a halo, are no pile unless they are several times a fair share.
+    with_halo = 8 + max(p.capacity * growth for p in parents)
+    most = max(1.4 * fair, min(with_halo, 2 * fair + 1))
     even = [p for p in choices if p.capacity <= most]
     return [*declared, *even, first.balanced(length)][0].descending_from(*parents)
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from jshard.errors import RunTimeSizeError
 from jshard.layout import Compound, Layout, Partition
-from jshard.layout.derived import ceil_div
+from jshard.layout.derived import ceil_div, cut_capacity
 from jshard.plan.errors import blaming
 from jshard.plan.graph import LARGE, Node, Offer, Placement, Preferences, Value, elements
 from jshard.plan.lengths import Lengths
@@ -245,12 +245,12 @@ def _uncrowded(p: Partition) -> Partition:
     """``p``, unless it piles rows on one device, as the rows beyond the end of a slice would."""
     if p.is_dynamic or isinstance(p, Compound):
         return p
-    fair = max(ceil_div(p.length, p.shards), *(_scaled_capacity(o, p.length) for o in p.origins))
+    fair = max(ceil_div(p.length, p.shards), *(_scaled_capacity(o, p) for o in p.origins))
     return p if p.capacity <= 1.4 * fair + 8 else p.balanced()
 
 
-def _scaled_capacity(origin: Partition, length: int) -> float:
-    """The capacity that ``length`` rows would have, were they as lopsided as ``origin``."""
+def _scaled_capacity(origin: Partition, p: Partition) -> float:
+    """The capacity that the rows of ``p`` would have, were they as lopsided as ``origin``."""
     if origin.is_dynamic:
         return origin.capacity
-    return origin.capacity * max(length / max(origin.length, 1), 1)
+    return cut_capacity(origin, p.shards) * max(p.length / max(origin.length, 1), 1)

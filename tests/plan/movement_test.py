@@ -82,6 +82,16 @@ class SlicesTest(parameterized.TestCase):
         y = jshard.jit(fn).eval_shape(abstract(40_003, 1024), typed(1024, 1024))
         self.assertEqual(y.sizes(0), (625,) * 8)
 
+    def test_a_slice_of_rows_from_two_mesh_axes_is_spread(self):
+        x = jshard.shard(typed(201, 199, 16), on((4, 2), "x", "y"))
+        fn = lambda x, w: wide(x.reshape(-1, 16), w)
+        self.assertEqual(max(jshard.jit(fn).eval_shape(x, typed(16, 1024)).sizes(0)), 625)
+
+    def test_a_crowded_slice_moves_to_the_flattened_rows_that_it_meets(self):
+        fn = lambda x, y: x.reshape(-1) * y[: x.size]
+        x, y = jshard.shard(typed(9, 803), on(8, None, "x")), abstract(40_003)
+        self.assertEqual(max(jshard.jit(fn).eval_shape(x, y).sizes(0)), 904)
+
     def test_values_and_gradients_of_pairs_of_slices(self):
         x = poison(jshard.shard(normal(203, 4), on((4, 2), "x", "y"), {0: (60, 0, 103, 40)}))
         y = check(lambda x: jax.nn.softmax(x[:40] @ x[70:110].T) @ x[70:110], x, tol=1e-4)

@@ -101,6 +101,7 @@ class SharesTest(parameterized.TestCase):
         (lambda x: jnp.roll(x, x.argmax(), 1), (9, 1251, 186), (None, ("y", "x"))),
         (lambda x: jnp.roll(x, 30_000, 0), (100_003, 16), (("x", "y"),)),
         (lambda x: jnp.concatenate([x, x * x], 1), (38, 42, 1001), (None, "x", "y")),
+        (lambda x: jnp.roll(x.reshape(16, -1), 8, 0), (16 * 65_537,), (("x", "y"),)),
     )
     def test_rows_change_places_in_little_memory(self, fn, shape, spec):
         data = jax.ShapeDtypeStruct(shape, np.float32)
@@ -115,6 +116,12 @@ class SharesTest(parameterized.TestCase):
         x = jshard.shard(jax.ShapeDtypeStruct((803, 803), np.float32), on(8, *[None] * dim, "x"))
         temp = jshard.jit(fn).lower(x).compile().memory_analysis().temp_size_in_bytes
         self.assertLess(temp, most * 101 * 803 * 4)
+
+    def test_a_reshape_with_run_time_sizes_takes_one_exchange(self):
+        data = jax.ShapeDtypeStruct((110_383, 19), np.float32)
+        x = jshard.shard(data, on(8, "x"), jshard.Dynamic("points", 13_798))
+        compiled = jshard.jit(lambda x: jnp.sin(x).reshape(19, -1)).lower(x).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 1.5 * 13_798 * 19 * 4)
 
     def test_two_traced_rolls_store_no_index_for_each_element(self):
         x = jshard.shard(jax.ShapeDtypeStruct((803, 803), np.float32), on(8, None, "x"))
