@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, xla
 from jax.typing import ArrayLike
 
 from jshard.array.shard_array import ShardArray
@@ -80,19 +80,11 @@ class Kernel:
         self.primitive = primitive = core.Primitive(f"jshard_{name}")
         primitive.multiple_results = multiple_results
 
-        @functools.partial(jax.jit, static_argnums=0)
-        def compiled(params: tuple[tuple[str, Hashable], ...], *arrays: jax.Array) -> Any:
-            return primitive.bind(*arrays, **dict(params))
-
-        def eagerly(*arrays: jax.Array, **params: Hashable) -> Any:
-            with jax.disable_jit(False):
-                return compiled(tuple(params.items()), *arrays)
-
         def lowering(platform: Platform) -> Callable[..., Any]:
             run = functools.partial(self._on_plain_arrays, platform)
             return mlir.lower_fun(run, multiple_results=multiple_results)
 
-        primitive.def_impl(eagerly)
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(results)
         mlir.register_lowering(primitive, lowering("cpu"), platform="cpu")
         mlir.register_lowering(primitive, lowering("gpu"), platform="gpu")
