@@ -21,8 +21,7 @@ from jshard.ops.primitive import Kernel, Lowering
 
 Arrays = dict[str, jax.Array]
 Types = Mapping[str, ShapedArray]
-ArrayNames = tuple[str, ...]
-Static = tuple[tuple[str, Hashable], ...]
+Names = tuple[str, ...]
 
 _DERIVATIVE = re.compile(r"^d\d*_")
 
@@ -44,8 +43,8 @@ def directions_of(names: Iterable[str]) -> list[dict[str, str]]:
 class Passes:
     """The kernels ``jshard_<name>``, ``jshard_<name>_tangent`` and ``jshard_<name>_backward``.
 
-    An equation's ``inputs`` and ``outputs`` params name its variables, and ``static`` holds the
-    kernel's own params as items. vmap adds a leading batch dim to every variable.
+    An equation's ``inputs`` and ``outputs`` params name its variables, and ``options`` holds the
+    kernel's static arguments. vmap adds a leading batch dim to every variable.
 
     - The forward pass takes the operands. It gives "out", and residuals with no derivative.
     - The tangent pass takes all those, and "d_<operand>" for some operands. It gives "d_out".
@@ -56,70 +55,47 @@ class Passes:
     transpose in the first. The order of the directions does not matter, so the derivative or the
     transpose of either pass is again one of the two.
 
-    ``results(types, **static)`` gives the abstract values of the forward pass's outputs.
-    ``run(arrays, outputs, layouts, types, **static)`` computes ``outputs``. Outside the transform
+    ``results(types)`` gives the abstract values of the forward pass's outputs.
+    ``run(arrays, outputs, layouts, types, options)`` computes ``outputs``. Outside the transform
     its layouts split nothing, all mesh axes are Auto, and only the types tell of Explicit splits.
     """
 
     def __init__(
-        self, name: str, *, results: Callable[..., Types], run: Callable[..., Arrays]
+        self, name: str, *, results: Callable[[Types], Types], run: Callable[..., Arrays]
     ) -> None:
         self._results, self._run = results, run
         self._forward, self._tangent, self._backward = (
             Kernel(name + suffix, results=self._types, run=self._unsplit, multiple_results=True)
             for suffix in ("", "_tangent", "_backward")
         )
-        ad.primitive_jvps[self._forward.primitive] = self._jvp
+        for kernel in (self._forward, self._tangent, self._backward):
+            ad.primitive_jvps[kernel.primitive] = functools.partial(self._jvp, kernel)
         for kernel in (self._tangent, self._backward):
-            ad.primitive_jvps[kernel.primitive] = functools.partial(self._higher_jvp, kernel)
             ad.primitive_transposes[kernel.primitive] = self._transpose
 
-    def __call__(self, operands: Mapping[str, jax.Array | None], **static: Hashable) -> Arrays:
+    def __call__(self, operands: Mapping[str, jax.Array | None], options: Hashable) -> Arrays:
         """The "out" of the kernel and its residuals. Operands that are ``None`` are left out."""
         given = {name: x for name, x in operands.items() if x is not None}
-        outputs = tuple(self._results(jax.tree.map(jax.typeof, given), **static))
-        return _bind(self._forward, given, outputs, tuple(static.items()))
+        outputs = tuple(self._results(jax.tree.map(jax.typeof, given)))
+        return _bind(self._forward, given, outputs, options)
 
-    def _types(
-        self, *avals: ShapedArray, inputs: ArrayNames, outputs: ArrayNames, static: Static
-    ) -> list[ShapedArray]:
+    def _types(self, *avals: ShapedArray, inputs: Names, outputs: Names, options: Hashable) -> list:
         types: Types = dict(zip(inputs, avals))
         if "out" not in types:
-            types = self._results(types, **dict(static))
+            types = self._results(types)
         return [types[primal_of(name)].update(weak_type=False) for name in outputs]
 
     def _unsplit(
-        self,
-        lowering: Lowering,
-        *args: jax.Array,
-        inputs: ArrayNames,
-        outputs: ArrayNames,
-        static: Static,
+        self, lowering: Lowering, *args: jax.Array, inputs: Names, outputs: Names, options: Hashable
     ) -> list[jax.Array]:
         types = dict(zip((*inputs, *outputs), (*lowering.operands, *lowering.results)))
         mesh = jax.sharding.get_abstract_mesh()
         layouts = {name: Layout(mesh, [None] * t.ndim) for name, t in types.items()}
-        out = self._run(dict(zip(inputs, args)), outputs, layouts, types, **dict(static))
+        out = self._run(dict(zip(inputs, args)), outputs, layouts, types, options)
         return [out[name] for name in outputs]
 
-    def _jvp(
-        self,
-        primals: Any,
-        tangents: Any,
-        *,
-        inputs: ArrayNames,
-        outputs: ArrayNames,
-        static: Static,
-    ) -> Any:
-        operands = dict(zip(inputs, primals))
-        results = _bind(self._forward, operands, outputs, static)
-        out: dict[str, Any] = {name: _zero(x) for name, x in results.items()}
-        if moved := _nonzero(inputs, tangents):
-            out["out"] = self._derivative(operands | results, [moved], ("out",), static)["out"]
-        return list(results.values()), list(out.values())
-
     def _derivative(
-        self, fixed: Arrays, linear: Sequence[Arrays], wanted: ArrayNames, static: Static
+        self, fixed: Arrays, linear: Sequence[Arrays], wanted: Names, options: Hashable
     ) -> Arrays:
         """The tangent of "out", or the cotangents of some operands, under their own names.
 
@@ -132,32 +108,30 @@ class Passes:
             number = 1 if "out" in part else next(numbers)
             arrays |= {f"d{number if number > 1 else ''}_{name}": x for name, x in part.items()}
         outputs = tuple(f"d_{name}" for name in wanted)
-        found = _bind(self._tangent if tangent else self._backward, arrays, outputs, static)
+        found = _bind(self._tangent if tangent else self._backward, arrays, outputs, options)
         return dict(zip(wanted, found.values()))
 
-    def _higher_jvp(self, kernel: Kernel, primals: Any, tangents: Any, **params: Any) -> Any:
-        inputs, wanted = params["inputs"], tuple(map(primal_of, params["outputs"]))
-        fixed, linear = _by_role(dict(zip(inputs, primals)))
-        moved, moved_linear = _by_role(_nonzero(inputs, tangents))
+    def _jvp(self, kernel: Kernel, primals: Any, tangents: Any, **params: Any) -> Any:
+        """The product rule: a term for each linear part that moves, and one for the operands."""
+        results = dict(zip(map(primal_of, params["outputs"]), kernel(*primals, **params)))
+        fixed, linear = _by_role(dict(zip(params["inputs"], primals)))
+        wanted = tuple(results)
+        if kernel is self._forward:
+            fixed, wanted = fixed | results, ("out",)
+        moved, moved_linear = _by_role(_nonzero(params["inputs"], tangents))
         terms = [[*(linear | {prefix: part}).values()] for prefix, part in moved_linear.items()]
         # The residuals follow from the operands, so one more direction covers them too.
-        residuals = self._results(jax.tree.map(jax.typeof, fixed), **dict(params["static"]))
+        residuals = self._results(jax.tree.map(jax.typeof, fixed))
         if direction := {name: t for name, t in moved.items() if name not in residuals}:
             terms.append([*linear.values(), direction])
-        found = [self._derivative(fixed, term, wanted, params["static"]) for term in terms]
-        out = kernel(*primals, **params)
-        return out, [
-            functools.reduce(ad.add_tangents, (term[name] for term in found), _zero(x))
-            for name, x in zip(wanted, out)
-        ]
+        sums = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+        for term in terms:
+            for name, t in self._derivative(fixed, term, wanted, params["options"]).items():
+                sums[name] = ad.add_tangents(sums[name], t)
+        return list(results.values()), list(sums.values())
 
     def _transpose(
-        self,
-        cts: Sequence[Any],
-        *args: Any,
-        inputs: ArrayNames,
-        outputs: ArrayNames,
-        static: Static,
+        self, cts: Sequence[Any], *args: Any, inputs: Names, outputs: Names, options: Hashable
     ) -> list[jax.Array | None]:
         """The results' cotangents take the place of the part that is sought."""
         sought = [name for name, x in zip(inputs, args) if ad.is_undefined_primal(x)]
@@ -166,7 +140,7 @@ class Passes:
         if not (given := _nonzero(map(primal_of, outputs), cts)):
             return [None] * len(inputs)
         wanted = tuple(map(primal_of, sought))
-        found = self._derivative(fixed, [given, *linear.values()], wanted, static)
+        found = self._derivative(fixed, [given, *linear.values()], wanted, options)
         return [found[primal_of(name)] if name in sought else None for name in inputs]
 
 
@@ -182,10 +156,6 @@ def _nonzero(names: Iterable[str], tangents: Sequence[Any]) -> Arrays:
     return {name: t for name, t in zip(names, tangents) if type(t) is not ad.Zero}
 
 
-def _zero(x: jax.Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def _bind(kernel: Kernel, arrays: Arrays, outputs: ArrayNames, static: Static) -> Arrays:
-    out = kernel(*arrays.values(), inputs=tuple(arrays), outputs=outputs, static=static)
+def _bind(kernel: Kernel, arrays: Arrays, outputs: Names, options: Hashable) -> Arrays:
+    out = kernel(*arrays.values(), inputs=tuple(arrays), outputs=outputs, options=options)
     return dict(zip(outputs, out))

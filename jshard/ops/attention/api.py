@@ -86,7 +86,7 @@ def attention(
     x |= arguments.segments(x, segment_ids)
     if options.dropout_rate:
         x |= arguments.dropout(x, dropout_rng, broadcast_dropout)
-    results = _PASSES(arguments.grouped(x), options=options)
+    results = _PASSES(arguments.grouped(x), options)
     added = tuple(range(x["query"].ndim - jnp.ndim(query)))
     out = lax.squeeze(lax.collapse(results["out"], -3, -1), added)
     if not return_residual:

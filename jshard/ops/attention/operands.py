@@ -72,7 +72,7 @@ def varying_dims(name: str, shape: Sequence[int]) -> tuple[Dim | None, ...]:
     return tuple(None if length == 1 else dim for dim, length in zip(dims, shape))
 
 
-def result_types(types: Types, options: "AttentionOptions") -> dict[str, ShapedArray]:
+def result_types(types: Types) -> dict[str, ShapedArray]:
     """The abstract values of the forward pass's results, given those of the operands."""
     query = types["query"].update(weak_type=False)
     rows = query.update(

@@ -171,7 +171,7 @@ def _checked_call(
     static = isinstance(scale, numbers.Real)
     # The kernel is traced later, perhaps outside the caller's `jax.default_matmul_precision`.
     precision = jax.default_matmul_precision.value
-    spec = NeighborhoodOptions(
+    options = NeighborhoodOptions(
         windows, float(scale) if static else 1.0, implementation or "xla", precision
     )
     query, key, value, *additional, bias = jax.tree.map(lambda x: jnp.asarray(x, dtype), inputs)
@@ -196,7 +196,7 @@ def _checked_call(
     operands = Inputs(query, key, value, *additional)._replace(relative_bias=bias)._asdict()
     if key_mask is not None:
         operands["key_mask"] = jnp.broadcast_to(key_mask, key.shape[:-2])
-    return PASSES(operands, spec=spec)["out"].reshape(shape)
+    return PASSES(operands, options)["out"].reshape(shape)
 
 
 def _check_shapes(op: str, rank: int, inputs: Inputs) -> None:

@@ -192,12 +192,12 @@ def _run(
     platform: Platform,
     arrays: Arrays,
     wanted: Sequence[str],
-    spec: NeighborhoodOptions,
+    options: NeighborhoodOptions,
     batch_sizes: Sequence[Index | None],
     ranges: Sequence[BlockRange | None],
 ) -> Arrays:
-    platform = _HOME.get(spec.implementation, platform)
-    sweep = _Sweep(arrays, spec.windows, batch_sizes, ranges, _TUNINGS[platform])
+    platform = _HOME.get(options.implementation, platform)
+    sweep = _Sweep(arrays, options.windows, batch_sizes, ranges, _TUNINGS[platform])
     x = sweep.group({name: a for name, a in arrays.items() if name == primal_of(name)})
     still = {name: jnp.zeros_like(arrays[name]) for name in _DIFFERENTIABLE if name in arrays}
     directions = [
@@ -212,8 +212,8 @@ def _run(
             [sweep.read(direction, chunk) for direction in directions],
             None if d_out is None else sweep.read_queries(d_out, chunk),
             chunk.mask,
-            spec.scale,
-            spec.implementation,
+            options.scale,
+            options.implementation,
         )
 
     # A query's row is written once, so it needs no wide sum. But on CPUs a narrow scatter converts
@@ -221,14 +221,14 @@ def _run(
     dtype, narrow = x["query"].dtype, () if platform == "cpu" else ("query", "out")
     wide = jnp.promote_types(dtype, jnp.float32)
     zeros = {name: _zeros(arrays, name, dtype if name in narrow else wide) for name in wanted}
-    with jax.default_matmul_precision(spec.precision):
+    with jax.default_matmul_precision(options.precision):
         return sweep.sum(step, x, zeros)
 
 
 def run(
     arrays: Arrays,
     outputs: Sequence[str],
-    spec: NeighborhoodOptions,
+    options: NeighborhoodOptions,
     batch_sizes: Sequence[Index | None],
     ranges: Sequence[BlockRange | None],
 ) -> Arrays:
@@ -239,5 +239,5 @@ def run(
     wanted, dtype = list(map(primal_of, outputs)), arrays["query"].dtype
     wide = jnp.promote_types(dtype, jnp.float32)
     like = {name: _zeros(arrays, name, dtype if name == "out" else wide) for name in wanted}
-    found = for_platform(_run, like, arrays, wanted, spec, batch_sizes, ranges)
+    found = for_platform(_run, like, arrays, wanted, options, batch_sizes, ranges)
     return {name: found[primal_of(name)] for name in outputs}

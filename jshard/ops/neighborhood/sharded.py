@@ -17,9 +17,9 @@ _WITH_HALO = ("key", "value", "key_mask")
 WHOLE = ("dim", "value dim", "additional keys", "offset 0", "offset 1", "offset 2")
 
 
-def factors(name: str, query_ndim: int, spec: NeighborhoodOptions) -> list[str]:
+def factors(name: str, query_ndim: int, options: NeighborhoodOptions) -> list[str]:
     """The factor of each dim of a named operand, result or derivative."""
-    spatial = [f"spatial {i}" for i in range(len(spec.windows))]
+    spatial = [f"spatial {i}" for i in range(len(options.windows))]
     batch = [f"batch {i}" for i in range(query_ndim - len(spatial) - 3)]
     grid, offsets = batch + spatial, [f"offset {i}" for i in range(len(spatial))]
     return {
@@ -44,18 +44,18 @@ def run(
     outputs: Sequence[str],
     layouts: Layouts,
     types: Types,
-    spec: NeighborhoodOptions,
+    options: NeighborhoodOptions,
 ) -> Arrays:
     """The `outputs` of the forward, tangent or backward pass, from aligned padded arrays.
 
     `layouts` and the logical `types` cover the arrays and the outputs.
     """
     arrays = {name: x for name, x in arrays.items() if name != "out"}
-    dims = {name: factors(name, types["query"].ndim, spec) for name in layouts}
+    dims = {name: factors(name, types["query"].ndim, options) for name in layouts}
     layouts = with_typed_splits(layouts, types, dims, WHOLE)
     query = layouts["query"]
-    batch = query.partitions[: -len(spec.windows) - 3]
-    spatial = dict(enumerate(spec.windows, len(batch)))
+    batch = query.partitions[: -len(options.windows) - 3]
+    spatial = dict(enumerate(options.windows, len(batch)))
     halos = {d: _halo(w, query.sharded[d]) for d, w in spatial.items() if d in query.sharded}
     # Padding that is computed must not hold NaN if a cotangent sums over it. That of a key sums
     # over its query heads, and that of the bias over the last batch dim.
@@ -75,7 +75,7 @@ def run(
         for name, x in blocks.items() if "d_out" in blocks else ():
             blocks[name] = fill_block(x, Layout(query.mesh, [*map(summed.get, dims[name])]))
         extents = [extent(dim) if dim in halos else None for dim in spatial]
-        results = local.run(blocks, outputs, spec, sizes, extents)
+        results = local.run(blocks, outputs, options, sizes, extents)
         for name, x in results.items():
             # Devices that hold the same key or bias each have a part of its cotangent.
             sharing = [axis for axis in query.axes if axis not in layouts[name].axes]
@@ -86,7 +86,7 @@ def run(
     return on_blocks_with_halos(on_blocks, arrays, outputs, layouts, widened)
 
 
-def _results(types: Types, *, spec: NeighborhoodOptions) -> Types:
+def _results(types: Types) -> Types:
     query = types["query"]
     shape = (*query.shape[:-1], types["value"].shape[-1])
     return {"out": query.update(shape=shape, weak_type=False)}

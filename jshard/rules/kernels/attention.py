@@ -47,7 +47,7 @@ def _with_all_keys(name: str, dims: Any, keys: Partition | None) -> Any:
 
 @rule("jshard_attention jshard_attention_tangent jshard_attention_backward")
 def _attention(op: Op, *operands: Value) -> list[Value]:
-    options, outputs = dict(op.params["static"])["options"], op.params["outputs"]
+    options, outputs = op.params["options"], op.params["outputs"]
     given = dict(zip(op.params["inputs"], operands))
     types = {name: x.aval for name, x in given.items()} | dict(zip(outputs, op.avals))
     varying = {name: varying_dims(name, t.shape) for name, t in types.items()}

@@ -26,18 +26,18 @@ _LABELS = {
 
 @rule("jshard_neighborhood jshard_neighborhood_tangent jshard_neighborhood_backward")
 def _neighborhood(op: Op, *operands: Value) -> list[Value]:
-    spec, outputs = dict(op.params["static"])["spec"], op.params["outputs"]
+    options, outputs = op.params["options"], op.params["outputs"]
     # The derivatives recompute what they need of the output.
     named = {name: x for name, x in zip(op.params["inputs"], operands) if name != "out"}
     types = {name: x.aval for name, x in named.items()} | dict(zip(outputs, op.avals))
-    factors = functools.partial(sharded.factors, query_ndim=named["query"].ndim, spec=spec)
-    op = dataclasses.replace(op, site=op.site.renamed(f"jshard.ops.na{len(spec.windows)}d"))
+    factors = functools.partial(sharded.factors, query_ndim=named["query"].ndim, options=options)
+    op = dataclasses.replace(op, site=op.site.renamed(f"jshard.ops.na{len(options.windows)}d"))
     for name, x in named.items():
         x.label = x.label or _LABELS.get(name, "")
 
     def compute(at: Blocks, *padded: Any) -> list[Any]:
         layouts = dict(zip([*named, *outputs], [*at.operands, *at.results]))
-        results = sharded.run(dict(zip(named, padded)), outputs, layouts, types, spec)
+        results = sharded.run(dict(zip(named, padded)), outputs, layouts, types, options)
         return [results[name] for name in outputs]
 
     ordered = {f for name in named for f in factors(name) if not f.startswith("batch")}
