@@ -8,54 +8,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jshard.ops.attention.operands import AttentionOptions, Place, accumulator_dtype
+from jshard.ops.attention.operands import AttentionOptions, Place
 from jshard.ops.attention.sweep import sweep
-from jshard.ops.attention.tiles import Columns, Rows, TileStep
+from jshard.ops.attention.tiles import Columns, Products, Rows, TileStep
 from jshard.ops.derivatives import Arrays
 from jshard.ops.platforms import for_platform
-from jshard.ops.primitive import Platform
 
 # Takes the operands, the running sums, the place and the options. Returns the new sums.
 BlockKernel = Callable[[Arrays, Arrays, Place, AttentionOptions], Arrays]
-
-
-class Products:
-    """The three matrix products of a query tile, summed in float32 or wider."""
-
-    def __init__(self, rows: Rows, platform: Platform):
-        self.options = rows.options
-        self.sum_dtype = accumulator_dtype(rows.x["query"].dtype)
-        # CPUs multiply narrow floats slower than they widen them.
-        self.dtype = self.sum_dtype if platform == "cpu" else rows.x["query"].dtype
-
-    def _dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.matmul(
-            a.astype(self.dtype),
-            b.astype(self.dtype),
-            precision=self.options.precision,
-            preferred_element_type=self.sum_dtype,
-        )
-
-    def against(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        """`[d, g, t]` gives the product that takes `[s, d]` to `[s, g, t]`."""
-        right = _merge(of_queries).astype(self.dtype)
-        return lambda x: self._dot(x, right).reshape(*x.shape[:-1], *of_queries.shape[-2:])
-
-    def onto(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        """`[d, g, t]` gives the product that takes `[s, g, t]` to `[s, d]`."""
-        right = _merge(of_queries).mT.astype(self.dtype)
-        return lambda weights: self._dot(_merge(weights), right)
-
-    def over_keys(self, weights: jax.Array, of_keys: jax.Array) -> jax.Array:
-        """`[s, g, t]` and `[s, d]` give `[d, g, t]`."""
-        product = self._dot(of_keys.mT, _merge(weights))
-        return product.reshape(*product.shape[:-1], *weights.shape[-2:])
-
-
-def _merge(x: jax.Array) -> jax.Array:
-    return lax.collapse(x, -2)
 
 
 def scores_of(products: jax.Array, columns: Columns, bias: jax.Array | None = None) -> jax.Array:
@@ -79,15 +40,10 @@ def reciprocal(total: jax.Array) -> jax.Array:
 def block_kernel(begin: Callable[[Rows, Products], TileStep]) -> BlockKernel:
     """Makes a pass over a block from what it does with one tile of queries."""
 
-    def on(
-        platform: Platform, x: Arrays, sums: Arrays, place: Place, options: AttentionOptions
-    ) -> Arrays:
-        def begin_rows(rows: Rows) -> TileStep:
-            return begin(rows, Products(rows, platform))
+    def kernel(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
+        return for_platform(sweep, sums, begin, x, sums, place, options)
 
-        return sweep(begin_rows, x, sums, place, options, platform)
-
-    return lambda x, sums, place, options: for_platform(on, sums, x, sums, place, options)
+    return kernel
 
 
 @block_kernel

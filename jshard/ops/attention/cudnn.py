@@ -59,10 +59,8 @@ def _attend(
     elif not block.is_whole or block.queries % step or block.keys % step:
         block.attends &= x["key_limit"][..., None, :, None] > 0
         # Some versions of cuDNN refuse a length of 0.
-        limits, batch = (
-            (x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)),
-            x["key"].shape[:-3],
-        )
+        limits = x["query_limit"].max((-2, -1)), x["key_limit"].max(-1)
+        batch = x["key"].shape[:-3]
         lengths = [jnp.broadcast_to(jnp.maximum(n, 1), batch).ravel() for n in limits]
         arguments["query_seq_lengths"], arguments["key_value_seq_lengths"] = lengths
     attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **arguments)

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jshard.ops.attention.blockwise import Products, block_kernel, reciprocal, scores_of, spread
+from jshard.ops.attention.blockwise import block_kernel, reciprocal, scores_of, spread
 from jshard.ops.attention.operands import DIFFERENTIABLE
-from jshard.ops.attention.tiles import Columns, Rows, TileStep
+from jshard.ops.attention.tiles import Columns, Products, Rows, TileStep
 from jshard.ops.derivatives import Arrays, directions_of
 
 

@@ -98,6 +98,18 @@ def is_always(x: Index | np.ndarray, value: int) -> bool:
     return not isinstance(x, jax.Array) and bool(np.all(x == value))
 
 
+def extent_of(x: Arrays) -> dict[Dim, int]:
+    """The blocks' length along each dim of the scores: the batch dims, "k", "g", "t" and "s"."""
+    *batch, queries, heads, groups, _ = x["query"].shape
+    return {
+        **dict(enumerate(batch)),
+        "k": heads,
+        "g": groups,
+        "t": queries,
+        "s": x["key"].shape[-3],
+    }
+
+
 def live_rows(x: Arrays) -> tuple[jax.Array, jax.Array]:
     """Which queries of the blocks count, `[*batch, t, k, g]`, and which keys, `[*batch, s, k]`."""
     queries, keys = x["query"].shape[-4], x["key"].shape[-3]

@@ -135,24 +135,17 @@ def _forward(x: Arrays, division: Division, options: AttentionOptions) -> Arrays
     return {"out": out * reciprocal(total)[..., None], "peak": peak, "total": total}
 
 
-def _like_rows(division: Division, *names: str) -> Division:
-    """`division` with further arrays that are split like the queries."""
-    rows = dict.fromkeys(names, division.sharded["total"])
-    return division._replace(sharded={**division.sharded, **rows})
-
-
 def _backward(x: Arrays, zeros: Arrays, division: Division, options: AttentionOptions) -> Arrays:
     dtype = x["total"].dtype
     x = x | {"mean": (x["d_out"].astype(dtype) * x["out"].astype(dtype)).sum(-1)}
     if options.implementation in ("xla", "pallas"):
         del x["out"]
     kernel = _kernel(blockwise.backward, options)
-    return _sum_blocks(kernel, x, zeros, _like_rows(division, "mean"), options)
+    return _sum_blocks(kernel, x, zeros, division, options)
 
 
 def _higher(x: Arrays, zeros: Arrays, division: Division, options: AttentionOptions) -> Arrays:
     """A derivative of the second order or above, which no fused kernel has."""
-    division = _like_rows(division, "moments", "moments_cotangent")
     d_out, x = x.get("d_out"), {name: a for name, a in x.items() if primal_of(name) != "out"}
     empty = jnp.zeros_like(x["total"], shape=(*x["total"].shape, higher_order.width(x)))
     moments = _sum_blocks(higher_order.moments, x, {"moments": empty}, division, options)["moments"]

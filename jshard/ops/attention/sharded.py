@@ -30,6 +30,8 @@ def run(
     dims = {name: dims_of(name, t.ndim) for name, t in types.items()}
     partitions = {dims[name][d]: p for name, x in layouts.items() for d, p in x.sharded.items()}
     split = {name: frozenset(dims[name][d] for d in x.sharded) for name, x in layouts.items()}
+    # The passes make these for themselves, with a row for each query.
+    split |= dict.fromkeys(("mean", "moments", "moments_cotangent"), split["total"])
     halo = _halo(partitions.get("t"), partitions.get("s"), options)
     widened = {n: {dims[n].index("s"): halo} for n in layouts if halo and "s" in split[n]}
     folded = _folds(partitions.get("t"), partitions.get("s"), types, options)

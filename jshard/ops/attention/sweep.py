@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from jshard.exchange.ring import Index, repeat
-from jshard.ops.attention.operands import AttentionOptions, Dim, Place, letters_of
-from jshard.ops.attention.tiles import Columns, Rows, ScoreTile, TileLengths, TileStep
+from jshard.ops.attention.operands import AttentionOptions, Dim, Place, extent_of, letters_of
+from jshard.ops.attention.tiles import Columns, Products, Rows, ScoreTile, TileLengths, TileStep
 from jshard.ops.derivatives import Arrays, primal_of
 from jshard.ops.lengths import is_exported, stand_in
 from jshard.ops.primitive import Platform
@@ -72,23 +72,16 @@ def choose_tile(whole: TileLengths, options: AttentionOptions, platform: Platfor
 
 
 def sweep(
-    begin: Callable[[Rows], TileStep],
+    platform: Platform,
+    begin: Callable[[Rows, Products], TileStep],
     x: Arrays,
     sums: Arrays,
     place: Place,
     options: AttentionOptions,
-    platform: Platform,
 ) -> Arrays:
-    """Updates `sums` by `begin(rows)(columns, ...)` for each tile in which some pair may attend."""
-    *batch, queries, heads, groups, _ = x["query"].shape
-    keys = x["key"].shape[-3]
-    extent: TileLengths = {
-        **dict(enumerate(batch)),
-        "k": heads,
-        "g": groups,
-        "t": queries,
-        "s": keys,
-    }
+    """Updates `sums` by the step that `begin` gives, on each tile in which some pair may attend."""
+    extent = extent_of(x)
+    queries, keys = extent["t"], extent["s"]
     if 0 in extent.values():
         return sums
     sizes, limit = choose_tile(extent, options, platform), x["key_limit"]
@@ -117,7 +110,7 @@ def sweep(
         def visit_rows(first: jax.Array, sums: Arrays, turn: jax.Array | None = None) -> Arrays:
             tile = ScoreTile(starts | {"t": jnp.minimum(first, queries - sizes["t"])}, sizes)
             rows = Rows(ours, tile, first, place, options)
-            return _sweep_keys(begin(rows), rows, sums, turn)
+            return _sweep_keys(begin(rows, Products(rows, platform)), rows, sums, turn)
 
         if platform == "gpu" and not is_exported(queries, keys):
             firsts, turns = jnp.asarray(_listed_tiles(extent, sizes, place, options))

@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jshard.ops.attention import dropout
+from jshard.ops.attention import dropout, operands
 from jshard.ops.attention.operands import AttentionOptions, Dim, Index, Place, dims_of, letters_of
 from jshard.ops.derivatives import Arrays
+from jshard.ops.primitive import Platform
 
 TileLengths = dict[Dim, int]
 
@@ -163,6 +164,43 @@ class Columns:
             rate,
         )
         return lambda weights: jnp.where(keeps, weights * (1 / (1 - rate)), 0)
+
+
+class Products:
+    """The three matrix products of a query tile, summed in float32 or wider."""
+
+    def __init__(self, rows: Rows, platform: Platform):
+        self.options = rows.options
+        self.sum_dtype = operands.accumulator_dtype(rows.x["query"].dtype)
+        # CPUs multiply narrow floats slower than they widen them.
+        self.dtype = self.sum_dtype if platform == "cpu" else rows.x["query"].dtype
+
+    def _dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(
+            a.astype(self.dtype),
+            b.astype(self.dtype),
+            precision=self.options.precision,
+            preferred_element_type=self.sum_dtype,
+        )
+
+    def against(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """`[d, g, t]` gives the product that takes `[s, d]` to `[s, g, t]`."""
+        right = _merge(of_queries).astype(self.dtype)
+        return lambda x: self._dot(x, right).reshape(*x.shape[:-1], *of_queries.shape[-2:])
+
+    def onto(self, of_queries: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """`[d, g, t]` gives the product that takes `[s, g, t]` to `[s, d]`."""
+        right = _merge(of_queries).mT.astype(self.dtype)
+        return lambda weights: self._dot(_merge(weights), right)
+
+    def over_keys(self, weights: jax.Array, of_keys: jax.Array) -> jax.Array:
+        """`[s, g, t]` and `[s, d]` give `[d, g, t]`."""
+        product = self._dot(of_keys.mT, _merge(weights))
+        return product.reshape(*product.shape[:-1], *weights.shape[-2:])
+
+
+def _merge(x: jax.Array) -> jax.Array:
+    return lax.collapse(x, -2)
 
 
 # Takes a tile of keys and the query tile's running sums. Returns their new values, and what to

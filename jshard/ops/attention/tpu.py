@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jshard.ops.attention import blockwise, dropout, pallas
+from jshard.ops.attention import blockwise, dropout, operands, pallas
 from jshard.ops.attention.operands import AttentionOptions, Dim, Place, letters_of, live_rows
 from jshard.ops.derivatives import Arrays
 
@@ -59,30 +59,22 @@ def _tile(capacity: int) -> int:
 class _Grid:
     """The tiles of a block. `order` is the order of the loops inside a key head."""
 
-    heads: dict[Dim, int]
-    queries: int
-    keys: int
+    extent: dict[Dim, int]
     order: str
     options: AttentionOptions
 
-    @classmethod
-    def of(cls, x: Arrays, order: str, options: AttentionOptions) -> "_Grid":
-        *batch, queries, heads, groups, _ = x["query"].shape
-        heads_of: dict[Dim, int] = {**dict(enumerate(batch)), "k": heads, "g": groups}
-        return cls(heads_of, queries, x["key"].shape[-3], order, options)
+    @property
+    def heads(self) -> dict[Dim, int]:
+        return {dim: n for dim, n in self.extent.items() if dim not in ("t", "s")}
 
     @property
     def tile(self) -> dict[Dim, int]:
-        return {"t": _tile(self.queries), "s": _tile(self.keys)}
+        return {dim: _tile(self.extent[dim]) for dim in "ts"}
 
     @property
     def counts(self) -> dict[Dim, int]:
-        tile = self.tile
-        counts = self.heads | {
-            "t": pl.cdiv(self.queries, tile["t"]),
-            "s": pl.cdiv(self.keys, tile["s"]),
-        }
-        return {dim: counts[dim] for dim in (*list(self.heads)[:-1], *self.order)}
+        loops = (*list(self.heads)[:-1], *self.order)
+        return {dim: pl.cdiv(self.extent[dim], self.tile.get(dim, 1)) for dim in loops}
 
     def scalars(self, at: dict[Dim, Any], table: Any) -> dict[str, Any]:
         names = _SCALARS + (_DROPOUT_SCALARS if self.options.dropout_rate else ())
@@ -293,7 +285,7 @@ def _call(
 
 def run(x: Arrays, sums: Arrays, place: Place, options: AttentionOptions) -> Arrays:
     """The forward or the backward pass. `blockwise` still serves when the bias needs a gradient."""
-    by_query, by_key = _Grid.of(x, "gts", options), _Grid.of(x, "sgt", options)
+    by_query, by_key = (_Grid(operands.extent_of(x), order, options) for order in ("gts", "sgt"))
     table = _table(x, place, by_query)
     if "out" in sums:
         inputs = _inputs(x, ("query", "key", "value_transposed"), by_query)
