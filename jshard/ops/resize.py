@@ -72,7 +72,9 @@ class Resampling(NamedTuple):
 
     def band(self) -> Band:
         """The matrix, without its zeros."""
-        rows, sources, weights = self._entries()
+        sources, weights = self.taps()
+        used = weights.nonzero()
+        rows, sources, weights = used[0], np.clip(sources, 0, self.old - 1)[used], weights[used]
         if self.transposed:
             rows, sources = sources, rows
         first, stop = np.full(self.length, max(self.old, self.new)), np.zeros(self.length, int)
@@ -81,12 +83,6 @@ class Resampling(NamedTuple):
         table = np.zeros((self.length, (stop - first).max(initial=1)))
         np.add.at(table, (rows, sources - first[rows]), weights)
         return Band(first, stop, table)
-
-    def _entries(self) -> tuple[np.ndarray, ...]:
-        """The result row, source row and weight of each entry that is not zero."""
-        sources, weights = self.taps()
-        used = weights.nonzero()
-        return used[0], np.clip(sources, 0, self.old - 1)[used], weights[used]
 
     def taps(self) -> tuple[_Table, _Table]:
         """For each new row: consecutive old rows, still to be clipped, and their weights."""
@@ -134,10 +130,8 @@ def _is_length(n: Any) -> bool:
 
 @accepts_shard_arrays
 def _resize(x: Any, shape: tuple[int, ...], method: str | ResizeMethod, antialias: bool) -> Any:
-    x, method = (
-        jnp.asarray(x),
-        ResizeMethod.from_string(method) if isinstance(method, str) else method,
-    )
+    x = jnp.asarray(x)
+    method = ResizeMethod.from_string(method) if isinstance(method, str) else method
     if len(shape) != x.ndim:
         raise ValueError(f"Cannot resize shape {x.shape} to {shape}. Give one length for each dim.")
     if method == ResizeMethod.NEAREST or 0 in (*shape, *x.shape):

@@ -178,10 +178,8 @@ class Points:
         return lax.select(lax.broadcast_in_dim(mask, self.block, self.dims), values, others)
 
     def _numbers(self) -> tuple[tuple[int, ...], ...]:
-        batch, windows = (
-            self.access.batch,
-            (v for v in range(len(self.block)) if v not in self.dims),
-        )
+        batch = self.access.batch
+        windows = (v for v in range(len(self.block)) if v not in self.dims)
         batched = tuple(map(self.dims.index, batch.values()))
         return tuple(windows), tuple(self.collapsed), self.access.indexed, tuple(batch), batched
 

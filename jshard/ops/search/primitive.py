@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
 from jshard.exchange.bits import to_words
-from jshard.ops.primitive import BatchDims, Kernel, Lowering, batch_at_front
+from jshard.ops.primitive import BatchDims, Kernel, batch_at_front
 from jshard.ops.search import blocks
 
 
@@ -99,29 +98,23 @@ def _abstract(
     return [like, like.update(dtype=np.dtype(np.int32))]
 
 
-def _search_whole(_: Lowering, *operands: jax.Array, k: int, labels: int) -> list[jax.Array]:
-    return list(blocks.search(*operands, k=k, labels=labels))
-
-
 def batch_search(
-    bind: Callable[..., list[jax.Array]], args: Sequence[jax.Array], dims: BatchDims
+    kernel: Kernel, args: Sequence[jax.Array], dims: BatchDims, **params: int
 ) -> tuple[list[jax.Array], list[int]]:
     """The batching rule of a kernel with two results that takes the operands of `nearest`."""
     if any(dim is not None for dim in (dims[0], *dims[3:])):
-        return bind(*batch_at_front(args, dims)), [0, 0]
+        return kernel(*batch_at_front(args, dims), **params), [0, 0]
     # More queries for the same points.
     place = args[0].ndim - 2
     each = (jnp.moveaxis(x, 0, place) for x in batch_at_front(args[1:3], dims[1:3]))
-    return bind(args[0], *each, *args[3:]), [place, place]
-
-
-def _batch(
-    args: Sequence[jax.Array], dims: BatchDims, **params: int
-) -> tuple[list[jax.Array], list[int]]:
-    return batch_search(functools.partial(_KERNEL, **params), args, dims)
+    return kernel(args[0], *each, *args[3:], **params), [place, place]
 
 
 # Takes the operands of `blocks.search`, of one float dtype, and gives distances and indices.
-_KERNEL = Kernel(
-    "search", results=_abstract, run=_search_whole, batch=_batch, multiple_results=True
+_KERNEL: Kernel = Kernel(
+    "search",
+    results=_abstract,
+    run=lambda _, *operands, **params: list(blocks.search(*operands, **params)),
+    batch=lambda args, dims, **params: batch_search(_KERNEL, args, dims, **params),
+    multiple_results=True,
 )
