@@ -19,7 +19,7 @@ from jax.extend import core
 
 from jshard.rules.custom.notation import Shapes, Words, name_dims
 
-# How the results of two stretches of rows combine. Means are weighted first.
+# How the results of two parts of the rows combine. Means are weighted first.
 COMBINE = {"sum": jnp.add, "mean": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
@@ -82,7 +82,7 @@ class Claim:
 
     @functools.cached_property
     def refuted(self) -> frozenset[str]:
-        """The factors along which two stretches of a sample's rows do not give its result."""
+        """The factors along which two parts of a sample's rows do not give its result."""
         nowhere = jax.sharding.AbstractMesh((), ())
         with jax.sharding.use_abstract_mesh(nowhere), jax.ensure_compile_time_eval():
             return frozenset(f for sample in self.samples for f in self._refuted_by(sample))
@@ -105,7 +105,7 @@ class Claim:
         ins, outs = self.names(shapes[0], shapes[1], sample.params)
         lengths = {f: n for term, s in zip(ins, shapes[0]) for f, n in zip(term, s) if n > 1}
 
-        def stretch(factor: str, rows: slice) -> list[Any]:
+        def on_rows(factor: str, rows: slice) -> list[Any]:
             def cut(x: Any, term: Words) -> Any:
                 held = (f == factor and n > 1 for f, n in zip(term, x.shape))
                 return x[tuple(rows if h else slice(None) for h in held)]
@@ -115,7 +115,7 @@ class Claim:
         def holds(factor: str, length: int) -> bool:
             at = max(length // 3, 1)
             try:
-                pieces = stretch(factor, slice(at)), stretch(factor, slice(at, None))
+                pieces = on_rows(factor, slice(at)), on_rows(factor, slice(at, None))
             except (TypeError, ValueError, AssertionError):
                 return False
             for first, second, whole, term in zip(*pieces, expected, outs):

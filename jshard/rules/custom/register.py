@@ -163,7 +163,7 @@ def _compute(claim: Claim, at: Blocks, *padded: Any) -> Any:
 
         kind = str(at.reduction)
         totals = [jnp.full(s, identity(kind, a.dtype), a.dtype) for s, a in zip(shapes, op.avals)]
-        for taken, start, count in _stretches(partition):
+        for taken, start, count in _runs(partition):
             totals = lax.cond(taken, functools.partial(add, start, count), lambda t: t, totals)
         return totals
 
@@ -178,7 +178,7 @@ def _compute(claim: Claim, at: Blocks, *padded: Any) -> Any:
     return at.local(local, *padded)
 
 
-def _stretches(partition: Partition) -> list[tuple[Any, Any, int]]:
+def _runs(partition: Partition) -> list[tuple[Any, Any, int]]:
     """Runs of rows, as (whether this shard takes it, start, count), that tile its true rows.
 
     No fill is neutral for every primitive: zeros would each add 1 to a sum of cosines. So padding
