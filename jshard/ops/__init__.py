@@ -1,4 +1,11 @@
-"""jshard's own kernels. Each takes a `ShardArray`, a tracer in `jshard.jit`, or a plain array."""
+"""jshard's own kernels. Each takes a `ShardArray`, a tracer in `jshard.jit`, or a plain array.
+
+For points that are split as (5, 0, 9, 3), ``knn(points, points, 4)`` gives each point's four
+nearest neighbours, split in the same way.
+
+A kernel checks its arguments at logical shapes and then binds a primitive, which `primitive.py`
+makes. The rules in `jshard.rules.kernels` run those primitives on each device's blocks.
+"""
 
 from jshard.ops.attention import attention
 from jshard.ops.cross import cross

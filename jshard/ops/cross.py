@@ -1,4 +1,7 @@
-"""The cross product."""
+"""The cross product, as a primitive of its own that keeps a pending sum pending.
+
+For ``a`` and ``b`` of shape (17, 3) with their rows split alike, ``cross(a, b)`` moves nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Moves points to their shards, along a Hilbert curve, and back."""
+"""Sorts points along a Hilbert curve, so that each shard holds one region of space, and back.
+
+In one dim the curve is a plain sort. Points at 3, 0, 4, 1 get the order ``[1, 3, 0, 2]``, so the
+first of two equal shards then holds those at 0 and 1.
+"""
 
 from __future__ import annotations
 

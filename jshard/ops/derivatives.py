@@ -1,4 +1,4 @@
-"""A kernel whose derivatives are kernels too, so that each keeps its sharded algorithm.
+"""Makes a kernel's derivatives kernels too, so that each keeps its sharded algorithm.
 
 The gradient of ``attention(q, k, v)`` is one equation, ``jshard_attention_backward``, which goes
 round the ring as the forward pass does.

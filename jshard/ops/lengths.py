@@ -1,7 +1,7 @@
 """Tells the symbolic lengths of `jax.export` from those of jshard's run-time sizes.
 
 A kernel never meets a run-time size: the transform hands it blocks of a static capacity. An
-exported length stays a symbol all the way down, so tiles are chosen for a stand-in:
+exported length stays a symbol all the way down, so tiles are chosen for a stand-in::
 
     rows = stand_in(x.shape[0], 1024)  # The length itself, unless it is exported.
 """

@@ -1,7 +1,10 @@
-"""What attention and neighborhood attention both do between padded arrays and a device's blocks.
+"""Takes attention and neighborhood attention from padded arrays to each device's blocks.
 
-layouts = with_typed_splits(layouts, types, factors, whole=["features"])
-results = on_blocks_with_halos(attend, arrays, ["out"], layouts, {"key": {1: window}})
+This also splits the layouts wherever the query's type is split, and then runs ``attend`` on blocks
+whose keys have a halo along dim 1::
+
+    layouts = with_typed_splits(layouts, types, factors, whole=["features"])
+    results = on_blocks_with_halos(attend, arrays, ["out"], layouts, {"key": {1: window}})
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence

@@ -1,8 +1,8 @@
-"""Code that is shaped for the platform that it is compiled for.
+"""Shapes a kernel's code for the platform that it is compiled for.
 
 A CPU wants tiles that stay in its cache. A GPU wants large ones, in loops of known length: it waits
 for the host at each turn of any other. ``lax.platform_dependent`` would trace every platform's
-version. `for_platform` traces only one, when the program is lowered:
+version. `for_platform` traces only one, when the program is lowered::
 
     def total(platform, x):
         return x.reshape(-1, 64 if platform == "cpu" else 4096).sum(1).sum()

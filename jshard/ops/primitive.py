@@ -1,7 +1,7 @@
 """Keeps a kernel as one equation through jit, vmap, remat and scan.
 
 `jshard.jit` can give a kernel its sharded algorithm only if it still sees the kernel after JAX's
-transformations, so each kernel is a primitive. Outside `jshard.jit` it is ordinary JAX code:
+transformations, so each kernel is a primitive. Outside `jshard.jit` it is ordinary JAX code::
 
     twice = Kernel("twice", results=lambda x: x, run=lambda call, x: 2 * x)
     ad.deflinear2(twice.primitive, lambda cotangent, x: [twice(cotangent)])

@@ -1,4 +1,4 @@
-"""Image resizing as one banded matrix for each dim, so that a shard needs only a halo.
+"""Resizes an image by one banded matrix for each dim, so that a shard needs only a halo.
 
 When linear interpolation doubles the rows, each new row is a weighted sum of two old ones, so the
 halo is one row.

@@ -1,4 +1,7 @@
-"""Integer arithmetic past one machine word, for the counters of random bits."""
+"""Multiplies integers past one machine word, for the counters of random bits.
+
+In uint32, ``2**31 * 6`` wraps round to 0. `high_word` gives the 3 that was lost.
+"""
 
 import jax
 import jax.numpy as jnp

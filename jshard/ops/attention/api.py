@@ -1,4 +1,8 @@
-"""`jshard.ops.attention`."""
+"""Defines `jshard.ops.attention`, which checks its arguments and binds one primitive.
+
+However long ``x`` is, ``attention(x, x, x)`` traces to one ``jshard_attention`` equation between a
+few reshapes.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Checks attention's arguments at their logical shapes, and puts them in the kernel's form."""
+"""Checks attention's arguments at their logical shapes, and puts them in the kernel's form.
+
+A query of shape (17, 4, 8), against keys with 2 heads, becomes (1, 17, 2, 2, 8). It gains a batch
+dim, and its heads are grouped by the key head that they share.
+"""
 
 import math
 import numbers

@@ -1,7 +1,12 @@
-"""Attention between one block of queries and one block of keys, in plain JAX.
+"""Computes attention between one block of queries and one block of keys, in plain JAX.
 
-Each pass adds a block's share to running sums, so that the blocks can come in any order. Scores
-are laid out keys by queries: three of the backward pass's products then read them untransposed.
+Each pass adds a block's share to running sums, so that the blocks can come in any order::
+
+    sums = forward(x, empty_softmax(x), place, options)
+    out = sums["out"] * reciprocal(sums["total"])[..., None]
+
+Scores are laid out keys by queries, so that three of the backward pass's products read them
+untransposed.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,11 @@
-"""cuDNN's fused attention for one block of queries against one block of keys.
+"""Calls cuDNN's fused attention on one block of queries and one block of keys.
 
-These stand in for `blockwise.forward` and `blockwise.backward`. cuDNN knows lengths and a causal
+`run` stands in for `blockwise.forward` and `blockwise.backward`. cuDNN knows lengths, and a causal
 mask whose diagonal starts in the block's corner. Any other window, and segments, become a dense
 mask of the block's queries by its keys.
+
+Under a causal mask, the queries 8 to 15 take cuDNN's own mask against the keys 8 to 15. They need
+no mask against the keys 0 to 7, and skip the keys from 16 on.
 """
 
 import functools

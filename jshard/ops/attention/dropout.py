@@ -1,4 +1,8 @@
-"""Dropout bits as a function of a weight's logical position, so that no layout changes them."""
+"""Draws dropout's bits from each weight's logical position, so that no layout changes them.
+
+For 17 queries and 30 keys, the weight of query 2 and key 5 is kept if
+``jax.random.bernoulli(key, 1 - rate, (17, 30))[2, 5]`` is true, whichever device has it.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,8 @@
-"""What each `implementation=` takes, and the wrapper through which every fused kernel is called."""
+"""Checks `implementation=`, and wraps every call of a fused kernel so that XLA can compile it.
+
+For example, ``check_implementation("attention", "cudnn", np.dtype("float32"))`` raises, because
+cuDNN takes only floats of 16 bits.
+"""
 
 import importlib.util
 from collections.abc import Callable

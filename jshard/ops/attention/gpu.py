@@ -1,4 +1,8 @@
-"""A block of queries and one of keys, arranged as cuDNN's and tokamax's kernels take them."""
+"""Arranges a block of queries and one of keys as cuDNN's and tokamax's kernels take them.
+
+A query of shape `[2, 3, 17, k, g, d]`, with two batch dims, becomes `[6, 17, k * g, d]`. What a
+kernel gives is arranged back, and merged into the running sums.
+"""
 
 import math
 

@@ -1,9 +1,11 @@
-"""Attention's derivatives of the second order and above, one block of keys at a time.
+"""Computes attention's derivatives of the second order and above, one block of keys at a time.
 
 The output is a ratio of two sums over the keys: the weighted values, and the weights. Those sums'
 derivatives along every subset of the given directions are sums over the keys too. Side by side
-along the features they are a row's "moments", from which the output's derivative follows with no
+along the features they are a row's *moments*, from which the output's derivative follows with no
 more keys. Memory is linear in the length, and doubles with each order.
+
+With 8 value features and two directions, a row has (8 + 1) * 4 = 36 moments.
 """
 
 import functools

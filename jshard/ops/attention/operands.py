@@ -1,11 +1,16 @@
-"""What attention's kernels are given: the arrays' dims by name, and the static options.
+"""Names the dims of the arrays that attention's kernels are given, and holds the static options.
 
 Every array has the same leading batch dims, then the dims that `DIMS` lists for its name:
 
     t  queries            k  key heads                   d  query and key features
     s  keys               g  query heads per key head    e  value features
 
-Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias or a mask.
+Batch, `k` and `g` dims of length 1 broadcast, as do the `t` and `s` of a bias or a mask. A row is
+*live* if it counts, and *dead* if it is padding or lies past its sequence's length.
+
+>>> from jshard.ops.attention.operands import dims_of
+>>> dims_of("d_key", 4)
+(0, 's', 'k', 'd')
 """
 
 import dataclasses

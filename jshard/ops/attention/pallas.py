@@ -1,4 +1,8 @@
-"""Calls a Pallas kernel that is written for TPUs. Other platforms interpret it."""
+"""Calls a Pallas kernel that is written for TPUs, and has other platforms interpret it.
+
+``call(kernel, x, out_shape=x)`` is ``pl.pallas_call(kernel, out_shape=x)(x)`` on a TPU, and the
+same with ``interpret=True`` elsewhere.
+"""
 
 import warnings
 from collections.abc import Callable

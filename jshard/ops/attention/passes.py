@@ -1,4 +1,10 @@
-"""One device's share of the forward, tangent or backward pass. With no partitions, all of it."""
+"""Runs one device's share of the forward, tangent or backward pass over all its blocks of keys.
+
+The names of the arrays say which pass is meant. With no partitions, the share is all of it::
+
+    run(x, ["out", "peak", "total"], division, options)  # The forward pass.
+    run(x | results | {"d_out": cotangent}, ["d_key"], division, options)  # The keys' gradient.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,8 @@
-"""Sends the key blocks round the ring, with each transfer beside the work on another block."""
+"""Sends the key blocks round the ring, with each transfer beside the work on another block.
+
+Of 4 shards, shard 1 visits the keys of shards 1, 0, 3 and 2 in the forward pass. While it works on
+one block, the next is on its way.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""Attention on padded arrays: picks the halo or the ring, and runs a pass on each device."""
+"""Runs attention on padded arrays. It chooses a halo or the ring, and runs a pass on each device.
+
+With 4 shards of 100 rows and a window of 3 keys to each side, shard 1 fetches a halo and then holds
+the keys 97 to 202. With no window, all the keys go round the ring.
+"""
 
 from collections.abc import Sequence
 

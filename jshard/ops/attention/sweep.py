@@ -1,8 +1,10 @@
-"""The loops over the tiles of one block of queries and one block of keys.
+"""Loops over the tiles of one block of queries and one block of keys.
 
-CPUs and TPUs loop over just the tiles in which some pair may attend. A GPU would wait for the host
-at each turn of such a loop, so its tiles are listed beforehand, from what is static. With
-symbolic lengths there is no such list, and it has to wait.
+CPUs and TPUs loop over just the tiles in which some pair may attend. For a causal block of 3 by 3
+square tiles, those are the 6 on and below the diagonal.
+
+A GPU would wait for the host at each turn of such a loop, so its tiles are listed beforehand, from
+what is static. With symbolic lengths there is no such list, and it has to wait.
 """
 
 import math

@@ -1,7 +1,8 @@
-"""The tiles of one block of queries and one block of keys.
+"""Reads, writes and multiplies the tiles of one block of queries and one block of keys.
 
 Tiles are cut straight from the arrays, so nothing is padded or transposed as a whole. A tile that
-would pass an array's end is moved back, and the rows that it then repeats are masked.
+would pass an array's end is moved back, and the rows that it then repeats are masked. For 10 rows
+in tiles of 4, the last tile has the rows 6 to 9, of which 6 and 7 are masked.
 """
 
 import dataclasses

@@ -1,7 +1,8 @@
-"""tokamax's flash attention for one block of queries against one block of keys.
+"""Calls tokamax's flash attention on one block of queries and one block of keys.
 
-These stand in for `blockwise.forward` and `blockwise.backward`. Offsets, lengths, windows and
-segments become a range of keys for each query, so no mask of queries by keys is made.
+`run` stands in for `blockwise.forward` and `blockwise.backward`. Offsets, lengths, windows and
+segments become a range of keys for each query, so no mask of queries by keys is made. With a window
+of 2 keys to each side, query 9 gets the range `[2, 7)` of a block that starts at key 5.
 """
 
 import functools

@@ -1,8 +1,10 @@
-"""Pallas TPU kernels for one block of queries against one block of keys.
+"""Has the Pallas TPU kernels for one block of queries against one block of keys.
 
-They stand in for `blockwise.forward` and `blockwise.backward`. Queries run along the lanes, so a
+`run` stands in for `blockwise.forward` and `blockwise.backward`. Queries run along the lanes, so a
 row's peak and total are dense vectors. Offsets and true sizes are prefetched scalars, and a tile
-that they rule out is neither copied nor computed. Other platforms interpret them, slowly.
+that they rule out is neither copied nor computed. Other platforms interpret the kernels, slowly.
+
+A tile has a multiple of 128 rows, and at most 512. So a block of 700 rows is two tiles of 384.
 """
 
 import dataclasses

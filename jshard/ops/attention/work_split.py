@@ -1,7 +1,10 @@
-"""Which queries and which keys a device holds at each step.
+"""Says which queries and which keys a device holds at each step.
 
 The mesh axes that split the keys are of two kinds. Those that split the queries too form a ring,
 round which the key blocks travel. Over the others the keys stay put and the results are merged.
+
+With the queries split over "x" and the keys over ("x", "y"), the ring is "x", and an all-reduce
+over "y" merges the results.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""Distances from points to a surface, and samples of a cloud."""
+"""Measures the distances from points to a surface, and takes samples of a cloud.
+
+``signed_distance(points, vertices, faces)`` is negative for the points inside a surface, and
+``farthest_points(points, 8)`` gives the indices of 8 points that lie far apart.
+"""
 
 from jshard.ops.geometry.sampling import farthest_points
 from jshard.ops.geometry.surface import signed_distance

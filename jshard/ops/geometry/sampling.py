@@ -1,4 +1,8 @@
-"""`farthest_points`, in plain JAX: the rules of `jshard.jit` reduce each step across devices."""
+"""Defines `farthest_points` in plain JAX, so the usual rules reduce each step across devices.
+
+Each step takes the point that is farthest from the sample so far. Of points at 0, 1, ..., 16, it
+takes those at 0, 16 and 8 first.
+"""
 
 from __future__ import annotations
 

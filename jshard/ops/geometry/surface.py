@@ -1,4 +1,9 @@
-"""`signed_distance`: a kernel finds each point's triangle and side, and plain JAX does the rest."""
+"""Defines `signed_distance`, whose kernel finds each point's nearest triangle and its side.
+
+Plain JAX then measures the distance to that one triangle, which gives the derivatives. For the
+centre of a cube of side 2, the kernel gives a triangle of one face and "inside", and the distance
+is -1.
+"""
 
 from __future__ import annotations
 

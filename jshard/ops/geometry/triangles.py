@@ -1,6 +1,8 @@
-"""One point against one triangle, for arrays of both that broadcast.
+"""Measures one point against one triangle, for arrays of both that broadcast.
 
-A vector is a list of its three components, so that XLA fuses all the arithmetic of a pair.
+A vector is a list of its three components, so that XLA fuses all the arithmetic of a pair. For the
+corners (0, 0, 0), (9, 0, 0) and (0, 9, 0), ``Triangle(corners).squared_distance(point)`` is 4 at
+the point (1, 1, 2), which is over the face, and 25 at (-3, -4, 0), which is nearest to a corner.
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
-"""Whether points are inside a surface: whether it winds round them by more than half a turn.
+"""Decides whether points are inside a surface, which then winds round them by over half a turn.
 
 A leaf of triangles that is far from a tile of points counts as one dipole, with a bound on the
 error of that. The leaves with the largest bounds are summed exactly, until the rest cannot change
 the answer. So the result is that of the exact sum, at a cost of about the root of its terms.
+
+A sum of 0.9 turns with an error of at most 0.3 is inside. One of 0.6 takes another pass.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Which elements of an operand a gather or a scatter reaches, in one form for both.
+"""Says which elements of an operand a gather or a scatter reaches, in one form for both.
 
 In ``x[i]``, for ``x`` of shape (17, 3) and ``i`` of shape (11,), the values have the shape (11, 3).
 Dim 0 of ``x`` is *indexed*, its dim 1 is *tied* to dim 1 of the values, and their dim 0 is *free*.

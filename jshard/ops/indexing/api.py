@@ -1,4 +1,8 @@
-"""`take` and the scatters. They check their arguments and leave the rest to JAX's primitives."""
+"""Defines `take` and the scatters, which check their arguments and then use JAX's own indexing.
+
+``scatter_add(x, i, updates)`` traces to the same scatter as ``x.at[i].add(updates)``, so the same
+rule plans both.
+"""
 
 from __future__ import annotations
 

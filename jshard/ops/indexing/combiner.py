@@ -1,4 +1,4 @@
-"""How a scatter's updates combine with a block, and with rows that other devices send back.
+"""Combines a scatter's updates with a block, and with the rows that other devices send back.
 
 For ``x.at[i].add``, ghost rows start at zero and are added to their owners' rows. For
 ``x.at[i].set``, each row also carries the global position of its update, so that the last one wins.

@@ -1,4 +1,4 @@
-"""Gathers and scatters that ask for remote rows as they run. This runs inside `on_shards`.
+"""Gathers and scatters by asking for remote rows at run time. This runs inside `on_shards`.
 
 A gather reads its own rows first. It then fetches the others, at most a block of them in each pass,
 and fills in the values that they serve. `jshard.exchange.demand` sends the messages.

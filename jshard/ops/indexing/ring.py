@@ -1,4 +1,4 @@
-"""Gathers and scatters that show every block to every index. This runs inside `on_shards`.
+"""Gathers and scatters by showing every block to every index. This runs inside `on_shards`.
 
 Of the operand's blocks and the indices with their values, the lighter go round the ring of devices.
 That serves any access. `Routed` and `OnDemand` have the same methods, and move only some rows::

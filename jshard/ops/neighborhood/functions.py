@@ -1,4 +1,8 @@
-"""`na1d`, `na2d` and `na3d`: checks at logical shapes, then one primitive."""
+"""Defines `na1d`, `na2d` and `na3d`, which check their arguments and bind one primitive.
+
+The three differ only in the number of spatial dims. For ``x`` of shape (1, 17, 12, 2, 8),
+``na2d(x, x, x, 7)`` has each cell of a 17 by 12 grid attend to the 7 by 7 cells around it.
+"""
 
 import numbers
 from typing import Any, NamedTuple

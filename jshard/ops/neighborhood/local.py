@@ -1,6 +1,9 @@
-"""Neighborhood attention on one device's queries, and its keys with their halo.
+"""Computes neighborhood attention for one device's queries, from its keys with their halo.
 
-A loop takes a chunk of tiles at a time, so temp memory does not grow with the block.
+A loop takes a chunk of tiles at a time, so temp memory does not grow with the block. This is the
+forward pass for one batch dim and one spatial dim, both whole::
+
+    out = run(arrays, ["out"], options, batch_sizes=[None], ranges=[None])["out"]
 
 Query, output and their derivatives are `[*batch, *spatial, kv_heads, group, dim]`, where `group`
 counts the query heads that share a key head. Key and value are `[*batch, *spatial, kv_heads, dim]`.
@@ -32,7 +35,7 @@ _TUNINGS = {
     "tpu": Tuning(lanes=128, key_cost=128, chunk_elements=1 << 24),
 }
 # A fused kernel's tiles have the shape that suits its own platform, wherever it runs.
-_HOME: dict[Implementation, Platform] = {"pallas": "tpu", "cudnn": "gpu", "tokamax": "gpu"}
+_MADE_FOR: dict[Implementation, Platform] = {"pallas": "tpu", "cudnn": "gpu", "tokamax": "gpu"}
 _ADDITIONAL = {"key": "additional_keys", "value": "additional_values"}
 _DIFFERENTIABLE = ("query", *_ADDITIONAL, *_ADDITIONAL.values(), "relative_bias")
 
@@ -196,7 +199,7 @@ def _run(
     batch_sizes: Sequence[Index | None],
     ranges: Sequence[BlockRange | None],
 ) -> Arrays:
-    platform = _HOME.get(options.implementation, platform)
+    platform = _MADE_FOR.get(options.implementation, platform)
     sweep = _Sweep(arrays, options.windows, batch_sizes, ranges, _TUNINGS[platform])
     x = sweep.group({name: a for name, a in arrays.items() if name == primal_of(name)})
     still = {name: jnp.zeros_like(arrays[name]) for name in _DIFFERENTIABLE if name in arrays}

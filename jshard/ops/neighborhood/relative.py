@@ -1,4 +1,4 @@
-"""A relative position bias, laid out so that each tile reads its share as one box.
+"""Lays out a relative position bias so that each tile reads its share as one box.
 
 Along a dim, key `j` of a tile lies `j - i - lag` positions past its query `i`, where `lag` is how
 far the box of keys starts before the box of queries. So the table is written out once for the

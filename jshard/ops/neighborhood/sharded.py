@@ -1,4 +1,8 @@
-"""Neighborhood attention on padded arrays: fetch the halo, then run the local kernel."""
+"""Runs neighborhood attention on padded arrays. It fetches the halo, and runs the local kernel.
+
+For a window of 3 rows and the sizes (5, 3), the shards need the keys `[0, 6)` and `[4, 8)`. In the
+backward pass, the gradients of the halo's rows are added to their owners'.
+"""
 
 from collections.abc import Sequence
 

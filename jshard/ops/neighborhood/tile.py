@@ -1,9 +1,12 @@
-"""Masked attention on a batch of tiles, as plain matmuls or by a fused kernel of `attention`.
+"""Computes masked attention on a batch of tiles, by matmuls or by a fused kernel of `attention`.
 
 `Tiles` are a query `[tiles, queries, heads, dim]`, key and value `[tiles, keys, kv_heads, dim]`,
 and perhaps a bias `[tiles, kv_heads, keys, group * queries]`. The mask is `[tiles, keys, queries]`.
 A tile holds all the keys of its queries, so the backward pass recomputes the softmax and needs
-nothing from the forward pass.
+nothing from the forward pass::
+
+    (out,) = derivative([query, key, value], [], None, mask, scale, "xla")
+    d_query, d_key, d_value = derivative([query, key, value], [], d_out, mask, scale, "xla")
 """
 
 import functools

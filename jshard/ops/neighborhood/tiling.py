@@ -1,4 +1,7 @@
-"""Cuts one device's block into tiles: a box of queries, and the box of keys that they see.
+"""Cuts one device's block into tiles, each a box of queries and the box of keys that they see.
+
+Under a window of 7 by 7, a box of 4 by 4 queries sees a box of 10 by 10 keys. Larger boxes copy
+each key less often but compute more masked scores, so the size is chosen by a cost.
 
 A dilated dim is viewed as `[position, group]`, so a tile is a plain box there too. Boxes are read
 and accumulated whole, one index a tile, which suits every platform's gather and scatter.

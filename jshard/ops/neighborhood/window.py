@@ -1,4 +1,12 @@
-"""Which keys a query sees along one dim, in global rows. The dims' windows are ANDed."""
+"""Says which keys a query sees along one dim, in global rows.
+
+On a grid, a query sees a key if it does along every dim. With a window of 3 in 8 rows, the queries
+from 5 to 7 see the keys from 4 to 7:
+
+>>> from jshard.ops.neighborhood.window import Neighborhood
+>>> Neighborhood(length=8, kernel=3).reach(5, 8)
+(4, 8)
+"""
 
 import dataclasses
 import numbers

@@ -1,4 +1,8 @@
-"""The search on each device's blocks: chooses between a tree and brute force."""
+"""Runs the search on each device's blocks, and chooses between a tree and brute force.
+
+A tree pays for large clouds in few dims. So 10,000 queries among 10,000 points in 3 dims get one.
+The same clouds in 64 dims, or 1,000 queries among 1,000 points, are compared pair by pair.
+"""
 
 from __future__ import annotations
 

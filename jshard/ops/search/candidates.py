@@ -1,4 +1,10 @@
-"""Distances between a tile of queries and a tile of points, and the choice of the nearest."""
+"""Measures the distances between a tile of queries and a tile of points, and keeps the nearest.
+
+Every search is made of this step, here for `[dims, m]` queries and a tile of `[dims, n]` points::
+
+    found = nearest(distances(queries, points, None), k, group=1)
+    best = merge(best, found)
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Compares every query with every point: tile by tile, with the blocks going round the ring."""
+"""Compares every query with every point, tile by tile, while the points go round the ring.
+
+Each query keeps only its ``k`` nearest so far. So 1,000 queries among a million points hold 1,000 *
+``k`` candidates and the distances of one tile, and never all the distances.
+"""
 
 from __future__ import annotations
 

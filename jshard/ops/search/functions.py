@@ -1,4 +1,7 @@
-"""`knn` and `radius_search`."""
+"""Defines `knn` and `radius_search`, which check their arguments and run the same search.
+
+``knn(points, queries, 4)`` is ``radius_search(points, queries, np.inf, 4)``.
+"""
 
 from __future__ import annotations
 

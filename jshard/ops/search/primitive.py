@@ -1,4 +1,8 @@
-"""The search as one equation, and the derivative of the distances that it finds."""
+"""Binds the search as one equation, and differentiates the distances that it finds.
+
+The search itself has no derivative. For a query ``q`` and a neighbour ``p`` that it found, the
+distance's gradient in ``q`` is ``(q - p) / distance``, which needs only a gather of ``p``.
+"""
 
 from __future__ import annotations
 

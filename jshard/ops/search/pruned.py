@@ -1,5 +1,8 @@
 """Compares a tile of nearby queries only with the leaves of a k-d tree that are in its reach.
 
+If each query of a tile has ``k`` candidates within 0.1, then a leaf whose box is 0.3 from the
+tile's cannot matter, and is never opened.
+
 Each shard first searches its own points. It then tells each other shard in turn where its queries
 lie and how far they still reach, and gets back the leaves that can matter there. Those come in
 packets of a fixed size, as many as it takes, so no input is too much.

@@ -1,4 +1,7 @@
-"""A k-d tree as flat arrays: the points in the order of its leaves, and boxes round runs of them.
+"""Builds a k-d tree as flat arrays: the points in the order of its leaves, and their boxes.
+
+For 100 points in 3 dims, ``build(points, 16).points`` has the shape (7, 16, 3), and the last 12
+places hold NaN.
 
 Nodes are cut by rank, so shapes are static, and outliers and clusters do not unbalance the tree.
 Its shape affects only speed: a search is right with any order of the points.
