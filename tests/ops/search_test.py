@@ -263,6 +263,13 @@ class DerivativesTest(parameterized.TestCase):
         found = jshard.jit(with_gradients(ours))(split(POINTS), split(QUERIES, QUERY_SIZES), scale)
         assert_close(found, jax.jit(with_gradients(direct))(POINTS, QUERIES, scale))
 
+    def test_plain_arrays_with_jit_disabled(self):
+        points = np.array([[0.0], [1.0], [4.5]], np.float32)
+        with jax.disable_jit():
+            self.assertEqual(knn(points, points[:1], 2)[0].tolist(), [[0, 1]])
+            found, _ = radius_search(points, points[:1], 0.75, 3, box=5)
+        self.assertEqual(found.tolist(), [[0, 2, -1]])
+
     def test_vmap_over_boxes_and_radii(self):
         line = np.arange(7.0)[:, None]
         search = lambda radius, box: radius_search(line, line, radius, 4, box=box)

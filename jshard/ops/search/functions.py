@@ -111,7 +111,7 @@ def _checked(
 ) -> tuple[Any, Any]:
     points, queries = _clouds(points, queries)
     ids = None if segment_ids is None else _segments(segment_ids, points, queries)
-    return _search(points, queries, radius, box, ids, k)
+    return _search(points, queries, jnp.asarray(radius), box, ids, k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
