@@ -57,10 +57,9 @@ class _Specialized:
     """
 
     def __init__(self, jitted: Jitted, args: Args, kwargs: Kwargs) -> None:
-        arrays, self.skeleton = Skeleton.of((args, kwargs))
-        names = (label for label, _ in arguments.labelled_leaves(jitted.fn, args, kwargs))
-        labels = self.skeleton.arrays_of(names)
-        self._function = Function(jitted.fn, self.skeleton, labels, jitted.out_shardings)
+        self._function = Function(jitted.fn, args, kwargs, jitted.out_shardings)
+        self.skeleton = self._function.skeleton
+        arrays = self.skeleton.arrays_of(jax.tree.leaves((args, kwargs)))
         self._donated = self.skeleton.arrays_of(arguments.within(jitted.donated, args, kwargs))
         self._jitted, self._kinds = jitted, Inputs.of(arrays)
         self._questions: _Questions = frozenset()

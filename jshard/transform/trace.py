@@ -29,7 +29,7 @@ from jshard.layout.symbols import Length, symbol
 from jshard.plan.policies import Policies
 from jshard.source import Site
 from jshard.transform import failures
-from jshard.transform.arguments import Skeleton, labelled_leaves
+from jshard.transform.arguments import Args, Kwargs, Skeleton, labelled_leaves
 from jshard.transform.program import Program, mesh_of
 
 _T = TypeVar("_T")
@@ -37,24 +37,21 @@ _NO_MESH = AbstractMesh((), ())
 
 
 class Function:
-    """A user's function as one of arrays alone, for calls whose arguments have one `Skeleton`.
+    """A user's function of arrays alone, for calls with the `Skeleton` of these arguments.
 
     It returns the arrays of its result, split as ``out_shardings`` asks, and the rest of it.
     """
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        arguments: Skeleton,
-        labels: Sequence[str],
-        out_shardings: Any = None,
+        self, fn: Callable[..., Any], args: Args, kwargs: Kwargs, out_shardings: Any = None
     ) -> None:
         self.__name__ = getattr(fn, "__name__", "jshard.jit")
-        self.site, self.labels = Site(self.__name__), labels
-        self._fn, self._arguments, self._out_shardings = fn, arguments, out_shardings
+        self.site, self.skeleton = Site(self.__name__), Skeleton.of((args, kwargs))[1]
+        self.labels = self.skeleton.arrays_of(name for name, _ in labelled_leaves(fn, args, kwargs))
+        self._fn, self._out_shardings = fn, out_shardings
 
     def __call__(self, *arrays: jax.Array) -> tuple[list[jax.Array], Skeleton]:
-        args, kwargs = self._arguments.filled(arrays)
+        args, kwargs = self.skeleton.filled(arrays)
         before = labelled_leaves(self._fn, args, kwargs)
         with dispatch.inside_program(True):
             out = self._fn(*args, **kwargs)

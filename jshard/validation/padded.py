@@ -21,7 +21,6 @@ from jshard.layout.shape_guards import Ledger
 from jshard.plan.policies import Policies
 from jshard.source import Site
 from jshard.transform import executable
-from jshard.transform.arguments import Skeleton
 from jshard.transform.trace import Function
 
 
@@ -41,9 +40,7 @@ def enter(args: Sequence[Any]) -> Entered:
 
 def run(fn: Callable[..., Any], policies: Policies, entered: Entered) -> Any:
     """Under ``jax.jit``: the result of ``fn``, with a `Packed` for each sharded array."""
-    places = range(len(entered.arrays))
-    _, arguments = Skeleton.of((tuple(places), {}))
-    function = Function(fn, arguments, [f"argument {i}" for i in places])
+    function = Function(fn, tuple(range(len(entered.arrays))), {})
     program, result = function.trace(entered.arrays, policies, Ledger())
     return result.filled(program.run(entered.arrays, entered.sizes))
 

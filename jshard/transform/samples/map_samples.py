@@ -115,17 +115,13 @@ def _mapped(one: Any, args: Any, kwargs: Any) -> tuple[list[Any], Skeleton]:
         return x._tree.unflatten(numbers) if _is_batch(x) else numbers[0]
 
     args, kwargs = jax.tree.map(numbered, (args, kwargs))
-    skeleton = Skeleton.of((args, kwargs))[1]
-    labels = skeleton.arrays_of(
-        label for label, _ in arguments.labelled_leaves(one.fn, args, kwargs)
-    )
-    function = Function(one.fn, skeleton, labels, one.out_shardings)
+    function = Function(one.fn, args, kwargs, one.out_shardings)
     types = list(map(functools.partial(_of_one_sample, groups), inputs, stacked))
     program, result = function.trace(types, one.options, Ledger())
     for question in empty.refusals(function, types, program, list(claims)):
         program.ledger.answers.setdefault(question, False)
     jaxpr, tracers = compat.hoist_tracers(program.jaxpr)
-    labels = ["a closed-over array"] * len(tracers) + labels
+    labels = ["a closed-over array"] * len(tracers) + function.labels
     program = dataclasses.replace(program, jaxpr=jaxpr, labels=labels)
     inputs, stacked = [*tracers, *inputs], [False] * len(tracers) + stacked
     mapping = SampleMap(groups, program, stacked, [False] * len(jaxpr.out_avals))
