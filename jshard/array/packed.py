@@ -17,6 +17,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import Length, symbol
@@ -45,6 +46,18 @@ class Packed:
             *([self.route.plan.into] if self.route else ()),
         ]
         return {p.name: p for p in partitions if p.name}
+
+
+def on_mesh(tree: Any, mesh: Mesh) -> Any:
+    """``tree`` with another mesh in its layouts. Its arrays stay as they are."""
+
+    def moved(x: Any) -> Any:
+        if not isinstance(x, Packed):
+            return x
+        layout = Layout(mesh, x.layout.partitions, x.layout.partial)
+        return Packed(x.padded, layout, on_mesh(x.route, mesh))
+
+    return jax.tree.map(moved, tree, is_leaf=lambda x: isinstance(x, Packed))
 
 
 @functools.lru_cache(maxsize=4096)

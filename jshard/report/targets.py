@@ -15,8 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jshard import compat
 from jshard.array import ShardArray, dispatch
-from jshard.array.packed import Packed
-from jshard.layout import Layout
+from jshard.array.packed import on_mesh
 
 _GIB = 2**30
 _MEMORY_GIB = {
@@ -137,11 +136,8 @@ def abstract_on(mesh: Mesh, tree: Any) -> Any:
 
     def moved(x: Any) -> Any:
         if isinstance(x, ShardArray):
-            packed = moved(x._packed)
+            packed = on_mesh(jax.tree.map(moved, x._packed), mesh)
             return ShardArray(packed.padded, packed.layout, x._sizes, packed.route)
-        if isinstance(x, Packed):
-            layout = Layout(mesh, x.layout.partitions, x.layout.partial)
-            return Packed(moved(x.padded), layout, abstract_on(mesh, x.route))
         if not isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
             return x
         spec = getattr(getattr(x, "sharding", None), "spec", PartitionSpec())
@@ -149,4 +145,4 @@ def abstract_on(mesh: Mesh, tree: Any) -> Any:
         weak, sharding = getattr(x, "weak_type", False), NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding, weak_type=weak)
 
-    return jax.tree.map(moved, tree, is_leaf=lambda x: isinstance(x, Packed))
+    return jax.tree.map(moved, tree)

@@ -18,12 +18,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jshard.array import ShardArray, sources
-from jshard.array.packed import Packed
+from jshard.array.packed import Packed, on_mesh
 from jshard.array.processes import from_every_process, together, without_mesh
 from jshard.array.validate import common_sizes
 from jshard.compat import hooks
 from jshard.exchange.routing import routed
-from jshard.layout import Layout
 from jshard.layout.layout import same_mesh
 from jshard.layout.request import mesh_and_axes
 from jshard.source import Site
@@ -72,7 +71,7 @@ class Batch:
         sizes = {name: tuple(np.asarray(x).tolist()) for name, x in counts.items()}
         return self._tree.unflatten(
             executable.unpack(x, sizes) if isinstance(x, Packed) else x
-            for x in _on_mesh(arrays, mesh)
+            for x in on_mesh(arrays, mesh)
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -202,7 +201,7 @@ def _taken_apart(sample: Any, mesh: Mesh) -> tuple[list[Any], dict[str, jax.Arra
     labelled = {_label(path): x for path, x in jax.tree.leaves_with_path(sample)}
     sizes = common_sizes(labelled, Site.here("shard_samples"))
     arrays = [x._packed if isinstance(x, ShardArray) else x for x in labelled.values()]
-    return _on_mesh(arrays, mesh), {name: jnp.asarray(s, np.int32) for name, s in sizes.items()}
+    return on_mesh(arrays, mesh), {name: jnp.asarray(s, np.int32) for name, s in sizes.items()}
 
 
 def _label(path: Any) -> str:
@@ -293,15 +292,3 @@ def _stacked(samples: list[list[jax.Array]], mesh: Mesh) -> list[jax.Array]:
 
 def _stack(samples: list[list[jax.Array]]) -> tuple[jax.Array, ...]:
     return tuple(map(jnp.stack, zip(*samples)))
-
-
-def _on_mesh(tree: Any, mesh: Mesh) -> Any:
-    """``tree`` with another mesh in its layouts. Its arrays stay as they are."""
-
-    def moved(x: Any) -> Any:
-        if not isinstance(x, Packed):
-            return x
-        layout = Layout(mesh, x.layout.partitions, x.layout.partial)
-        return Packed(x.padded, layout, _on_mesh(x.route, mesh))
-
-    return jax.tree.map(moved, tree, is_leaf=lambda x: isinstance(x, Packed))
