@@ -124,9 +124,9 @@ class _Lister:
     def alone(self, i: int, placement: int | str) -> Move:
         return (*self.nothing[:i], placement, *self.nothing[i + 1 :])
 
-    def all_pending(self, first: int, step: int = 0) -> Move:
-        kinds = (REDUCTIONS[(first + i * step) % 4] for i in range(len(self.kinds)))
-        return tuple(k if k in allowed else None for k, allowed in zip(kinds, self.kinds))
+    def all_pending(self, number: int) -> Move:
+        kind = REDUCTIONS[number % 4]
+        return tuple(kind if kind in allowed else None for allowed in self.kinds)
 
     def patterns(self, factor: str, axes: Sequence[str]) -> list[tuple[int, ...]]:
         length = self.sample.lengths[factor]
@@ -195,8 +195,8 @@ class _Lister:
         if sample.effort == VARIANT:
             return
         yield self.lay(self.nothing)
-        for first in range(4):
-            yield self.lay(self.all_pending(first))
+        for number in range(4):
+            yield self.lay(self.all_pending(number))
         if sample.effort == COVER:
             for factor in sample.focused:
                 for i in self.holders(factor) if len(self.holders(factor)) > 1 else ():

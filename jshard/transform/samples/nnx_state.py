@@ -18,6 +18,9 @@ import jax
 
 from jshard.transform.arguments import Args, Kwargs
 
+# Stands in the arguments for an nnx object.
+_PLACE = object()
+
 
 def objects_in(args: Args, kwargs: Kwargs) -> list[Any]:
     """The nnx modules and variables among some arguments."""
@@ -45,16 +48,6 @@ def _replaced(
     return jax.tree.map(lambda x: next(rest) if is_leaf(x) else x, (args, kwargs), is_leaf=is_leaf)
 
 
-class _Place:
-    """Stands in the arguments for an nnx object."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Place)
-
-    def __hash__(self) -> int:
-        return 0
-
-
 def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
     """``fn`` for `call`: it also returns the new value of each variable that it has changed."""
 
@@ -69,7 +62,7 @@ def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
             )
             key.set_value(fold(key.get_value(), number))
         before = [(x, x.get_raw_value()) for x in _variables(objects)]
-        args, kwargs = _replaced(args, kwargs, lambda x: isinstance(x, _Place), objects)
+        args, kwargs = _replaced(args, kwargs, lambda x: x is _PLACE, objects)
         out = fn(*args, **kwargs)
         changed = {i: x for i, (x, old) in enumerate(before) if x.get_raw_value() is not old}
         returned = set(map(id, _variables(objects_in([out], {}))))
@@ -89,7 +82,7 @@ def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
 def call(mapped: Callable[..., Any], numbers: Any, args: Args, kwargs: Kwargs) -> Any:
     """The result of a mapped `pure` function. ``numbers`` is a batch of the samples' numbers."""
     nnx, objects = sys.modules["flax.nnx"], objects_in(args, kwargs)
-    args, kwargs = _replaced(args, kwargs, _is_object, [_Place()] * len(objects))
+    args, kwargs = _replaced(args, kwargs, _is_object, [_PLACE] * len(objects))
     out, changed = mapped(*args, nnx_objects=(*nnx.split(objects), numbers), **kwargs)
     variables = _variables(objects)
     for i, each in changed.items():
