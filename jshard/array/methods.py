@@ -92,7 +92,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
         if not isinstance(other, jax.Array | np.ndarray | _Number):
             return NotImplemented
         # An integer exponent stays static: JAX then multiplies, which is right for negative bases.
-        other = other if name == "pow" and isinstance(other, int) else _traced(other)
+        other = other if name == "pow" and isinstance(other, int | np.integer) else _traced(other)
         return dispatch.run_method(fn, *((other, self) if reflected else (self, other)))
 
     return method

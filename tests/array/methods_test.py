@@ -14,6 +14,7 @@ class MethodsTest(parameterized.TestCase):
             lambda x: np.ones(3, np.float32) * x**3,
             lambda x: ~(x > 0) | (abs(x) < 1),
             lambda x: x.T @ x,
+            lambda x: (9 * x).astype(np.int8) ** np.int32(2),
             lambda x: x[-3:0:-2, None, 1],
             lambda x: x[6],
             lambda x: x[np.array([16, 0, 7])],
