@@ -29,7 +29,8 @@ def to_json(value: Any) -> Any:
         return {kind.__name__: [to_json(item) for item in value]}
     if kind is dict:
         return {"dict": [[to_json(k), to_json(v)] for k, v in value.items()]}
-    if isinstance(value, type):
+    # A class that was made in a function could never be found again by its name.
+    if isinstance(value, type) and "<locals>" not in value.__qualname__:
         return {"class": [value.__module__, value.__qualname__]}
     raise TypeError(
         f"A {kind.__name__} is no array, number, string or bytes. Save the values that it is made "

@@ -366,7 +366,11 @@ class BadInputTest(CheckpointTestCase):
         )
         with self.assertRaisesRegex(TypeError, "`samples`. A Batch is no array"):
             save(self.path, {"samples": batch})
-        for leaf in (len, np.array(["a"]), jax.ShapeDtypeStruct((), np.float32)):
+
+        class Local:
+            pass
+
+        for leaf in (len, Local, np.array(["a"]), jax.ShapeDtypeStruct((), np.float32)):
             with self.assertRaisesRegex(TypeError, "Cannot save `a/1`"):
                 save(self.path, {"a": [X, leaf]})
         with self.assertRaisesRegex(TypeError, "outside jit"):
