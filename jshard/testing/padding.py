@@ -44,7 +44,7 @@ def _filled(x: ShardArray, padded: jax.Array, value: Any) -> jax.Array:
         for dim, rows in unused.items():
             where = (slice(None),) * dim + (rows[shard.index[dim]],)
             block[where] = worst(padded.dtype) if value is None else value
-        blocks.append(jax.device_put(block, shard.device))
+        blocks.append(jax.device_put(block, shard.data.sharding))
     return jax.make_array_from_single_device_arrays(padded.shape, padded.sharding, blocks)
 
 

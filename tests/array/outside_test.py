@@ -126,6 +126,7 @@ class OutsideTest(parameterized.TestCase):
         x = jshard.shard(X, host)
         found = x * 2, jshard.unshard(x), jshard.align(x, like=split(X, auto=auto))
         assert_close(found, (2 * X, X, X))
+        self.assertEqual(jshard.testing.poison(x).sharding.memory_kind, "pinned_host")
         with self.assertRaisesRegex(ValueError, r"outside_test.py:\d+ asks for pinned_host"):
             jshard.jit(lambda x: jshard.reshard(x, host))(x)
 
