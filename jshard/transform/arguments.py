@@ -25,6 +25,7 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 # An argument's index, or its keyword.
 Position = int | str
+INEXACT = (float, complex, np.inexact)
 
 
 @jax.tree_util.register_static
@@ -58,22 +59,27 @@ class Skeleton:
 class Static:
     """A leaf that stands for a static ``value`` of any structure."""
 
-    value: Any
-    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-    kind: type | str
+    value: Any = dataclasses.field(compare=False)
+    key: Any
 
     @staticmethod
     def of(value: Any) -> Static:
-        if isinstance(value, float | complex | np.inexact):
-            return Static(value, repr(value))
-        return value if isinstance(value, Static) else Static(value, type(value))
+        return value if isinstance(value, Static) else Static(value, _exactly(value))
+
+
+def _exactly(value: Any) -> tuple[type, Any]:
+    """A key for ``value``. By ``==``, 1 is 1.0 and True, 0.0 is -0.0, and NaN is not NaN."""
+    if isinstance(value, INEXACT):
+        return type(value), np.asarray(value).tobytes()
+    return type(value), tuple(map(_exactly, value)) if type(value) is tuple else value
 
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """Static leaves, as a key of a cache."""
+    """Static leaves, as a key of a cache. Of floats it holds the bits, which tell 0.0 from -0.0."""
 
     values: tuple[Any, ...]
+    floats: bytes = b""
 
     def __hash__(self) -> int:
         try:

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from jshard import compat
 from jshard.array import dispatch
@@ -194,8 +195,8 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Forgets this function's traces and compiled programs."""
-        # By the arguments' structure and types: the places of the static leaves, and by the values
-        # of those a list that holds the function.
+        # By the arguments' structure and types: the places of the static floats and of the other
+        # static leaves, and by the values of those a list that holds the function.
         self._known: Callable[[Any, Any], list[Any]] = functools.lru_cache(4096)(lambda *_: [])
 
     def specialized(self, args: Args, kwargs: Kwargs) -> tuple[_Specialized, list[Any]]:
@@ -205,15 +206,17 @@ class Jitted:
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
         known = self._known(tree, tuple(map(type, leaves)))
         if not known:
-            known[:] = (
-                arguments.static_places(leaves, tree),
-                functools.lru_cache(4096)(lambda _: []),
-            )
-        places, by_values = known
-        found = by_values(Key(tuple(map(leaves.__getitem__, places))) if places else None)
+            places = arguments.static_places(leaves, tree)
+            floats = {i for i in places if isinstance(leaves[i], arguments.INEXACT)}
+            others = [i for i in places if i not in floats]
+            known[:] = floats, others, functools.lru_cache(4096)(lambda _: [])
+        floats, others, by_values = known
+        bits = np.array([leaves[i] for i in floats]).tobytes() if floats else b""
+        key = Key(tuple(map(leaves.__getitem__, others)), bits) if floats or others else None
+        found = by_values(key)
         if not found:
             found.append(_Specialized(self, args, kwargs))
-        return found[0], found[0].skeleton.arrays_of(leaves) if places else leaves
+        return found[0], found[0].skeleton.arrays_of(leaves) if key else leaves
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function, arrays = self.specialized(args, kwargs)

@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
+from jshard.transform import arguments
 from tests.support import (
     LOPSIDED,
     assert_close,
@@ -41,6 +44,23 @@ class JitTest(parameterized.TestCase):
         out = fn(x, mode="sin")
         self.assertTrue(x.padded.is_deleted())
         assert_close(out, np.sin(normal(17, 3)))
+
+    def test_static_numbers_are_told_apart_by_type_and_bits(self):
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class Module:
+            number: complex
+
+        # Python's numbers are static in an equinox module.
+        modules = {"equinox": mock.Mock(Module=Module)}
+        self.enter_context(mock.patch.object(arguments, "sys", mock.Mock(modules=modules)))
+        numbers = lambda: (0.0, -0.0, 1, 1.0, True, 0j, -0j, float("nan"))
+        for wrap, static in (Module, ()), (lambda n: n, 0), (lambda n: (n,), 0):
+            seen = []
+            fn = jshard.jit(lambda x, seen=seen: seen.append(repr(x)), static_argnums=static)
+            for number in numbers() + numbers():
+                fn(wrap(number))
+            self.assertEqual(seen, [repr(wrap(number)) for number in numbers()])
 
     def test_plain_arguments_and_nesting(self):
         inner = jshard.jit(lambda x: x - x.mean())
