@@ -15,8 +15,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
+from jshard.array.processes import without_mesh
 from jshard.layout import Layout
 
 # On a CPU, JAX takes over a NumPy array that is aligned to this many bytes, and copies any other.
@@ -115,6 +117,16 @@ def joined(
     return jax.make_array_from_single_device_arrays(
         layout.padded_shape(shape), stored_sharding(layout, kind), placed, dtype=dtype
     )
+
+
+def weakened(x: jax.Array, weak: bool) -> jax.Array:
+    """``x`` with a weak type if ``weak``. Values lose theirs on a way through NumPy."""
+    if not weak:
+        return x
+    with without_mesh(), jax.core.eval_context():
+        y = jax.device_put(x, x.sharding.with_memory_kind("device")) if memory_kind(x) else x
+        y = lax.convert_element_type_p.bind(y, new_dtype=x.dtype, weak_type=True, sharding=None)
+        return jax.device_put(y, x.sharding) if x.committed else y
 
 
 def local_pieces(padded: jax.Array, layout: Layout) -> dict[Any, tuple[tuple[slice, ...], Any]]:

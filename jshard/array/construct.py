@@ -51,8 +51,9 @@ def shard_in(
         with _in_step(sharding):
             x = sources.unmasked(x)
     shape, dtype = tuple(x.shape), sources.device_dtype(x.dtype)
+    weak = getattr(x, "weak_type", False)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return abstract(shape, dtype, request(shape, sharding, sizes).layout, kind)
+        return abstract(shape, dtype, request(shape, sharding, sizes).layout, kind, weak)
     if isinstance(x, jax.Array):
         split = not x.is_fully_replicated and isinstance(x.sharding, NamedSharding)
         pending = isinstance(sharding, Layout) and sharding.partial
@@ -65,7 +66,7 @@ def shard_in(
         def piece(_: jax.Device, place: dict[str, int]) -> np.ndarray:
             return sources.narrowed(x[blocks.global_rows(layout, place)], label)
 
-        return blocks.build_padded(shape, dtype, layout, piece, kind)
+        return blocks.weakened(blocks.build_padded(shape, dtype, layout, piece, kind), weak)
 
     return from_padded(padded, shape, dtype, sharding, sizes, kind)
 

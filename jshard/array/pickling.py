@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from jshard.array import blocks
 from jshard.array.packed import Packed
 from jshard.layout import Layout, Partition
 
@@ -31,6 +32,9 @@ class _StoredArray(NamedTuple):
     padded: np.ndarray
     partitions: tuple[Partition | None, ...]
     partial: dict[str, str]
+    # Older pickles lack these.
+    weak: bool = False
+    memory_kind: str | None = None
 
 
 def reduced(
@@ -42,7 +46,8 @@ def reduced(
         raise TypeError(f"Cannot pickle a ShardArray on {mesh}, which is not local. {_REMEDY}")
 
     def stored(x: Packed) -> _StoredArray:
-        return _StoredArray(jax.device_get(x.padded), x.layout.partitions, dict(x.layout.partial))
+        values = jax.device_get(x.padded), x.layout.partitions, dict(x.layout.partial)
+        return _StoredArray(*values, jax.typeof(x.padded).weak_type, blocks.memory_kind(x))
 
     where = mesh.devices.flat[0].platform, mesh.device_ids, mesh.axis_names, mesh.axis_types
     arrays = jax.tree.map(stored, (x, x.route), is_leaf=lambda x: isinstance(x, Packed))
@@ -65,7 +70,8 @@ def _restored(
 
     def placed(x: _StoredArray) -> Packed:
         layout = Layout(mesh, x.partitions, x.partial)
-        return Packed(jax.device_put(x.padded, layout.stored_sharding), layout)
+        padded = jax.device_put(x.padded, blocks.stored_sharding(layout, x.memory_kind))
+        return Packed(blocks.weakened(padded, x.weak), layout)
 
     x, route = jax.tree.map(placed, arrays, is_leaf=lambda x: isinstance(x, _StoredArray))
     return make(x.padded, x.layout, sizes, route)

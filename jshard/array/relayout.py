@@ -44,10 +44,14 @@ def from_stored(padded: jax.Array, wanted: Request) -> ShardArray:
     return ShardArray(padded, layout, sizes)
 
 
-def abstract(shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None) -> ShardArray:
+def abstract(
+    shape: Sequence[int], dtype: Any, layout: Layout, kind: str | None, weak: bool = False
+) -> ShardArray:
     """An array with a type and a layout but no values."""
     sharding = blocks.stored_sharding(layout, kind)
-    padded = jax.ShapeDtypeStruct(layout.padded_shape(shape), dtype, sharding=sharding)
+    padded = jax.ShapeDtypeStruct(
+        layout.padded_shape(shape), dtype, sharding=sharding, weak_type=weak
+    )
     return ShardArray(padded, layout)
 
 
@@ -118,8 +122,10 @@ def unshard(tree: Any) -> Any:
         everywhere = NamedSharding(x.layout.mesh, PartitionSpec())
         with jax.core.eval_context():
             if x._static_layout is not x.layout:
-                # On device, each new length would cost a compilation.
-                return jax.make_array_from_process_local_data(everywhere, np.asarray(x))
+                # On device, each new length costs a compilation. But NumPy lacks some types.
+                if sources.holds_numbers(x.dtype) and not x.weak_type:
+                    return jax.make_array_from_process_local_data(everywhere, np.asarray(x))
+                x = ShardArray(x.padded, x._static_layout)
             return jax.device_put(dispatch.run(markers.whole, x), everywhere)
 
     return jax.tree.map(whole, tree)
@@ -176,7 +182,11 @@ def _on_other_mesh(x: ShardArray, target: Layout) -> ShardArray:
     there = target.with_partial(None).with_partitions(packed_there)
     here = reshard(x, x.layout.with_partial(None).with_partitions(packed_here))
     with jax.set_mesh(here.layout.mesh):
-        padded = jnp.pad(here.padded, margins)
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # JAX cannot pad keys.
+            words = jnp.pad(jax.random.key_data(here.padded), [*margins, (0, 0)])
+            padded = jax.random.wrap_key_data(words, impl=jax.random.key_impl(here.padded))
+        else:
+            padded = jnp.pad(here.padded, margins)
     with jax.set_mesh(blocks.concrete_mesh(there)):
         moved = jax.device_put(padded, there.stored_sharding)
         return ShardArray(moved[tuple(map(slice, there.padded_shape(x.shape)))], there)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.array import ShardArray
+from jshard.array.blocks import weakened
 
 
 def poison(tree: Any, value: Any = None) -> Any:
@@ -29,7 +30,7 @@ def _poisoned(x: Any, value: Any) -> Any:
     if not isinstance(x, ShardArray) or not x._is_concrete:
         return x
     if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return x._with(_filled(x, x.padded, value))
+        return x._with(weakened(_filled(x, x.padded, value), x.weak_type))
     words = _filled(x, jax.random.key_data(x.padded), value)
     return x._with(jax.random.wrap_key_data(words, impl=jax.random.key_impl(x.padded)))
 

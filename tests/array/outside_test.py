@@ -11,6 +11,7 @@ import optax
 from absl.testing import parameterized
 
 import jshard
+from jshard.array import pickling
 from tests.support import LOPSIDED, assert_close, mesh, normal, on, split, whole
 
 X, W = normal(17, 3), normal(3, 2)
@@ -129,6 +130,29 @@ class OutsideTest(parameterized.TestCase):
         self.assertEqual(jshard.testing.poison(x).sharding.memory_kind, "pinned_host")
         with self.assertRaisesRegex(ValueError, r"outside_test.py:\d+ asks for pinned_host"):
             jshard.jit(lambda x: jshard.reshard(x, host))(x)
+
+    def test_weak_types_and_memory_kinds_survive_the_host(self, auto):
+        rows, weak = on(4, "x", auto=auto), jnp.full(17, 2.0)
+        host = rows.with_memory_kind("pinned_host")
+        for x in points(weak, auto), jshard.shard(weak, host), jshard.shard(weak[:0], rows):
+            again = pickle.loads(pickle.dumps(x))
+            self.assertEqual(again.padded.sharding, x.padded.sharding)
+            for y in x, again, jshard.testing.poison(x), jshard.unshard(x):
+                self.assertEqual((y.weak_type, y.tolist()), (True, [2.0] * len(x)))
+        self.assertTrue(jshard.shard(jax.eval_shape(lambda: weak), rows).weak_type)
+        with jax.set_mesh(rows.mesh):
+            self.assertTrue(jax.jit(lambda: jshard.shard(weak, rows))().weak_type)
+
+    def test_a_pickle_without_weak_type_and_memory_kind_opens(self, auto):
+        x = split(X, auto=auto)
+        with mock.patch.object(pickling._StoredArray, "__getnewargs__", lambda self: self[:3]):
+            data = pickle.dumps(x)
+        assert_close(pickle.loads(data), X)
+
+    def test_keys_are_made_whole_and_change_their_mesh(self, auto):
+        keys = jax.random.split(jax.random.key(0), 17)
+        x = points(keys, auto)
+        assert_close((jshard.unshard(x), jshard.reshard(x, on(3, "x", auto=auto))), (keys, keys))
 
     def test_a_pickle_needs_its_devices(self, auto):
         data = pickle.dumps(split(X, auto=auto))
