@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jshard.array import ShardArray, blocks
 from jshard.array.processes import without_mesh
 from jshard.array.relayout import in_memory, reshard
-from jshard.array.sources import narrowed, unmasked
+from jshard.array.sources import holds_numbers, narrowed, unmasked
 from jshard.checkpoint import placement, structure
 from jshard.checkpoint.arrays import Stored
 from jshard.exchange.routing import route
@@ -30,7 +30,7 @@ def take_apart(x: Any) -> tuple[Record, Any]:
     if isinstance(padded, jax.core.Tracer | jax.ShapeDtypeStruct):
         raise TypeError(f"A {type(padded).__name__} has no values. Save outside jit, after it ran.")
     if not isinstance(padded, jax.Array | np.ndarray | np.generic):
-        return {"kind": "python", "value": structure.to_json(x)}, None
+        return {"kind": "python", "value": structure.leaf_to_json(x)}, None
     record: Record = {"shape": list(x.shape)}
     if kind := blocks.memory_kind(x):
         record["memory_kind"] = kind
@@ -42,9 +42,9 @@ def take_apart(x: Any) -> tuple[Record, Any]:
         x = resolved(x)
     elif isinstance(x, jax.Array):
         record |= {"kind": "jax", "sharding": placement.describe_sharding(x)}
-        # Such a scalar is made again from a Python number, so that it promotes as before.
+        # Such a scalar gets its weak type back, so that it promotes as before.
         record["weak"] = not x.ndim and jax.typeof(x).weak_type
-    elif jnp.issubdtype(x.dtype, np.number) or x.dtype == bool:
+    elif holds_numbers(x.dtype):
         record["kind"] = "numpy scalar" if isinstance(x, np.generic) else "numpy"
         x = np.asarray(unmasked(x), x.dtype.newbyteorder("=") if not x.dtype.isnative else None)
     else:
@@ -80,8 +80,13 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
         layout = request(record["shape"], where).layout
         where = layout if any(p.length % p.shards for p in layout.sharded.values()) else where
     lossy = jax.dtypes.canonicalize_dtype(stored.dtype) != stored.dtype
-    if lossy and where is not np and record["kind"] in ("jax", "sharded"):
-        raise ValueError(f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64.")
+    # NumPy's integers have 64 bits unasked, so those are narrowed if they fit.
+    may_narrow = record["kind"].startswith("numpy") and stored.dtype.kind in "iu"
+    if lossy and where is not np and not may_narrow:
+        raise ValueError(
+            f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64, or put a NumPy "
+            "array in its place in `like`."
+        )
     x: Any
     if isinstance(where, Layout):
         with jax.set_mesh(blocks.concrete_mesh(where)):
@@ -90,7 +95,7 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
     elif where is np:
         return stored[...][()] if record["kind"] == "numpy scalar" else stored[...]
     elif record.get("weak"):
-        x = jax.device_put(jnp.asarray(stored[...].item()), where)
+        x = jax.device_put(blocks.weakened(jnp.asarray(stored[...]), True), where)
     elif where is None:
         x = jnp.asarray(narrowed(stored[...], "It"))
     else:

@@ -24,9 +24,9 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Reads the pytree saved at ``path``. Each process reads only its own rows.
 
     ``like`` has the saved tree's keys, and gives the result its containers and layouts. Each leaf
-    is an array, real or abstract, a `Layout` or a ``NamedSharding``. Values and dtypes are always
-    the saved ones. A part that is ``None`` in ``like`` is not read, and is ``None`` in the result.
-    Without ``like``, the saved layouts are used.
+    is an array, real or abstract, a `Layout` or a ``NamedSharding``. Values are always the saved
+    ones, and the dtypes in ``like`` are ignored. A part that is ``None`` in ``like`` is not read,
+    and is ``None`` in the result. Without ``like``, the saved layouts are used.
 
     It raises ``FileNotFoundError`` if nothing has been saved there, and ``ValueError`` for damage.
 
@@ -69,10 +69,10 @@ def _put_together(root: Folder, found: manifest.Manifest, like: Any) -> Any:
 
     def read(number: int, target: Any) -> Any:
         record = records[number]
-        if record["kind"] == "python":
-            return structure.from_json(record["value"])
         folder = root / found["folder"] / str(number)
         with structure.naming("restore", record["path"]), together():
+            if record["kind"] == "python":
+                return structure.from_json(record["value"])
             with together():
                 stored = arrays.Stored(folder, record["stored_shape"], record["dtype"])
             return leaves.put_together(record, stored, target)

@@ -29,8 +29,7 @@ def to_json(value: Any) -> Any:
         return {kind.__name__: [to_json(item) for item in value]}
     if kind is dict:
         return {"dict": [[to_json(k), to_json(v)] for k, v in value.items()]}
-    # A class that was made in a function could never be found again by its name.
-    if isinstance(value, type) and "<locals>" not in value.__qualname__:
+    if isinstance(value, type):
         return {"class": [value.__module__, value.__qualname__]}
     raise TypeError(
         f"A {kind.__name__} is no array, number, string or bytes. Save the values that it is made "
@@ -38,8 +37,21 @@ def to_json(value: Any) -> Any:
     )
 
 
+def leaf_to_json(value: Any) -> Any:
+    """`to_json` of a leaf. Unlike a container, a class that is not found again has no stand-in."""
+    data = to_json(value)
+    try:
+        from_json(data)
+    except ValueError:
+        raise TypeError(
+            f"{value} could not be found again by its name. Define it at the top of a module, or "
+            "leave it out."
+        ) from None
+    return data
+
+
 def from_json(data: Any) -> Any:
-    """Undoes `to_json`. Raises ``LookupError`` for a class that has not been imported."""
+    """Undoes `to_json`. Raises ``ValueError`` for a class that has not been imported."""
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
@@ -49,11 +61,14 @@ def from_json(data: Any) -> Any:
         return {from_json(k): from_json(v) for k, v in content}
     if kind != "class":
         return _PARSERS[kind](content)
-    found: Any = sys.modules[content[0]]
+    found: Any = sys.modules.get(content[0])
     for name in content[1].split("."):
-        found = getattr(found, "__dict__", {})[name]
+        found = getattr(found, "__dict__", {}).get(name)
     if not isinstance(found, type):
-        raise LookupError(content)
+        raise ValueError(
+            f"It is the class {'.'.join(content)}, which no imported module has. Import "
+            f"{content[0]} first, or put None in its place in `like`."
+        )
     return found
 
 
@@ -101,7 +116,7 @@ def rebuild(description: Any, leaves: Iterator[Any]) -> Any:
     children = [(key, rebuild(child, leaves)) for key, child in description["children"]]
     try:
         node = from_json(description["node"])
-    except LookupError:
+    except (LookupError, ValueError):
         node = None
     if node is None:
         return dict(children)

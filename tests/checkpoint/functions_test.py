@@ -202,6 +202,22 @@ class RoundTripTest(CheckpointTestCase):
         self.assertEqual(restore(self.path), {"a": 2, "b": 1})
         self.assertEqual(restore(self.path, {"a": 0, "b": 0}), {"a": 2, "b": 1})
 
+    def test_a_class_as_a_leaf_needs_its_module(self):
+        save(self.path, {"class": Pair, "step": 1})
+        self.assertIs(restore(self.path)["class"], Pair)
+        with mock.patch.dict(sys.modules):
+            del sys.modules[__name__]
+            with self.assertRaisesRegex(ValueError, f"`class`.*Pair.*Import {__name__} first"):
+                restore(self.path)
+            self.assertEqual(restore(self.path, {"class": None, "step": 0})["step"], 1)
+            self.assertNotIn(__name__, sys.modules)
+
+    def test_weak_scalars_keep_their_dtypes_under_x64(self):
+        tree = [jnp.asarray(0.1), jnp.asarray(3), jax.device_put(0.5, on(4))]
+        save(self.path, tree)
+        with jax.enable_x64():
+            self.assert_same(restore(self.path), tree)
+
     def test_orbax_reads_the_arrays_at_logical_shapes(self):
         save(self.path, split(X))
         np.testing.assert_array_equal(
@@ -358,6 +374,15 @@ class BadInputTest(CheckpointTestCase):
         with self.assertRaisesRegex(ValueError, "float64.*jax_enable_x64"):
             restore(self.path)
 
+    def test_a_numpy_array_keeps_its_values_on_a_device(self):
+        tree = [np.full(4, 0.1), np.arange(4)]
+        save(self.path, tree)
+        for like in jnp.zeros(4), on(4, "x"), split(np.zeros(4), (1, 3)):
+            with self.assertRaisesRegex(ValueError, "`0`.*float64.*jax_enable_x64.*NumPy array"):
+                restore(self.path, [like, like])
+            found = restore(self.path, [np.zeros(4), like])
+            self.assertEqual([x.tolist() for x in found], [x.tolist() for x in tree])
+
     def test_nothing_is_written_for_a_leaf_that_cannot_be_saved(self):
         batch = jshard.shard_samples(
             lambda n, mesh: jshard.shard(np.ones(n), jax.NamedSharding(mesh, jax.P("y"))),
@@ -370,7 +395,8 @@ class BadInputTest(CheckpointTestCase):
         class Local:
             pass
 
-        for leaf in (len, Local, np.array(["a"]), jax.ShapeDtypeStruct((), np.float32)):
+        no_numbers = np.array(["a"]), np.array([1], "m8[s]")
+        for leaf in (len, Local, type(None), *no_numbers, jax.ShapeDtypeStruct((), np.float32)):
             with self.assertRaisesRegex(TypeError, "Cannot save `a/1`"):
                 save(self.path, {"a": [X, leaf]})
         with self.assertRaisesRegex(TypeError, "outside jit"):
