@@ -80,9 +80,7 @@ def put_together(record: Record, stored: Stored, like: Any) -> Any:
         layout = request(record["shape"], where).layout
         where = layout if any(p.length % p.shards for p in layout.sharded.values()) else where
     lossy = jax.dtypes.canonicalize_dtype(stored.dtype) != stored.dtype
-    # NumPy's integers have 64 bits unasked, so those are narrowed if they fit.
-    may_narrow = record["kind"].startswith("numpy") and stored.dtype.kind in "iu"
-    if lossy and where is not np and not may_narrow:
+    if lossy and where is not np and record["kind"] in ("jax", "sharded"):
         raise ValueError(
             f"It holds {stored.dtype}, which would be rounded. Set jax_enable_x64, or put a NumPy "
             "array in its place in `like`."

@@ -374,14 +374,13 @@ class BadInputTest(CheckpointTestCase):
         with self.assertRaisesRegex(ValueError, "float64.*jax_enable_x64"):
             restore(self.path)
 
-    def test_a_numpy_array_keeps_its_values_on_a_device(self):
+    def test_a_numpy_array_goes_to_a_device_as_it_does_in_jax(self):
         tree = [np.full(4, 0.1), np.arange(4)]
         save(self.path, tree)
         for like in jnp.zeros(4), on(4, "x"), split(np.zeros(4), (1, 3)):
-            with self.assertRaisesRegex(ValueError, "`0`.*float64.*jax_enable_x64.*NumPy array"):
-                restore(self.path, [like, like])
-            found = restore(self.path, [np.zeros(4), like])
-            self.assertEqual([x.tolist() for x in found], [x.tolist() for x in tree])
+            found = restore(self.path, [like, like])
+            self.assertEqual([x.tolist() for x in found], [jnp.asarray(x).tolist() for x in tree])
+        self.assertEqual(restore(self.path)[0].tolist(), [0.1] * 4)
 
     def test_nothing_is_written_for_a_leaf_that_cannot_be_saved(self):
         batch = jshard.shard_samples(

@@ -84,8 +84,8 @@ class SlicesTest(parameterized.TestCase):
 
     def test_a_slice_of_rows_from_two_mesh_axes_is_spread(self):
         x = jshard.shard(typed(201, 199, 16), on((4, 2), "x", "y"))
-        fn = lambda x, w: wide(x.reshape(-1, 16), w)
-        self.assertEqual(max(jshard.jit(fn).eval_shape(x, typed(16, 1024)).sizes(0)), 625)
+        fn = lambda x, w: jnp.tanh(x.reshape(-1, 16)[:10_000] @ w)
+        self.assertEqual(max(jshard.jit(fn).eval_shape(x, typed(16, 1024)).sizes(0)), 1250)
 
     def test_a_crowded_slice_moves_to_the_flattened_rows_that_it_meets(self):
         fn = lambda x, y: x.reshape(-1) * y[: x.size]
