@@ -24,9 +24,10 @@ def restore(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Reads the pytree saved at ``path``. Each process reads only its own rows.
 
     ``like`` has the saved tree's keys, and gives the result its containers and layouts. Each leaf
-    is an array, real or abstract, a `Layout` or a ``NamedSharding``. Values and dtypes are the saved
-    ones, except that a NumPy array gets JAX's precision on a device. A part that is ``None`` in
-    ``like`` is not read, and is ``None`` in the result. Without ``like``, the layouts are as saved.
+    is an array, real or abstract, a `Layout` or a ``NamedSharding``. Values and dtypes are the
+    saved ones, except that a NumPy array gets JAX's precision on a device. A part that is ``None``
+    in ``like`` is not read, and is ``None`` in the result. Without ``like``, the layouts are as
+    saved.
 
     It raises ``FileNotFoundError`` if nothing has been saved there, and ``ValueError`` for damage.
 

@@ -104,6 +104,7 @@ class Description:
         operands that have one then holds that reduction's identity.
       passing: how pending reductions go through; by default they are resolved first.
       keeps_zeros: whether zero padding in every operand gives zero padding in the result.
+      pointwise: whether each element of the result needs just that element of the operands.
       lenient: whether misaligned operands are moved, whatever ``on_misaligned`` says.
       refine: chooses another split once the whole program is known.
       returns: whether mesh axes that leave a factor which is needed whole belong back on it.
@@ -118,6 +119,7 @@ class Description:
     reduction: str | None = None
     passing: Sequence[pending.Commutes] = ()
     keeps_zeros: bool = False
+    pointwise: bool = False
     lenient: bool = False
     refine: Refine | None = None
     returns: bool = True
@@ -215,7 +217,9 @@ class Description:
             needs.append(Need(x, layout, identity(str(at.reduction), x.dtype) if masked else None))
         ins, outs = ([layout.declared() for layout in side] for side in (at.operands, at.results))
         at = dataclasses.replace(at, operands=ins, results=outs)
-        step = Step(needs, functools.partial(self.compute, at), self.keeps_zeros)
+        step = Step(
+            needs, functools.partial(self.compute, at), self.keeps_zeros, pointwise=self.pointwise
+        )
         split = (at.factors.results[0][d] for d in outs[0].sharded) if self.by_params else ()
         if at.factors.linked.keys().isdisjoint(split):
             return step

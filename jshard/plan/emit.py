@@ -26,15 +26,13 @@ from jshard.exchange.local import before_one_row, constrain, constrain_rest
 from jshard.exchange.rebind import meshless
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import is_symbolic, names_in
-from jshard.ops.platforms import kept_in_memory
+from jshard.ops.platforms import kept_in_memory, kept_in_memory_on_cpus
 from jshard.plan.errors import blaming
+from jshard.plan.fusion import ArrayKey, Chains
 from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
 from jshard.plan.plan import Plan
 from jshard.plan.policies import Policies, explaining
 from jshard.source import Site
-
-# A padded array: a value in a layout that has no derived marks.
-ArrayKey = tuple[Value, Layout]
 
 
 class _Task(NamedTuple):
@@ -159,6 +157,7 @@ class Schedule:
 
         names = source_info_util.current_name_stack()
         uses = collections.Counter(task.step.signature for task in self._tasks)
+        chains = Chains([key for task in self._tasks for key, _ in task.inputs])
         repeated: dict[Hashable, Callable[..., Any]] = {}
         for keys, inputs, step, site in self._tasks:
             if (fn := repeated.get(step.signature)) is None:
@@ -170,8 +169,13 @@ class Schedule:
                 source_info_util.user_context(site.traceback, name_stack=name_stack),
                 blaming(site),
             ):
-                out = fn(*(read(*i) for i in inputs))
                 zeroed = step.keeps_zeros and all(_is_zeroed(arrays, k) for k, _ in inputs)
+                joins = step.pointwise and step.keeps_zeros and len(inputs) > 1
+                if joins and keys[0] in self._masked and chains.is_shared(keys[0]):
+                    inputs, zeroed = [(key, 0) for key, _ in inputs], True
+                out = fn(*(read(*i) for i in inputs))
+                if step.pointwise and chains.ends_at(keys[0], [key for key, _ in inputs]):
+                    out = jax.tree.map(kept_in_memory_on_cpus, out)
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
                     store(key, padded, zeroed)
                     _note_block(padded, key[1], site)

@@ -58,12 +58,13 @@ class Need(NamedTuple):
 class Step(NamedTuple):
     """``fn`` computes a node's padded results, one or a list, from the arrays of ``needs``.
 
-    With ``keeps_zeros``, the result's padding is zero if that of every need is. A step that
-    ``may_gather`` is one that the user asked for, such as `unshard`. One that ``gathers``, for the
-    reason given, makes a whole array that its layouts do not show. ``share(step, other)`` gives one
-    step with the needs and the results of both, if that is less work than the two. `jshard.explain`
-    prints a ``note`` beside what the step moves. Steps with equal ``signature``s compute the same
-    function, which is traced and lowered once for all the layers that have it.
+    With ``keeps_zeros``, the result's padding is zero if that of every need is. XLA may fuse a
+    ``pointwise`` step into each of its users. A step that ``may_gather`` is one that the user asked
+    for, such as `unshard`. One that ``gathers``, for the reason given, makes a whole array that its
+    layouts do not show. ``share(step, other)`` gives one step with the needs and the results of
+    both, if that is less work than the two. `jshard.explain` prints a ``note`` beside what the step
+    moves. Steps with equal ``signature``s compute the same function, which is traced and lowered
+    once for all the layers that have it.
     """
 
     needs: Sequence[Need]
@@ -74,6 +75,7 @@ class Step(NamedTuple):
     share: Callable[[Step, Step], Step | None] | None = None
     note: str | None = None
     signature: Hashable = None
+    pointwise: bool = False
 
 
 class Placement(NamedTuple):

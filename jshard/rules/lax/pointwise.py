@@ -62,6 +62,7 @@ def _pointwise(op: Op, *operands: Value) -> list[Value]:
         broadcast_factors(op, operands),
         passing=_passing(op.name, operands[0].dtype, op.avals[0].dtype, len(operands)),
         keeps_zeros=keeps_zeros and has_zero,
+        pointwise=True,
         # Only differentiation emits it, to add the cotangents of uses that never met.
         lenient=op.name == "add_any",
     )
