@@ -9,7 +9,7 @@ folded into one constant.
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,18 +20,51 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jshard.exchange.convert import convert
 from jshard.layout import Layout
 from jshard.plan.emit import Schedule
-from jshard.plan.graph import Need, Node, Value, elements
+from jshard.plan.graph import LARGE, Need, Node, Value, elements, reachable
 from jshard.plan.plan import Plan
 from jshard.plan.policies import Policies
+from jshard.plan.signatures import signature
 from jshard.source import Site
 
 # A smaller constant is not worth an argument.
 _TABLE_BYTES = 2**16
 
 
+class Contents:
+    """Gives the array of a ``known`` value. Layers that compute the same indices share one."""
+
+    def __init__(self) -> None:
+        # The first value that was made in each way, and that one for each value.
+        self._by_recipe: dict[Hashable, Value] = {}
+        self._first: dict[Value, Value] = {}
+        self._arrays: dict[Value, np.ndarray] = {}
+
+    def __call__(self, x: Value) -> np.ndarray:
+        for y in reachable([x], lambda y: () if y in self._first else _operands(y)):
+            if y not in self._first:
+                self._first[y] = self._by_recipe.setdefault(self._recipe(y), y)
+        if self._first[x] not in self._arrays:
+            self._arrays[self._first[x]] = _evaluate(x)
+        return self._arrays[self._first[x]]
+
+    def _recipe(self, y: Value) -> Hashable:
+        if y.constant:
+            # Large constants that are equal are one value already.
+            small = y.size < LARGE and not isinstance(y.constant.array, jax.Array | jax.Ref)
+            return (y.aval, np.asarray(y.constant.array, y.dtype).tobytes()) if small else y
+        if not (y.known and y.equation):
+            return y
+        operands = tuple(self._first.get(z, z) for z in y.equation.operands)
+        return signature(y.equation.op), y.equation.place, operands
+
+
+def _operands(y: Value) -> Sequence[Value]:
+    return y.equation.operands if y.known and y.equation and not y.constant else ()
+
+
 # JAX's transfer guard does not count the constants of a program either.
 @jax.transfer_guard("allow")
-def evaluate(x: Value) -> np.ndarray:
+def _evaluate(x: Value) -> np.ndarray:
     """The array of a ``known`` value. It is a copy, since the user may change theirs later."""
     if x.constant:
         return np.array(x.constant.array, x.dtype)

@@ -89,7 +89,7 @@ class Graph:
         self.stage = stage or (lambda fn, *types: jax.make_jaxpr(fn)(*types))
         self.lengths = Lengths()
         self.whole = functools.cache(lambda ndim: Layout(mesh, [None] * ndim))
-        self.contents = functools.cache(constants.evaluate)
+        self.contents = constants.Contents()
         # It stays empty until the graph is complete.
         self.plan, self.tables = Plan(), constants.Tables()
         # The nodes that run for their effects, though nothing uses them.
@@ -251,7 +251,7 @@ class Op:
     primitive: core.Primitive
     params: Mapping[str, Any]
     avals: Sequence[Any]
-    site: Site
+    site: Site = dataclasses.field(compare=False)
     eqn: core.JaxprEqn
 
     @property

@@ -13,6 +13,7 @@ from flax import linen, nnx
 from jax import lax
 
 import jshard
+from jshard import compat
 from jshard.errors import RunTimeSizeError
 from jshard.rules.pairwise import loop, split_features, tile
 from jshard.testing import poison
@@ -35,7 +36,8 @@ def large(rows, *rest, dim=0):
 
 def loops(fn, *args):
     """How many times the program goes round the ring."""
-    return str(jshard.jit(fn).trace(*args).jaxpr).count("length=4")
+    equations = compat.equations(jshard.jit(fn).trace(*args).jaxpr)
+    return sum(eqn.params.get("length") == 4 for eqn in equations)
 
 
 def reductions(x, y):

@@ -6,6 +6,8 @@ A longer one, as in a roll, stays split, and only the rows that change owner mov
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,7 +85,7 @@ def _dynamic_slice(op: Op, x: Value, *starts: Value) -> list[Value]:
     ]
     factors = linked(x.ndim, links, len(starts))
     passing = pending.jointly(among=[0])
-    return apply(op, [x, *starts], factors, compute, passing=passing)
+    return apply(op, [x, *starts], factors, compute, passing=passing, by_params=True)
 
 
 @rule("dynamic_update_slice", tile_across(lambda op, _, update, *__: resized_dims(op, update)))
@@ -144,5 +146,6 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
     names = [("update", d) if d in cut else d for d in dims]
     factors = Factors([dims, names, *[()] * len(starts)], [dims], links=[link(d) for d in cut])
     operands = [x, update, *starts]
+    op = dataclasses.replace(op, params={"known": tuple(known.items())})
     passing = pending.jointly(among=[0, 1])
-    return apply(op, operands, factors, compute, passing=passing)
+    return apply(op, operands, factors, compute, passing=passing, by_params=True)

@@ -83,11 +83,14 @@ class Accumulator:
         return [state[0].astype(self.avals[0].dtype)]
 
 
+@dataclasses.dataclass
 class Stored:
     """In an `Accumulator`'s place: a term that is kept, tile by tile."""
 
-    def __init__(self, term: Term) -> None:
-        self.roots, self.labels, self.avals = [term], term.labels, [term.value.aval]
+    term: Term
+
+    def __post_init__(self) -> None:
+        self.roots, self.labels, self.avals = [self.term], self.term.labels, [self.term.value.aval]
 
     def start(self, shape: Sequence[int]) -> State:
         return (jnp.zeros(shape, self.avals[0].dtype),)

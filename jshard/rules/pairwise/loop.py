@@ -20,12 +20,14 @@ from jax import lax
 from jshard.exchange.local import local_mask, local_rows, on_shards, rows_from, where_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.ring import Index, circulate_with_sums, repeat, trade_tails
+from jshard.exchange.scope import remember
 from jshard.layout import Layout, Partition
 from jshard.layout.derived import ceil_div
 from jshard.ops.platforms import mesh_platform
 from jshard.ops.primitive import default_promotion
 from jshard.plan.describe import Graph
 from jshard.plan.graph import Step, elements
+from jshard.plan.signatures import signature
 from jshard.rules.pairwise import tile as tiles
 from jshard.rules.pairwise.accumulators import Accumulator, Exit, Search, State, Stored
 from jshard.rules.pairwise.clamp import clamp_p
@@ -101,6 +103,10 @@ class TileLoop:
         return Step([*ours.needs, *theirs.needs], both, share=both.sharing) if both else None
 
     def __call__(self, *padded: jax.Array) -> list[jax.Array]:
+        # The layers of a net share one trace.
+        return remember(signature(self), lambda: jax.jit(lambda *xs: self._run(xs)))(*padded)
+
+    def _run(self, padded: Sequence[jax.Array]) -> list[jax.Array]:
         arrays = dict(zip(self.leaves, padded))
         layouts = [self.layout(term.labels).declared() for term in arrays]
         results = [layout.declared() for layout in self.results]
