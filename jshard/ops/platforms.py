@@ -62,18 +62,13 @@ def kept_in_memory(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=through_a_loop, default=lax.optimization_barrier)
 
 
-def kept_in_memory_on_cpus(x: jax.Array) -> jax.Array:
-    """The same, but other platforms fuse as they like."""
-    return lax.platform_dependent(x, cpu=kept_in_memory, default=lambda x: x)
-
-
 def apart_from_its_target(update: jax.Array) -> jax.Array:
     """An update that is ready before it is written into the array which it may be computed from.
 
     XLA's CPU compiler writes a slice in place even while a fused update still reads other rows of
     the same buffer. See https://github.com/openxla/xla/issues/49176.
     """
-    return kept_in_memory_on_cpus(update)
+    return lax.platform_dependent(update, cpu=kept_in_memory, default=lambda x: x)
 
 
 class _Call(NamedTuple):

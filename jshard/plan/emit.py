@@ -26,7 +26,7 @@ from jshard.exchange.local import before_one_row, constrain, constrain_rest
 from jshard.exchange.rebind import meshless
 from jshard.layout import Layout, Partition
 from jshard.layout.symbols import is_symbolic, names_in
-from jshard.ops.platforms import kept_in_memory, kept_in_memory_on_cpus
+from jshard.ops.platforms import kept_in_memory
 from jshard.plan.errors import blaming
 from jshard.plan.fusion import ArrayKey, Chains
 from jshard.plan.graph import NO_OTHER_DIM, Need, Node, Step, Value
@@ -175,7 +175,7 @@ class Schedule:
                     inputs, zeroed = [(key, 0) for key, _ in inputs], True
                 out = fn(*(read(*i) for i in inputs))
                 if step.pointwise and chains.ends_at(keys[0], [key for key, _ in inputs]):
-                    out = jax.tree.map(kept_in_memory_on_cpus, out)
+                    out = jax.tree.map(kept_in_memory, out)
                 for key, padded in zip(keys, out if isinstance(out, list | tuple) else [out]):
                     store(key, padded, zeroed)
                     _note_block(padded, key[1], site)

@@ -1,10 +1,11 @@
-"""Keeps XLA from computing a long chain of pointwise operations again for each of its users.
+"""Keeps XLA's CPU compiler from computing a chain of pointwise steps again for each user.
 
 In a net of layers ``h = h + f(h)``, the chain of sums runs through all layers, and so does that of
-the gradient. A mask or a halo makes each link look cheap to XLA's CPU compiler, which then copies
+the gradient. A mask or a halo makes each link look cheap to that compiler, which then copies
 the chain up to that link into every user. Time and memory grow with the square of the depth, and
 no two layers share a kernel. So the terms of such a sum are masked in place of the sum, which XLA
-then stores, and any other chain is stored once it reads many arrays.
+then stores, and any other chain is stored once it reads many arrays. The GPU compiler weighs the
+cost itself, and needs neither.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import collections
 from collections.abc import Collection, Sequence
 
 from jshard.layout import Layout
+from jshard.ops.platforms import mesh_platform
 from jshard.plan.graph import LARGE, Value
 
 # A padded array: a value in a layout that has no derived marks.
@@ -34,8 +36,10 @@ class Chains:
         self._sources: dict[ArrayKey, set[ArrayKey]] = {}
 
     def is_shared(self, key: ArrayKey) -> bool:
-        """Whether an array is large and sharded, and several steps read it."""
-        return self._readers[key] > 1 and bool(key[1].sharded) and key[0].size >= LARGE
+        """Whether an array is large and sharded over CPUs, and several steps read it."""
+        value, layout = key
+        large = self._readers[key] > 1 and bool(layout.sharded) and value.size >= LARGE
+        return large and mesh_platform(layout.mesh) == "cpu"
 
     def ends_at(self, key: ArrayKey, operands: Sequence[ArrayKey]) -> bool:
         """Takes note of a pointwise result, and says whether it is to be stored."""
