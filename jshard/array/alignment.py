@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jshard.errors import AlignmentAssertionError, ShardAlignmentError
-from jshard.layout import Compound, Layout, Partition
-from jshard.layout.derived import is_crowded
+from jshard.layout import Layout, Partition
 from jshard.layout.layout import same_mesh
 from jshard.layout.symbols import is_symbolic
 from jshard.source import Site
@@ -117,9 +116,8 @@ def align_factors(
 def _least_exchange(uses: Sequence[tuple[Operand, int, Partition]]) -> Partition:
     """The one of several derived layouts to which the others have the fewest rows to move.
 
-    A compound wins only against rows that are crowded on a few shards, and among compounds the
-    oldest. A cotangent then moves once, to the layout of the forward pass, and not each residual to
-    the layout of the cotangent.
+    Among compounds the oldest wins. A cotangent then moves once, to the layout of the forward pass,
+    and not each residual to the layout of the cotangent.
     """
     derived = [p for *_, p in uses]
     if all(p == derived[0] for p in derived):
@@ -134,8 +132,6 @@ def _least_exchange(uses: Sequence[tuple[Operand, int, Partition]]) -> Partition
     # To give up a mesh axis would be to gather.
     widest = [use for use in uses if not any(set(use[2].axes) < set(q.axes) for q in derived)]
     plain = [p for *_, p in widest if isinstance(p, Partition) and not p.is_dynamic]
-    if all(map(is_crowded, plain)) and any(isinstance(p, Compound) for *_, p in widest):
-        widest, plain = [use for use in widest if isinstance(use[2], Compound)], []
     best = min(plain, key=cost) if plain else min(widest, key=lambda use: use[0].serial)[2]
     return best.descending_from(*derived)
 

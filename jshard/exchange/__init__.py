@@ -7,5 +7,7 @@
 - `reorder` and `ragged` move rows whose places are interleaved, or known only at run time.
 - `ring` passes blocks from each shard to the next, and `reduce` combines them.
 - `route` and `demand` fetch the rows that indices name, from tables or by asking their owners.
+- `routing` is ``jshard.route``, and `route_tables` works out its tables on the host.
+- `bits` lets every dtype travel exactly, and `rebind` runs a padded program under further axes.
 - `sort`, `fourier` and `tsqr` are the algorithms that mix all the rows of a sharded dim.
 """
