@@ -32,7 +32,8 @@ class Chains:
 
     def __init__(self, read: Collection[ArrayKey]) -> None:
         self._readers = collections.Counter(read)
-        # For each pointwise result, the stored arrays of its size that it is computed from.
+        # For each pointwise result, the arrays of its size that it is computed from and that are
+        # sure to be in memory: arguments, the results of products, and what ends a chain.
         self._sources: dict[ArrayKey, set[ArrayKey]] = {}
 
     def is_shared(self, key: ArrayKey) -> bool:
@@ -43,13 +44,11 @@ class Chains:
 
     def ends_at(self, key: ArrayKey, operands: Sequence[ArrayKey]) -> bool:
         """Takes note of a pointwise result, and says whether it is to be stored."""
-        full = (x for x in operands if x[0].size == key[0].size and not _is_cheap(x[0]))
-        sources = set().union(*(self._sources.get(x, {x}) for x in full))
+        full = (x for x in operands if x[0].size == key[0].size)
+        stored = lambda x: {x} if not x[0].node or x[0].node.terms > 1 else set()
+        sources = set().union(*(self._sources.get(x, stored(x)) for x in full))
         if len(sources) > _MOST_READS and self.is_shared(key):
+            self._sources[key] = {key}
             return True
         self._sources[key] = sources
         return False
-
-
-def _is_cheap(x: Value) -> bool:
-    return bool(x.node and x.node.cheap)

@@ -52,6 +52,18 @@ class LayersTest(parameterized.TestCase):
     def test_no_kernel_reads_all_the_layers(self, layer):
         self.assertEqual(*(largest_kernel(lowered(layer, depth)) for depth in (8, 16)))
 
+    def test_what_comes_from_thin_arrays_is_not_stored(self):
+        def nearest(x, centres):
+            apart = x[:, None] - centres
+            squares = sum(apart[..., i] ** 2 for i in range(6))
+            return squares.min(1), squares.argmin(1)
+
+        x = jshard.shard(jax.ShapeDtypeStruct((8003, 6), np.float32), on(8, "x"))
+        compiled = jshard.jit(nearest).lower(x, normal(512, 6)).compile()
+        whole = jax.jit(nearest).lower(normal(8003, 6), normal(512, 6)).compile()
+        ours, theirs = (c.memory_analysis().temp_size_in_bytes for c in (compiled, whole))
+        self.assertLess(ours, theirs / 8 + 1001 * 512)
+
     def test_equal_layers_share_their_loops(self):
         few, many = (lowered(attention, depth).as_text() for depth in (3, 6))
         self.assertEqual(many.count("collective_permute"), few.count("collective_permute"))

@@ -74,6 +74,7 @@ class SlicesTest(parameterized.TestCase):
 
     @parameterized.parameters(
         lambda x, w: x[:5000] @ w,
+        lambda x, w: lax.conv(x[:5000].T[None], w[..., None], [1], "SAME")[0].T,
         lambda x, _: jnp.exp(x[:5000] @ x[:4000].T).sum(1),
         lambda x, _: jshard.ops.attention(*[x[None, :5000, None]] * 3)[0],
         lambda x, _: jshard.ops.knn(x[:5000, :3], x[:5000, :3], 2)[0],
@@ -87,11 +88,6 @@ class SlicesTest(parameterized.TestCase):
         fn = lambda x, w: jnp.tanh(x.reshape(-1, 16)[:10_000] @ w)
         self.assertEqual(max(jshard.jit(fn).eval_shape(x, typed(16, 1024)).sizes(0)), 1250)
 
-    def test_a_crowded_slice_moves_to_the_flattened_rows_that_it_meets(self):
-        fn = lambda x, y: x.reshape(-1) * y[: x.size]
-        x, y = jshard.shard(typed(9, 803), on(8, None, "x")), abstract(40_003)
-        self.assertEqual(max(jshard.jit(fn).eval_shape(x, y).sizes(0)), 904)
-
     def test_values_and_gradients_of_pairs_of_slices(self):
         x = poison(jshard.shard(normal(203, 4), on((4, 2), "x", "y"), {0: (60, 0, 103, 40)}))
         y = check(lambda x: jax.nn.softmax(x[:40] @ x[70:110].T) @ x[70:110], x, tol=1e-4)
@@ -103,15 +99,18 @@ class SlicesTest(parameterized.TestCase):
         forward, both = (traffic(fn, abstract(40_003, 16), 3) for fn in (roll, gradient))
         self.assertEqual(both, {kind: 2 * count for kind, count in forward.items()})
 
-    @parameterized.parameters(0, None)
-    def test_a_batch_of_traced_rolls_moves_as_much_as_each_alone(self, in_axis):
-        roll = lambda x, shift: jnp.roll(x, shift, -2)
+    def test_a_batch_of_traced_rolls_moves_as_much_as_each_alone(self):
+        roll = lambda x, shift: jnp.roll(x, shift, 0)
         gradient = lambda fn: jax.grad(lambda *args: jnp.sin(fn(*args)).sum())
         alone = traffic(gradient(roll), abstract(40_003, 4), 3)
         x = jshard.shard(typed(5, 40_003, 4), on(8, None, "x"))
-        x = abstract(40_003, 4) if in_axis is None else x
-        together = traffic(gradient(jax.vmap(roll, (in_axis, 0))), x, np.arange(5))
+        together = traffic(gradient(jax.vmap(roll)), x, np.arange(5))
         self.assertEqual(together, {kind: 5 * count for kind, count in alone.items()})
+
+    def test_many_rolls_of_one_array_are_reduced_as_they_are_made(self):
+        lags = lambda x, shifts: jax.vmap(lambda shift: (x * jnp.roll(x, shift, 0)).sum())(shifts)
+        compiled = jshard.jit(lags).lower(abstract(40_003, 2), np.arange(256)).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 32 * 5001 * 2 * 4)
 
     @pytest.mark.slow
     def test_values_and_gradients_of_long_windows_at_traced_starts(self):

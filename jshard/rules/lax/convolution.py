@@ -21,7 +21,7 @@ from jshard.plan import pending
 from jshard.plan.apply import Blocks, Description
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
-from jshard.plan.graph import Offer, Placement, Value
+from jshard.plan.graph import Offer, Placement, Value, elements
 from jshard.plan.lineage import is_backward
 from jshard.rules.lax.pooling import sliding_link, with_halos
 from jshard.rules.table import rule
@@ -107,7 +107,8 @@ def _convolution(op: Op, lhs: Value, rhs: Value) -> list[Value]:
         return description(summed).place(offer._replace(layouts=_alike(offer.layouts, fields)))
 
     created_dims = description(summed_in([lhs.forward, rhs.forward])).created_dims()
-    return op.node([lhs, rhs], place, created_dims).results
+    terms = elements([rhs.shape[d] for d in specs.rhs_spec[1:]])
+    return op.node([lhs, rhs], place, created_dims, terms=terms).results
 
 
 def _alike(layouts: Sequence[Layout], dims: Sequence[tuple[int, ...]]) -> Sequence[Layout]:

@@ -29,7 +29,7 @@ from jshard.rules.history import is_plus_zero, made_by, number_in, operands_of
 from jshard.rules.lax import run_time
 
 # So many windows with constant starts each get an exchange of their own, which moves just a halo.
-# A lattice in three dims has 27 directions. Other windows take turns in a loop.
+# A lattice in three dims has 27 directions. Those of a batch can also take turns in a loop.
 _MOST_UNROLLED = 32
 
 
@@ -125,11 +125,12 @@ def _by_window(
         return None
     count, split = indices.shape[0], (updates or [x])[0].forward
     unrolled = indices.known and count <= _MOST_UNROLLED
-    # A loop pays for windows that are large, and would be in the way of a batch that is split.
+    # A loop pays for large windows, and would be in the way of a batch that is split. Many windows
+    # of one array are far larger than it, and only as a gather are they reduced in chunks.
     halves = all(2 * access.width(d) >= x.shape[d] for d in access.windows)
     busy = all(size == 1 or axis in split.axes for axis, size in op.graph.mesh.shape.items())
     large = elements(access.values) >= LARGE * count * op.graph.mesh.size
-    if not (unrolled or (halves and busy and large)):
+    if not (unrolled or (access.batch and halves and busy and large)):
         return None
 
     def each(
@@ -143,9 +144,7 @@ def _by_window(
         if unrolled:
             found = list(map(turn, range(count)))
             return functools.reduce(lax.add, found) if out is None else lax.concatenate(found, out)
-        if out is None:
-            zeros = jnp.zeros_like(jax.eval_shape(lambda: turn(0)))
-            return lax.fori_loop(0, count, lambda k, total: total + turn(k), zeros)
+        assert out is not None
         return jnp.moveaxis(lax.map(lambda k: turn(k).squeeze(out), jnp.arange(count)), 0, out)
 
     return each
