@@ -75,7 +75,10 @@ class ConstraintTest(absltest.TestCase):
 
         usual, asked = compiled(None, "x").compile(), compiled("y", None, "x").compile()
         self.assertEqual(moved(asked), moved(usual))
-        self.assertLess(asked.memory_analysis().temp_size_in_bytes, 9001**2 // 4)
+        temp, expected = (c.memory_analysis().temp_size_in_bytes for c in (asked, usual))
+        self.assertLessEqual(temp, expected)
+        # Stored, the scores alone would take this much of each device.
+        self.assertLess(temp, 4 * 9001**2 * 4 / 8)
 
 
 class EnsembleTest(parameterized.TestCase):
