@@ -195,7 +195,7 @@ def _at(table: Integers, index: Integers) -> Integers:
 
 
 def _is_consecutive(layout: DimLayout) -> bool:
-    """Whether each block is one range of rows, as a run-time dim is that whole ones follow."""
+    """Whether each block is one range of rows. A run-time dim merged with whole dims has that."""
     if isinstance(layout, Merged) and len(layout.parts) == 2 and not layout.parts[1][1]:
         return isinstance(layout.parts[0][1], Partition)
     return isinstance(layout, Partition)

@@ -28,6 +28,7 @@ from jshard.ops.indexing.ring import Strategy
 from jshard.plan.describe import Op
 from jshard.plan.factors import Names
 from jshard.plan.graph import Need, Placement, Step, Value
+from jshard.plan.signatures import signature
 from jshard.rules.history import is_plus_zero
 from jshard.rules.indexing import strategy
 from jshard.rules.indexing.provenance import Column
@@ -100,18 +101,9 @@ class Indexer:
 
         # The layers of a net share one trace.
         layouts, access = tuple(need.layout.declared() for need in self.needs), self.points.access
-        # As a number, a fill value of -0 would equal one of 0.
-        params = {**self.op.params, "fill_value": repr(self.op.params.get("fill_value"))}
         static = self.points.local_axes, self.strategy, self.columns, self._combiner.signed_zeros
-        key = (
-            self.op.name,
-            *params.items(),
-            access.shape,
-            access.values,
-            layouts,
-            self.result,
-            static,
-        )
+        operation = self.op.name, signature(self.op.params)
+        key = operation, access.shape, access.values, layouts, self.result, static
         return remember(key, lambda: jax.jit(on_shards(local, layouts, self.result)))(*padded)
 
     @property

@@ -9,14 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jshard.array.alignment import Factor
-from jshard.layout import Compound, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import is_crowded, spread
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan.describe import Graph, Op
@@ -240,14 +240,9 @@ def _postpone(
     others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
     pairing = Pairing(partitions, {d: p for d, p in layout.sharded.items() if d != kept}, serial)
-    for x, names in zip(operands, form.operands):
-        if (found := pairing_of(x)) and found.stated:
-            own = {names[d]: p for d, p in x.forward.sharded.items() if names[d] is not None}
-            stated = op.graph.whole(len(op.shape)).adding(
-                dict(enumerate(map(own.get, form.result)))
-            )
-            if set(layout.axes) <= set(stated.axes):
-                layout, pairing = stated, pairing._replace(stated=True)
+    for stated in _stated_layouts(op, form, operands):
+        if set(layout.axes) <= set(stated.axes):
+            layout, pairing = stated, pairing._replace(stated=True)
     op.graph.analysis(Pairings).of_shape.setdefault(op.shape, partitions)
     results = [Value(aval, layout, op.site) for aval in op.avals]
     for place, y in enumerate(results):
@@ -255,6 +250,14 @@ def _postpone(
         op.graph.analysis(Pairings).of_value[y] = pairing
         op.graph.deferred[y] = functools.partial(_store, op, y)
     return results
+
+
+def _stated_layouts(op: Op, form: TileForm, operands: Sequence[Value]) -> Iterator[Layout]:
+    """The layout that the result takes from each operand that a sharding constraint has reached."""
+    for x, names in zip(operands, form.operands):
+        if (found := pairing_of(x)) and found.stated:
+            own = {names[d]: p for d, p in x.forward.sharded.items() if names[d] is not None}
+            yield op.graph.whole(len(op.shape)).adding(dict(enumerate(map(own.get, form.result))))
 
 
 def _store(op: Op, y: Value) -> None:
