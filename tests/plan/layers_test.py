@@ -5,10 +5,12 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
+from jshard.testing import poison
 from tests.support import check, compilations, normal, on, split
 
 
@@ -98,6 +100,16 @@ class LayersTest(parameterized.TestCase):
             return x
 
         check(fn, split(normal(1, 531, 8), (200, 0, 330, 1), 1), normal(8, 8) / 5, tol=1e-4)
+
+    @pytest.mark.slow
+    def test_long_chains_and_shared_loops_on_two_mesh_axes(self):
+        def fn(x, w):
+            for layer in [residual] * 6 + [attention] * 2:
+                x = layer(x, w)
+            return x
+
+        x = jshard.shard(normal(3, 531, 8) / 4, on((4, 2), "y", "x"), {1: (200, 0, 330, 1)})
+        check(fn, poison(x), normal(8, 8) / 5, tol=1e-4)
 
 
 if __name__ == "__main__":

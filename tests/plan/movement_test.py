@@ -88,6 +88,15 @@ class SlicesTest(parameterized.TestCase):
         fn = lambda x, w: jnp.tanh(x.reshape(-1, 16)[:10_000] @ w)
         self.assertEqual(max(jshard.jit(fn).eval_shape(x, typed(16, 1024)).sizes(0)), 1250)
 
+    @pytest.mark.slow
+    def test_values_and_gradients_of_a_convolution_of_a_flattened_slice(self):
+        def fn(x, w):
+            return lax.conv(x.reshape(-1, 16)[:1100].T[None], w, [1], "SAME")
+
+        x = jshard.shard(normal(101, 43, 16), on((4, 2), "x", "y"), {0: (34, 0, 34, 33)})
+        y = check(fn, poison(x), normal(64, 16, 9) / 12, tol=1e-4)
+        self.assertLessEqual(max(y.sizes(2)), 138)
+
     def test_values_and_gradients_of_pairs_of_slices(self):
         x = poison(jshard.shard(normal(203, 4), on((4, 2), "x", "y"), {0: (60, 0, 103, 40)}))
         y = check(lambda x: jax.nn.softmax(x[:40] @ x[70:110].T) @ x[70:110], x, tol=1e-4)

@@ -66,6 +66,15 @@ class ConstraintTest(absltest.TestCase):
         _, traffic = self.run_with(lambda x, constrain: constrain(x @ x.T, None, "y"))
         self.assertEqual(list(traffic), ["collective-permute"])
 
+    def test_a_stored_pairwise_value_and_its_gradient_with_an_empty_shard(self):
+        def fn(x, constrain):
+            stored = lambda x: jnp.sort(constrain(jnp.sin(x @ x.T), None, "x"), 0)
+            return stored(x), jax.grad(lambda x: jnp.cos(stored(x) * jnp.arange(17)).sum())(x)
+
+        x = poison(jshard.shard(normal(17, 6), on((4, 2), "x", auto=True), (5, 0, 9, 3)))
+        found = jshard.jit(lambda x: fn(x, constrain), on_gather="raise")(x)
+        assert_close(found, fn(jnp.asarray(whole(x)), lambda x, *_: x))
+
     def test_a_pairwise_value_that_is_only_reduced_is_not_stored(self):
         def compiled(*spec):
             attend = lambda x: jax.nn.softmax(constrain(x @ x.mT, *spec)) @ x
