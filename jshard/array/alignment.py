@@ -12,6 +12,7 @@ jshard.errors.ShardAlignmentError: `mul` ... needs its operands split at the sam
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import jax
 
 from jshard.errors import AlignmentAssertionError, ShardAlignmentError
 from jshard.layout import Layout, Partition
-from jshard.layout.layout import same_mesh
+from jshard.layout.layout import same_mesh, shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.source import Site
 
@@ -40,6 +41,10 @@ class Operand(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.label}, of shape {self.shape}"
+
+
+# An operand, one of its dims, and the partition of that dim.
+_Use = tuple[Operand, int, Partition]
 
 
 def with_broadcasting(operands: Sequence[Operand], site: Site) -> list[Operand]:
@@ -94,10 +99,10 @@ def align_factors(
     """The partition that the operands agree on for each sharded factor.
 
     Derived boundaries yield to declared ones. Declared ones that differ raise, unless ``lenient``
-    lets the first of them win.
+    lets the first of them win. Between different mesh axes, those win that keep the blocks small.
     """
     check_meshes([(o.label, o.layout) for o in operands if o.layout], site)
-    uses: dict[Factor, list[tuple[Operand, int, Partition]]] = {}
+    uses: dict[Factor, list[_Use]] = {}
     for operand in operands:
         for dim, partition in operand.layout.sharded.items() if operand.layout else ():
             if operand.factors[dim] is not None:
@@ -109,11 +114,29 @@ def align_factors(
             movable = lenient and not use[2].is_dynamic and not declared[0][2].is_dynamic
             if not movable and not use[2].same_boundaries(declared[0][2]):
                 raise _misaligned(site, declared[0], use)
+        found = _least_growth(found)
+        declared = [use for use in found if not use[2].derived]
         agreed[factor] = declared[0][2] if declared else _least_exchange(found)
     return agreed
 
 
-def _least_exchange(uses: Sequence[tuple[Operand, int, Partition]]) -> Partition:
+def _least_growth(uses: list[_Use]) -> list[_Use]:
+    """The uses whose mesh axes make the operands' blocks grow least, if all take them."""
+    if len({p.axes for *_, p in uses}) == 1 or any(p.is_dynamic for *_, p in uses):
+        return uses
+
+    def growth(x: Operand, dim: int, axes: Sequence[str]) -> float:
+        assert x.layout
+        size = math.prod(n for n in x.shape if not is_symbolic(n))
+        others = x.layout.with_partitions({dim: None}).axes
+        before, after = (shard_count(x.layout.mesh, a) for a in (x.layout.axes, {*others, *axes}))
+        return max(size / after - size / before, 0)
+
+    costs = [sum(growth(x, dim, p.axes) for x, dim, _ in uses) for *_, p in uses]
+    return [use for use, cost in zip(uses, costs) if cost == min(costs)]
+
+
+def _least_exchange(uses: Sequence[_Use]) -> Partition:
     """The one of several derived layouts to which the others have the fewest rows to move.
 
     Among compounds the oldest wins. A cotangent then moves once, to the layout of the forward pass,
@@ -142,7 +165,7 @@ def describe_split(p: Partition) -> str:
     return f"{sizes} over mesh axes {p.axes}"
 
 
-def _misaligned(site: Site, *uses: tuple[Operand, int, Partition]) -> ShardAlignmentError:
+def _misaligned(site: Site, *uses: _Use) -> ShardAlignmentError:
     lines = "".join(f"  {operand}: dim {dim} has {describe_split(p)}\n" for operand, dim, p in uses)
     remedy = (
         "Give dims that go together the same jshard.Dynamic name and mesh axes."

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -63,7 +63,7 @@ def entry_axes(entry: Any) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def shard_count(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> int:
+def shard_count(mesh: Mesh | AbstractMesh, axes: Iterable[str]) -> int:
     """How many shards ``axes`` make."""
     return math.prod(mesh.shape[a] for a in axes)
 

@@ -13,13 +13,13 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from jshard import compat
 from jshard.array.alignment import Factor, Operand, align_factors
@@ -98,12 +98,13 @@ class Graph:
         self.closed_over: Mapping[int, Value] = {}
         # For each value that has no node until something reads it, what adds that node.
         self.deferred: dict[Value, Callable[[], None]] = {}
+        # Each type so far that names a mesh axis, with the layout of a value that has it.
+        self.types: set[tuple[jax.core.ShapedArray, Layout]] = set()
         self._analyses: dict[type, Any] = {cls: cls() for cls in Analysis.__subclasses__()}
         self._turns = 1
         self._cotangents: set[int] = set()
         self._first_seen: dict[Partition, int] = {}
         self._constants: dict[Hashable, Value] = {}
-        self._typed_specs: set[PartitionSpec] = set()
 
     def describe(
         self, jaxpr: Any, operands: Sequence[Value], site: Site, own_lines: bool = True
@@ -117,6 +118,12 @@ class Graph:
             literal = isinstance(atom, core.Literal)
             return self.constant(atom.val, site, atom.aval) if literal else env[atom]
 
+        def note_types(variables: Iterable[core.Var]) -> None:
+            for v in variables:
+                if isinstance(v.aval, jax.core.ShapedArray) and any(v.aval.sharding.spec):
+                    self.types.add((v.aval, env[v].forward))
+
+        note_types(env)
         for eqn in jaxpr.eqns:
             info = eqn.source_info
             names = site.name_stack + info.name_stack if site.name_stack else info.name_stack
@@ -125,8 +132,7 @@ class Graph:
             op = Op(self, eqn.primitive, eqn.params, [v.aval for v in eqn.outvars], here, eqn)
             with blaming(here):
                 env.update(zip(eqn.outvars, self._rules(op, *map(read, eqn.invars))))
-        shardings = (getattr(v.aval, "sharding", None) for v in env)
-        self._typed_specs.update(sharding.spec for sharding in shardings if sharding)
+            note_types(eqn.outvars)
         return [read(atom) for atom in jaxpr.outvars]
 
     def analysis(self, cls: type[_Analysis]) -> _Analysis:
@@ -148,7 +154,7 @@ class Graph:
 
     def spare_axes(self) -> set[str]:
         """The Explicit mesh axes that no type in the program names."""
-        named = jax.tree.leaves([tuple(spec) for spec in self._typed_specs])
+        named = jax.tree.leaves([tuple(aval.sharding.spec) for aval, _ in self.types])
         return set(self.mesh.explicit_axes) - set(named)
 
     def constant(self, array: Any, site: Site, aval: Any = None) -> Value:

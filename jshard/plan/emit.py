@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import urllib.parse
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -209,7 +210,8 @@ def report_gathers(
 ) -> None:
     """Obeys ``on_gather`` for each need that makes whole a dim which the arguments had split."""
     for value, layout, _ in needs:
-        for dim in gathered_dims(value.forward, layout)[:1]:
+        dims = gathered_dims(value.forward, layout)
+        for dim in [d for d in dims if not _only_changes_axes(value, layout, d, needs)][:1]:
             held = value.forward.sharded[dim].contiguous()
             with blaming(site):
                 if held.is_dynamic and (kept := [a for a in held.axes if a in layout.axes]):
@@ -218,12 +220,25 @@ def report_gathers(
                         f"{held.axes} onto {tuple(kept)}. Do that step before the reshape that "
                         "merged those axes, or shard with static sizes in place of jshard.Dynamic."
                     )
-                sizes = held.sizes
+                sizes, left = held.sizes, layout.partitions[dim]
+            result = f"only {left.axes} split it" if left else "every device holds it whole"
             _warn(
                 f"{site} gathers dim {dim} of {value.label or 'an array'} with shape {value.shape} "
-                f"and sizes {sizes}, so that every device holds it whole. {advice}",
+                f"and sizes {sizes}, so that {result}. {advice}",
                 policies,
             )
+
+
+def _only_changes_axes(x: Value, layout: Layout, dim: int, needs: Sequence[Need]) -> bool:
+    """Whether a dim takes other mesh axes, in blocks no larger than the step has already."""
+
+    def share(y: Value, on: Layout) -> float:
+        return y.size / math.prod(p.shards for p in on.sharded.values())
+
+    new = layout.partitions[dim]
+    if not new or new.shards == 1 or set(new.axes) <= set(x.forward.sharded[dim].axes):
+        return False
+    return share(x, layout) <= max(share(y, y.forward) for y, *_ in needs if y.forward.sharded)
 
 
 def _warn(message: str, policies: Policies) -> None:

@@ -110,13 +110,18 @@ def _layout(
 
 
 def _strayed(layout: Layout, like: Mapping[int, Partition]) -> list[int]:
-    """The dims on which an all-to-all has left the mesh axes of another dim of an argument."""
+    """The dims on which an all-to-all has left the mesh axes of another dim of an argument, and
+    those that have yielded to other mesh axes than the argument's."""
     lost = {p for d, p in like.items() if not (layout.partitions[d] or p.is_dynamic)}
     return [
         d
         for d, p in layout.sharded.items()
-        if d not in like and not p.is_dynamic
-        if any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
+        if p.derived and not p.is_dynamic
+        if (
+            not set(p.axes) & set(like[d].axes)
+            if d in like
+            else any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
+        )
     ]
 
 

@@ -12,6 +12,7 @@ from jshard.plan.describe import Op
 from jshard.plan.graph import Equation, Value, next_serial
 from jshard.rules.indexing import edge_concatenation, provenance_rules
 from jshard.rules.inlining import inline_or_gather
+from jshard.rules.lax.constraints import as_typed
 from jshard.rules.pairwise.detect import intercept
 from jshard.rules.table import RULES
 
@@ -30,4 +31,4 @@ def apply_rule(op: Op, *operands: Value) -> Sequence[Value]:
         if y.serial > first and not y.equation:
             y.equation = Equation(op, operands, place)
     provenance_rules.follow(op, operands, results)
-    return results
+    return [as_typed(op, y) for y in results] if op.graph.mesh.explicit_axes else results

@@ -1,10 +1,10 @@
-"""``with_sharding_constraint`` inside a program."""
+"""``with_sharding_constraint``, ``out_sharding`` and JAX's other requests inside a program."""
 
 import re
 
 import jax
 import jax.numpy as jnp
-from absl.testing import absltest, parameterized
+from absl.testing import parameterized
 from jax import lax
 
 import jshard
@@ -16,7 +16,7 @@ def constrain(x, *spec):
     return lax.with_sharding_constraint(x, on((4, 2), *spec, auto=True))
 
 
-class ConstraintTest(absltest.TestCase):
+class ConstraintTest(parameterized.TestCase):
     def run_with(self, fn):
         """The result for a field that is split over "y", which must match the one-device result."""
         x = poison(jshard.shard(normal(17, 6), on((4, 2), "y", auto=True), (11, 6)))
@@ -37,6 +37,15 @@ class ConstraintTest(absltest.TestCase):
     def test_a_mesh_axis_moves_to_another_dim(self):
         out, traffic = self.run_with(lambda x, constrain: constrain(jnp.sin(x), None, "y"))
         self.assertEqual((out.layout.spec, list(traffic)), (jax.P(None, "y"), ["all-to-all"]))
+
+    def test_an_inner_jit_and_device_put_are_constraints(self):
+        def fn(x, given):
+            s = on((4, 2), None, "y", auto=True) if given is constrain else None
+            jits = jax.jit(jnp.sin, in_shardings=s), jax.jit(jnp.cos, out_shardings=s)
+            return *(f(x) for f in jits), jax.device_put(-x, s), jax.device_put(x @ x[1:].T, s)
+
+        outputs, _ = self.run_with(fn)
+        self.assertEqual([y.layout.spec for y in outputs], [jax.P(None, "y")] * 4)
 
     def test_it_never_gathers(self):
         outputs, traffic = self.run_with(lambda x, constrain: (constrain(x), constrain(x, "x")))
@@ -75,6 +84,24 @@ class ConstraintTest(absltest.TestCase):
         found = jshard.jit(lambda x: fn(x, constrain), on_gather="raise")(x)
         assert_close(found, fn(jnp.asarray(whole(x)), lambda x, *_: x))
 
+    @parameterized.parameters(("x", (5, 0, 9, 3)), ("y", (11, 6)))
+    def test_a_pairwise_value_that_is_split_along_both_dims(self, axis, sizes):
+        def fn(x, constrain):
+            summed = lambda x, *spec: jnp.cumsum(constrain(x @ x.T, *spec), 1) / 9
+            attend = lambda x: (jax.nn.softmax(summed(x, "y", "x") + x @ x.T) @ x).max(1).sum()
+            return summed(x, "x", "y") @ x, jax.grad(attend)(x)
+
+        x = poison(jshard.shard(normal(17, 2), on((4, 2), axis, auto=True), sizes))
+        found = jshard.jit(lambda x: fn(x, constrain), on_gather="raise")(x)
+        assert_close(found, fn(jnp.asarray(whole(x)), lambda x, *_: x))
+        self.assertEqual([y.sizes(0) for y in found], [sizes] * 2)
+
+    def test_no_device_holds_more_of_a_pairwise_value_than_asked(self):
+        x = jshard.shard(jax.ShapeDtypeStruct((9001, 8), jnp.float32), on((4, 2), "y", auto=True))
+        compiled = jshard.jit(lambda x: constrain(x @ x.T, "x", "y")).lower(x).compile()
+        memory = compiled.memory_analysis()
+        self.assertLess(memory.output_size_in_bytes + memory.temp_size_in_bytes, 1.2 * 9001**2 / 2)
+
     def test_a_pairwise_value_that_is_only_reduced_is_not_stored(self):
         def compiled(*spec):
             attend = lambda x: jax.nn.softmax(constrain(x @ x.mT, *spec)) @ x
@@ -88,6 +115,77 @@ class ConstraintTest(absltest.TestCase):
         self.assertLessEqual(temp, expected)
         # Stored, the scores alone would take this much of each device.
         self.assertLess(temp, 4 * 9001**2 * 4 / 8)
+
+
+class OutShardingTest(parameterized.TestCase):
+    """Under Explicit axes, for rows that are split over "x"."""
+
+    def setUp(self):
+        super().setUp()
+        self.x = poison(jshard.shard(normal(16, 12), on((4, 2), "x"), (5, 0, 8, 3)))
+
+    def run_with(self, fn, *weights):
+        """``fn(spec, x, *weights)``, where ``spec`` is `jax.P`, or gives ``None`` on one device."""
+        with jax.set_mesh(self.x.layout.mesh):
+            sharded = jshard.jit(lambda *args: fn(jax.P, *args), on_gather="raise")
+            compiled = sharded.lower(self.x, *weights).compile()
+            out = compiled(self.x, *weights)
+        plain = (jnp.asarray(whole(x)) for x in (self.x, *weights))
+        assert_close(out, fn(lambda *_: None, *plain))
+        return out, moved(compiled)
+
+    def test_it_moves_a_mesh_axis(self):
+        def fn(spec, x, w):
+            columns = spec(None, "x")
+            reshard = jax.sharding.reshard if columns else lambda x, _: x
+            return (
+                jnp.einsum("ic,cd->id", x, w, out_sharding=columns),
+                reshard(x, columns),
+                x.at[jnp.arange(16)[::-1]].get(out_sharding=columns),
+                x.reshape(16, 4, 3, out_sharding=columns)[..., 0],
+                jnp.einsum("ic,jc->ij", x, x, out_sharding=columns),
+                reshard(x @ x.T, spec("y", "x")),
+            )
+
+        outputs, traffic = self.run_with(fn, normal(12, 8))
+        expected = [*[jax.P(None, "x")] * 5, jax.P("y", "x")]
+        self.assertEqual([y.layout.spec for y in outputs], expected)
+        self.assertNotIn("all-gather", traffic)
+
+    def test_eagerly(self):
+        with jax.set_mesh(self.x.layout.mesh):
+            out = jax.sharding.reshard(self.x, jax.P(None, "x"))
+        self.assertEqual(out.sizes(1), (3, 3, 3, 3))
+        assert_close(out, whole(self.x))
+
+    def test_gradients_are_split_like_their_arguments(self):
+        def gradients(spec, x, w):
+            product = lambda x, w: jnp.einsum("ic,cd->id", x, w, out_sharding=spec(None, "x"))
+            loss = jax.checkpoint(lambda x, w: jnp.sin(product(x, w).cumsum(0)).sum())
+            return jax.grad(loss, (0, 1))(x, w)
+
+        (rows, weight), _ = self.run_with(gradients, normal(12, 8))
+        self.assertEqual(rows.layout, self.x.layout)
+        self.assertNotIsInstance(weight, jshard.ShardArray)
+
+    def test_the_types_of_weights_move_no_rows(self):
+        def gradients(_, x, w, token):
+            loss = lambda x, w: jnp.where(x[:, :1] > 1, 0, jax.nn.softmax(x @ w)).var(1).sum()
+            return jnp.where(x[:, :1] > 0, token, x), jax.grad(loss, (0, 1))(x, w)
+
+        w = jax.device_put(normal(12, 8), on((4, 2), None, "x"))
+        (masked, _), traffic = self.run_with(
+            gradients, w, jax.device_put(normal(12), on((4, 2), "x"))
+        )
+        self.assertEqual(masked.layout, self.x.layout)
+        self.assertContainsSubset(traffic, ["all-gather", "all-reduce"])
+
+    def test_reshard_makes_the_type_of_a_weight_true(self):
+        def fn(spec, x, w):
+            return jax.sharding.reshard(x @ w, spec(None, "x")) if spec("x") else x @ w
+
+        out, _ = self.run_with(fn, jax.device_put(normal(12, 8), on((4, 2), None, "x")))
+        self.assertEqual(out.layout.spec, jax.P(None, "x"))
 
 
 class EnsembleTest(parameterized.TestCase):

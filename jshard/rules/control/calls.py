@@ -19,6 +19,7 @@ from jshard.plan.describe import Op
 from jshard.plan.graph import Value
 from jshard.rules.control.bodies import Body, enclose, relay
 from jshard.rules.fallback import gather_and_bind
+from jshard.rules.lax.constraints import with_sharding
 from jshard.rules.pairwise import remat
 from jshard.rules.pairwise.region import pairing_of
 from jshard.rules.table import rule
@@ -33,7 +34,14 @@ def _call(op: Op, *operands: Value) -> list[Value]:
     site = dataclasses.replace(op.site, calls=(*op.site.calls, name)) if name else op.site
     # JAX caches the trace of a library function, with the traceback of its first caller.
     file_name = compat.open_jaxpr(jaxpr)[0].debug_info.func_filename
-    return op.graph.describe(jaxpr, operands, site, bool(file_name and not is_library(file_name)))
+    own_lines = bool(file_name and not is_library(file_name))
+
+    def as_stated(values: Sequence[Value], param: str) -> list[Value]:
+        stated = op.params.get(param) or [None] * len(values)
+        return [with_sharding(op, x, sharding) for x, sharding in zip(values, stated)]
+
+    results = op.graph.describe(jaxpr, as_stated(operands, "in_shardings"), site, own_lines)
+    return as_stated(results, "out_shardings")
 
 
 @rule("call_hi_primitive")

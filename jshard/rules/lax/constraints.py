@@ -1,21 +1,75 @@
-"""Turns a ``with_sharding_constraint`` into partitions, so that later operations keep to it.
+"""Turns JAX's own requests for a sharding into partitions, so that later operations keep to them.
 
-For an ensemble of fields whose rows are split over "x", ``P("e", "x")`` also splits the members
-over "e". A constraint never gathers: a mesh axis that it leaves out stays on its dim.
+For an ensemble of fields whose rows are split over "x", a constraint to ``P("e", "x")`` also splits
+the members over "e". A constraint never gathers: a mesh axis that it leaves out stays on its dim.
+Every other request, such as an ``out_sharding``, becomes such a constraint.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from jax.sharding import PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.layout import DimLayout, Layout, Partition, balanced_sizes
-from jshard.layout.layout import entry_axes, shard_count
+from jshard.layout.layout import all_auto, entry_axes, shard_count
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.graph import Offer, Placement, Value, converting
 from jshard.rules.indexing.provenance import recorded
+
+_TYPE_PARAMS = ("out_sharding", "dst_sharding", "sharding")
+
+
+def with_sharding(op: Op, x: Value, sharding: object) -> Value:
+    """``x`` under a constraint to ``sharding``, if that has a spec for the program's mesh."""
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.shape != op.graph.mesh.shape:
+        return x
+    auto = NamedSharding(all_auto(sharding.mesh.abstract_mesh), sharding.spec)
+    return op.expand(lambda x: lax.with_sharding_constraint(x, auto), x)[0]
+
+
+def as_typed(op: Op, y: Value) -> Value:
+    """A result, where the equation's sharding param asks for more than XLA can see to.
+
+    That is to move a mesh axis from another dim, or to store a pairwise value in some way.
+    """
+    sharding = next(filter(None, map(op.params.get, _TYPE_PARAMS)), None)
+    if op.name == "sharding_constraint" or not isinstance(sharding, NamedSharding):
+        return y
+    for dim, axes in _asked_axes(sharding.spec).items():
+        needs_rule = _lie_elsewhere(axes, y.forward, dim) or y in op.graph.deferred
+        if needs_rule and not _is_copied(op, y, dim, axes):
+            return with_sharding(op, y, sharding)
+    return y
+
+
+def _lie_elsewhere(axes: tuple[str, ...], layout: Layout, dim: int) -> bool:
+    return any(d != dim and set(p.axes) & set(axes) for d, p in layout.sharded.items())
+
+
+def _is_copied(op: Op, y: Value, dim: int, axes: tuple[str, ...]) -> bool:
+    """Whether an entry of a sharding param only repeats a type that no layout has followed.
+
+    If a weight is split like ``P(None, "x")``, the type of ``x @ w`` says the same, though its rows
+    stay split. JAX and libraries then copy that type into the params of later equations.
+    """
+    if op.name == "reshard" and op.eqn.invars[0].aval == op.avals[0]:
+        # Only the user asks for the type that a value has already.
+        return False
+    earlier = [
+        (layout, d)
+        for aval, layout in op.graph.types
+        for d, named in _asked_axes(aval.sharding.spec).items()
+        if (aval.shape[d], named) == (y.shape[dim], axes)
+    ]
+    if any(entry_axes(layout.spec[d]) == axes for layout, d in earlier):
+        return False
+    # A weight's own type is copied only to broadcast another operand to it.
+    if op.name == "broadcast_in_dim" or not _lie_elsewhere(axes, y.forward, dim):
+        return bool(earlier)
+    return any(_lie_elsewhere(axes, layout, d) for layout, d in earlier)
 
 
 def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec
 
 from jshard.exchange.local import constrain_rest
 from jshard.plan import pending
@@ -22,7 +19,7 @@ from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Value
-from jshard.rules.lax.constraints import constrained
+from jshard.rules.lax.constraints import constrained, with_sharding
 from jshard.rules.lax.rolls import pads_as_join
 from jshard.rules.table import RULES, rule, tile_like
 
@@ -123,23 +120,15 @@ def _reinterpret(op: Op, x: Value) -> list[Value]:
 @rule("sharding_constraint reshard")
 def _constraint(op: Op, x: Value) -> list[Value]:
     """The user's word to XLA, which holds for the dims and mesh axes that no partition has."""
-    sharding = op.params.get("sharding") or op.params["dst_sharding"]
-    spec = getattr(sharding, "spec", None)
-    return _identity(op, constrained(op, x, spec) if op.name == "sharding_constraint" else x, spec)
+    spec = getattr(op.params.get("sharding") or op.params["dst_sharding"], "spec", None)
+    x = constrained(op, x, spec) if op.name == "sharding_constraint" else x
+
+    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
+        return padded if spec is None else constrain_rest(padded, at.results[0], spec)
+
+    return apply(op, [x], broadcast_factors(op, [x]), compute, passing=pending.jointly())
 
 
 @rule("device_put")
 def _device_put(op: Op, *operands: Value) -> list[Value]:
-    def put(x: Value, target: Any, aval: Any) -> Value:
-        single = Op(op.graph, lax.copy_p, {}, [aval], op.site, op.eqn)
-        return _identity(single, x, getattr(target, "spec", None))[0]
-
-    return list(map(put, operands, op.params["devices"], op.avals))
-
-
-def _identity(op: Op, x: Value, spec: PartitionSpec | None) -> list[Value]:
-    def compute(at: Blocks, padded: jax.Array) -> jax.Array:
-        return padded if spec is None else constrain_rest(padded, at.results[0], spec)
-
-    factors = broadcast_factors(op, [x])
-    return apply(op, [x], factors, compute, passing=pending.jointly())
+    return [with_sharding(op, x, target) for x, target in zip(operands, op.params["devices"])]

@@ -52,6 +52,7 @@ from jshard.rules.pairwise.region import (
     Pairings,
     Recipe,
     Side,
+    Term,
     behind,
     is_float,
     paired_dims,
@@ -94,13 +95,13 @@ def _intercept(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         indexing = op.name.startswith(("gather", "scatter"))
         return row_gather.as_mask(op, operands) if indexing and pairing_of(operands[0]) else None
     if moved := split_features.onto_sides(op, form, operands, split):
-        _check(op, form, operands)
+        _aligned(op, form, operands)
         return op.expand(op.bind, *moved)
     if not (sides := _sides(op, form, operands, split)):
         if op.name == "dot_general" and split:
             op.graph.analysis(Pairings).of_shape[op.shape] = None
         return None
-    _check(op, form, operands)
+    _aligned(op, form, operands)
     # Pairs of rows that a slice has left on a few devices would all be computed there.
     split |= {f: spread(split[f]) for f in sides if is_crowded(split[f])}
     labels = {f: p.declared() for f, p in split.items()} | dict(zip(sides, Side))
@@ -182,12 +183,16 @@ def _search(op: Op, made: Recipe, sides: tuple[Partition, ...]) -> list[Value]:
 def _split(op: Op, form: TileForm, operands: Sequence[Value]) -> Split | None:
     """The partition that each factor wants; ``None`` if a dim that wants one cannot be cut."""
     split: Split = {}
+    disputed = False
     for x, names in sorted(zip(operands, form.operands), key=lambda item: not pairing_of(item[0])):
         for dim, p in wanted(x).items():
             if (factor := names[dim]) is None:
                 return None
+            disputed |= split.get(factor, p).axes != p.axes
             if factor not in split or (split[factor].derived and not p.derived):
                 split[factor] = p
+    if disputed and not any(map(pairing_of, operands)):
+        split |= {f: p for f, p in _aligned(op, form, operands).items() if f in split}
     if op.name in _FROM_A_SHAPE:
         # Nothing ties the zeros that a cotangent starts from to a partition. Its shape tells.
         like = op.name == "broadcast_in_dim" and op.graph.analysis(Pairings).of_shape.get(op.shape)
@@ -223,11 +228,11 @@ def _sides(op: Op, form: TileForm, operands: Sequence[Value], split: Split) -> l
     return sides if all(x.is_thin for x in behind(terms, [split[f] for f in sides])[1]) else []
 
 
-def _check(op: Op, form: TileForm, operands: Sequence[Value]) -> None:
+def _aligned(op: Op, form: TileForm, operands: Sequence[Value]) -> Split:
     """Raises if stored operands are misaligned. A pairwise one can be made on any boundaries."""
     layouts = [op.graph.whole(x.ndim) if pairing_of(x) else x.forward for x in operands]
     described = Factors(form.operands, [form.result]).describe(operands, layouts)
-    op.align(described, Offer(layouts, []), lenient=op.name == "add_any")
+    return op.align(described, Offer(layouts, []), lenient=op.name == "add_any")
 
 
 def _postpone(
@@ -240,7 +245,7 @@ def _postpone(
     others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
     pairing = Pairing(partitions, {d: p for d, p in layout.sharded.items() if d != kept}, serial)
-    for stated in _stated_layouts(op, form, operands):
+    for stated in _stated_layouts(op, form, operands, sides):
         if set(layout.axes) <= set(stated.axes):
             layout, pairing = stated, pairing._replace(stated=True)
     op.graph.analysis(Pairings).of_shape.setdefault(op.shape, partitions)
@@ -252,11 +257,14 @@ def _postpone(
     return results
 
 
-def _stated_layouts(op: Op, form: TileForm, operands: Sequence[Value]) -> Iterator[Layout]:
-    """The layout that the result takes from each operand that a sharding constraint has reached."""
+def _stated_layouts(
+    op: Op, form: TileForm, operands: Sequence[Value], sides: Sequence[Factor]
+) -> Iterator[Layout]:
+    """The layout that the result takes from each operand that a sharding constraint has reached,
+    or that is stored with both sides split."""
     for x, names in zip(operands, form.operands):
-        if (found := pairing_of(x)) and found.stated:
-            own = {names[d]: p for d, p in x.forward.sharded.items() if names[d] is not None}
+        own = {names[d]: p for d, p in x.forward.sharded.items() if names[d] is not None}
+        if found.stated if (found := pairing_of(x)) else own.keys() >= set(sides):
             yield op.graph.whole(len(op.shape)).adding(dict(enumerate(map(own.get, form.result))))
 
 
@@ -282,7 +290,12 @@ def _loop(
         masks = [x for count in counts.values() for x in count.roots]
         recipes, leaves = behind([*exit.roots, *masks], sides, steps)
         counts = {x: count for x, count in counts.items() if x in leaves}
-    if anchor is None and (stored := [x for x in leaves if not x.is_thin]):
+    stored = [x for x in leaves if not x.is_thin]
+    made = [*recipes.values(), *([] if isinstance(exit, Stored) else [exit.recipe])]
+    for term in [*stored, *(exit.roots if isinstance(exit, Stored) else [])]:
+        if apart := _without_ring(term, sides, made):
+            return TileLoop(graph, apart, None, recipes, leaves, [exit], counts)
+    if anchor is None and stored:
         held = {x.labels[d] for x in stored for d in x.value.forward.sharded}
         anchor = min(Side, key=lambda side: (not sides[side].is_dynamic, side not in held))
     if anchor is not None and isinstance(other := sides[1 - anchor], Compound):
@@ -291,12 +304,23 @@ def _loop(
     return TileLoop(graph, sides, anchor, recipes, leaves, [exit], counts)
 
 
+def _without_ring(
+    stored: Term, sides: tuple[Partition, ...], recipes: Sequence[Recipe]
+) -> tuple[Partition, ...] | None:
+    """The sides as a ``stored`` term has them, if no mesh axis then splits two dims of a tile."""
+    held = stored.value.forward.partitions
+    own = tuple(held[stored.labels.index(side)] or sides[side] for side in Side)
+    labels = {k for made in recipes for k in made.labels.values() if not isinstance(k, Side)}
+    axes = [*own[0].axes, *own[1].axes, *{axis for p in labels for axis in p.axes}]
+    return own if len(set(axes)) == len(axes) else None
+
+
 def _add(op: Op, loop: TileLoop, results: list[Value]) -> None:
     layouts = [loop.layout(x.labels) for x in loop.leaves]
 
     def step(operands: Sequence[Value]) -> Step:
         extremes.note_clamps(loop.recipes)
-        return Step(list(map(Need, operands, layouts)), loop, share=loop.sharing)
+        return loop.step(list(map(Need, operands, layouts)))
 
     at = Placement(layouts, loop.results, step)
     given = [ties.first_guess(op, x.value) if x in loop.counts else x.value for x in loop.leaves]

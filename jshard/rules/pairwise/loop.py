@@ -26,7 +26,7 @@ from jshard.layout.derived import ceil_div
 from jshard.ops.platforms import mesh_platform
 from jshard.ops.primitive import default_promotion
 from jshard.plan.describe import Graph
-from jshard.plan.graph import Step, elements
+from jshard.plan.graph import Need, Step, elements
 from jshard.plan.signatures import signature
 from jshard.rules.pairwise import tile as tiles
 from jshard.rules.pairwise.accumulators import Accumulator, Exit, Search, State, Stored
@@ -53,7 +53,8 @@ class TileLoop:
     """A loop that gives the results of its ``exits``: reductions, or terms that must be stored.
 
     Attributes:
-      sides: the partitions of the rows and the columns.
+      sides: the partitions of the rows and the columns. If they share no mesh axis, nothing
+        travels, and stored terms have both split.
       anchor: the side that is split in stored terms, which have the other whole. It stays.
       leaves: the term of each array that the loop is called with.
       counts: the leaves that are counts of ties, each with the sum that checks it; see `ties`.
@@ -67,9 +68,16 @@ class TileLoop:
     exits: Sequence[Exit]
     counts: Mapping[Term, Accumulator]
 
+    @property
+    def ring(self) -> list[str]:
+        return [axis for axis in self.sides[0].axes if axis in self.sides[1].axes]
+
+    def has_whole_side(self, labels: Sequence[Label]) -> bool:
+        return bool(self.ring) and all(side in labels for side in Side)
+
     def layout(self, labels: Sequence[Label]) -> Layout:
         """That of a leaf or a result."""
-        stored = all(side in labels for side in Side)
+        stored = self.has_whole_side(labels)
         partitions = [
             (None if stored and k != self.anchor else self.sides[k]) if isinstance(k, Side) else k
             for k in labels
@@ -100,7 +108,11 @@ class TileLoop:
 
     def sharing(self, ours: Step, theirs: Step) -> Step | None:
         both = self.joined(theirs.fn) if isinstance(theirs.fn, TileLoop) else None
-        return Step([*ours.needs, *theirs.needs], both, share=both.sharing) if both else None
+        return both.step([*ours.needs, *theirs.needs]) if both else None
+
+    def step(self, needs: Sequence[Need]) -> Step:
+        # With no ring, the thin arrays take the mesh axes of a stored one, which the user chose.
+        return Step(needs, self, share=self.sharing, may_gather=not self.ring)
 
     def __call__(self, *padded: jax.Array) -> list[jax.Array]:
         # The layers of a net share one trace.
@@ -164,7 +176,6 @@ class _DeviceLoop:
         self.loop, self.blocks, self.exits = loop, blocks, loop.exits
         self.roots = [term for exit in self.exits for term in exit.roots]
         self.moving = min((s for s in reversed(Side) if s != loop.anchor), key=self._load)
-        self.ring = [a for a in loop.sides[0].axes if a in loop.sides[1].axes]
         self.on_cpu = mesh_platform(loop.graph.mesh) == "cpu"
         self.apart = {e.searched for e in self.exits if isinstance(e, Search) and e.wanted.places}
         self.apart |= {r.operands[0] for r in loop.recipes.values() if _reads_apart(r)}
@@ -175,7 +186,7 @@ class _DeviceLoop:
             self.assumed
             and loop.anchor is None
             and min(capacities) >= _LEAST_ROWS_TO_BALANCE
-            and lax.axis_size(tuple(self.ring)) > 1
+            and lax.axis_size(tuple(loop.ring)) > 1
             and tiles.is_triangular(loop.recipes, self.assumed[0])
         )
         self.lengths = self._tile_lengths()
@@ -228,7 +239,7 @@ class _DeviceLoop:
             list(map(self._start, self.exits)),
             [self._travels(exit.labels) for exit in self.exits],
             ([own[term] for term in travelling], numbers[self.moving]),
-            self.ring,
+            self.loop.ring,
             unroll_last=self._load(self.moving) >= _LEAST_LOAD_TO_UNROLL,
             overlap=not self.on_cpu,
         )
@@ -239,7 +250,7 @@ class _DeviceLoop:
         """A block that has swapped its later tiles with the other end of the ring, or back."""
         for side in (side for side in Side if self.balanced and side in labels):
             first = self.counts[side] // 2 * self.lengths[side]
-            x = trade_tails(x, labels.index(side), first, self.ring)
+            x = trade_tails(x, labels.index(side), first, self.loop.ring)
         return x
 
     def _start(self, exit: Exit) -> State:
@@ -314,7 +325,7 @@ class _DeviceLoop:
     ) -> tuple[list[Any], Any]:
         """Where a tile lies in a block, and for a stored term how far into that it begins."""
         corner: list[Any] = [starts[k] if isinstance(k, Side) else 0 for k in labels]
-        if not all(side in labels for side in Side):
+        if not self.loop.has_whole_side(labels):
             return corner, None
         dim, first = labels.index(self.moving), tile.rows[self.moving][0]
         corner[dim] = jnp.clip(first, 0, x.shape[dim] - self.lengths[self.moving])
