@@ -13,7 +13,7 @@ jshard.errors.ShardAlignmentError: `mul` ... needs its operands split at the sam
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -114,13 +114,13 @@ def align_factors(
             movable = lenient and not use[2].is_dynamic and not declared[0][2].is_dynamic
             if not movable and not use[2].same_boundaries(declared[0][2]):
                 raise _misaligned(site, declared[0], use)
-        found = _least_growth(found)
+        found = _least_growth(found, uses)
         declared = [use for use in found if not use[2].derived]
         agreed[factor] = declared[0][2] if declared else _least_exchange(found)
     return agreed
 
 
-def _least_growth(uses: list[_Use]) -> list[_Use]:
+def _least_growth(uses: list[_Use], by_factor: Mapping[Any, Sequence[_Use]]) -> list[_Use]:
     """The uses whose mesh axes make the operands' blocks grow least, if all take them."""
     if len({p.axes for *_, p in uses}) == 1 or any(p.is_dynamic for *_, p in uses):
         return uses
@@ -128,7 +128,11 @@ def _least_growth(uses: list[_Use]) -> list[_Use]:
     def growth(x: Operand, dim: int, axes: Sequence[str]) -> float:
         assert x.layout
         size = math.prod(n for n in x.shape if not is_symbolic(n))
-        others = x.layout.with_partitions({dim: None}).axes
+        rest = (use for d, f in enumerate(x.factors) if d != dim for use in by_factor.get(f, ()))
+        others = [
+            *x.layout.with_partitions({dim: None}).axes,
+            *(a for *_, p in rest for a in p.axes),
+        ]
         before, after = (shard_count(x.layout.mesh, a) for a in (x.layout.axes, {*others, *axes}))
         return max(size / after - size / before, 0)
 

@@ -20,14 +20,11 @@ from jshard.exchange.bits import through_key_data
 from jshard.exchange.local import counted_once, local_mask, on_shards, per_row, shifted, where_rows
 from jshard.exchange.reduce import all_reduce
 from jshard.exchange.reorder import reorder
-from jshard.exchange.window import repartition
+from jshard.exchange.window import MOST_RUNS, repartition
 from jshard.layout import Compound, DimLayout, Layout, Partition, balanced_sizes
 from jshard.layout.compound import Part, merge
 from jshard.layout.layout import shard_count
 from jshard.layout.reshaping import common_parts
-
-# The window exchange has a round for each run of a block, and its code grows with them.
-_MOST_RUNS = 16
 
 Placed = tuple[jax.Array, Layout]
 
@@ -109,7 +106,7 @@ def _change(
     if static and (parts := common_parts(old, new)):
         return _by_parts(padded, layout, dim, *parts)
     # The general way counts rows in int32.
-    if static and (max(old.most_runs, new.most_runs) <= _MOST_RUNS or old.length >= 2**31):
+    if static and (max(old.most_runs, new.most_runs) <= MOST_RUNS or old.length >= 2**31):
         return repartition(padded, layout, dim, new), out
     return locally(lambda block: reorder(block, dim, old, new))
 

@@ -18,7 +18,7 @@ from jax import lax
 
 from jshard.exchange import bits
 from jshard.exchange.local import shard_index
-from jshard.exchange.window import assemble, moved_by
+from jshard.exchange.window import moved
 from jshard.layout import Partition
 from jshard.layout.derived import ceil_div
 
@@ -35,7 +35,7 @@ def fft(
     sides = _sides(length, held.shards)
     a, b = sides or _longer_sides(length, held.shards)
     before, after = _packed(held, a, b), _packed(held, *((b, a) if sides else (a, b)))
-    x = assemble([(block, held, moved_by(before, 0))], last, before)
+    x = moved(block, last, held, before)
     x = x.astype(jnp.result_type(x.dtype, np.complex64)).reshape(*x.shape[:-1], -1, b)
     if kind == lax.FftType.IRFFT:
         # Each frequency stands for its mirror image too, unless it is its own.
@@ -48,7 +48,7 @@ def fft(
         y = _by_chirp(x, a, length, held)
     y = y.conj() / length if inverse else y
     y = (y.real if kind == lax.FftType.IRFFT else y).reshape(*y.shape[:-2], after.capacity)
-    return assemble([(y, after, moved_by(new, 0))], last, new)
+    return moved(y, last, after, new)
 
 
 def _sides(length: int, shards: int) -> tuple[int, int] | None:

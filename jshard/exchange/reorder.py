@@ -54,11 +54,13 @@ def reorder(
     into: jax.Array | None = None,
     *,
     stride: int = 1,
+    within: tuple[Integers, Integers] | None = None,
 ) -> jax.Array:
     """This device's block of ``new``, whose row ``r`` is row ``r * stride + shift`` of ``old``.
 
-    Two partitions may have a shift, and a stride that is positive or -1. Where there is then no
-    such row, it is that of ``into``, or 0.
+    A shift needs ``new`` to be a partition. A stride, which is positive or -1, needs both to be.
+    Only the rows of ``old`` that lie ``within`` a range ``[lo, hi)`` are taken. Where there is no
+    such row, it is that of ``into``.
     """
     if not (old.is_dynamic or new.is_dynamic) and max(old.length, new.length) >= 2**31:
         raise OverflowError(
@@ -79,11 +81,12 @@ def reorder(
     block, mine = lax.optimization_barrier((block, mine))
     if in_order:
         # Most rows tend to stay, so those are copied in one pass.
-        own, held = position(old, mine, local_rows(new) * stride + shift)
+        own, held = position(old, mine, rows := local_rows(new) * stride + shift)
+        held &= (rows >= within[0]) & (rows < within[1]) if within else True
         into = where_rows(held, dim, take_rows(block, dim, own), 0 if into is None else into)
         if old.shards == 1:
             return into
-    else:
+    elif into is None:
         # Any values will do. XLA would make zeros early, and hold them until they are needed.
         into = shifted(block, dim, [0], (), new.capacity)
 
@@ -92,11 +95,15 @@ def reorder(
     xp = jnp if old.is_dynamic or new.is_dynamic or not isinstance(shift, int) else np
     peers = _shards_of_peers(old, new, others)[:, (steps[:, None] + steps) % old.shards]
     senders, receivers = (xp.asarray(x) for x in np.broadcast_arrays(owners, peers))
+    taken = lambda span: xp.clip(span, *within) if within else span
     if _is_consecutive(old):
-        ranged, rows = new, _wanting(_span(old, senders) - shift, stride)
+        ranged, rows = new, _wanting(taken(_span(old, senders)) - shift, stride)
         starts, ends = position(new, receivers, rows)[0]
     else:
-        ranged, (starts, ends) = old, position(old, senders, _span(new, receivers))[0]
+        ranged, (starts, ends) = (
+            old,
+            position(old, senders, taken(_span(new, receivers) + shift))[0],
+        )
     counts = ends - starts
     width = _message_rows(old, new, block.nbytes // old.capacity)
     first_step = 1 if in_order else 0
@@ -124,7 +131,7 @@ def reorder(
             return lax.dynamic_update_slice_in_dim(into, message, arriving, dim)
         message = rotate_by(rows_from(block, dim, leaving, width), old.axes, step)
         rows, held = row_at(old, sender, arriving + lane)
-        rows -= _span(new, shard_index(new.axes))[0]
+        rows -= _span(new, shard_index(new.axes))[0] + shift
         places = jnp.where(true & held, rows, new.capacity)
         return index_along(dim, lambda x, at, rows: x.at[at].set(rows), into, places, message)
 

@@ -13,13 +13,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jshard.exchange.bits import through_key_data
 from jshard.exchange.delivery import Delivery
 from jshard.exchange.local import on_shards
+from jshard.exchange.reorder import reorder
 from jshard.exchange.scope import remember, spare_axes
 from jshard.layout import DimLayout, Layout, Partition, schedule
 from jshard.layout.partition import Run
+
+# A static schedule has a round for each run of a block, and its code grows with them.
+MOST_RUNS = 16
 
 RunsByShard = Sequence[Sequence[Run]]
 
@@ -102,7 +107,7 @@ def _exchange(
 
 @through_key_data
 def assemble(
-    sources: Sequence[tuple[jax.Array, Partition, RunsByShard]],
+    sources: Sequence[tuple[jax.Array, DimLayout, RunsByShard]],
     dim: int,
     new: Partition,
     fill: Any = 0,
@@ -121,15 +126,33 @@ def assemble(
     return result
 
 
-def moved_by(new: Partition, shift: int) -> RunsByShard:
-    """The runs with which row ``r`` of ``new`` is row ``r + shift`` of a source."""
-    return [[(0, lo + shift, hi - lo)] for lo, hi in new.intervals]
+@through_key_data
+def pieced(
+    sources: Sequence[tuple[jax.Array, DimLayout, Sequence[Run]]],
+    dim: int,
+    new: Partition,
+    fill: Any = 0,
+) -> jax.Array:
+    """Like `assemble`, for sources in any static layout. Each has its pieces of the whole result,
+    as (the first row in ``new``, the first row in the source, the length)."""
+    few = [(x, held, _placed(new, own)) for x, held, own in sources if held.most_runs <= MOST_RUNS]
+    first = sources[0][0]
+    shape = [new.capacity if d == dim else n for d, n in enumerate(first.shape)]
+    result = assemble(few, dim, new, fill) if few else jnp.full(shape, fill, first.dtype)
+    for block, held, pieces in sources:
+        for start, low, count in pieces if held.most_runs > MOST_RUNS else ():
+            result = reorder(block, dim, held, new, low - start, result, within=(low, low + count))
+    return result
 
 
-def placed(new: Partition, pieces: Sequence[Run]) -> RunsByShard:
-    """The runs with which ``new`` has ``pieces`` of a source, each as (its first row in ``new``,
-    its first row in the source, its length)."""
+def moved(
+    block: jax.Array, dim: int, old: DimLayout, new: Partition, shift: int = 0, fill: Any = 0
+) -> jax.Array:
+    """Inside `on_shards`: the block of ``new``, whose row ``r`` is row ``r + shift`` of ``old``."""
+    return pieced([(block, old, [(-shift, 0, old.length)])], dim, new, fill)
 
+
+def _placed(new: Partition, pieces: Sequence[Run]) -> RunsByShard:
     def within(lo: int, hi: int, start: int, first: int, count: int) -> Run:
         skipped = max(lo - start, 0)
         return start + skipped - lo, first + skipped, max(min(hi - start, count) - skipped, 0)

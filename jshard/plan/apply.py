@@ -16,7 +16,7 @@ import numpy as np
 from jshard.array.alignment import Factor, Operand
 from jshard.exchange.local import constrain, on_shards
 from jshard.exchange.reduce import all_reduce, identity
-from jshard.layout import Layout, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan import pending
 from jshard.plan.describe import Op
@@ -110,6 +110,7 @@ class Description:
       returns: whether mesh axes that leave a factor which is needed whole belong back on it.
       by_params: whether ``compute`` follows from the primitive, its params and the blocks alone, so
         that equal layers can share its trace.
+      takes_compounds: whether ``compute`` also takes the sources of links with interleaved rows.
     """
 
     op: Op
@@ -124,6 +125,7 @@ class Description:
     refine: Refine | None = None
     returns: bool = True
     by_params: bool = False
+    takes_compounds: bool = False
 
     def factors_for(self, offer: Offer) -> Factors:
         return self.factors(offer) if callable(self.factors) else self.factors
@@ -178,6 +180,10 @@ class Description:
         result_split = result_split | {f: p for f, p in asked if f in factors.linked}
         pendings = passing.operands if passing else [None] * len(self.operands)
         ins = [self._layout(names, split, p) for names, p in zip(factors.operands, pendings)]
+        if offer.as_held and self.takes_compounds:
+            ins = list(
+                map(functools.partial(_as_held, factors), factors.operands, ins, offer.layouts)
+            )
         outs = [self._layout(names, result_split, partial) for names in factors.results]
         reduced = tuple(a for a in _reduced(factors, split) if a not in partial)
         at = Blocks(op, factors, ins, outs, reduced, self.reduction)
@@ -283,6 +289,12 @@ class Description:
         """Whether resolving the one pending operand moves no more than resolving the result."""
         sizes = [elements(x.shape, on) for x, on in zip(self.operands, offer.layouts) if on.partial]
         return len(sizes) == 1 and sizes[0] <= elements(self.op.shape, result)
+
+
+def _as_held(factors: Factors, names: Names, need: Layout, given: Layout) -> Layout:
+    """``need``, with the interleaved layouts that are ``given`` for the sources of links."""
+    held = {d: p for d, p in given.sharded.items() if isinstance(p, Compound)}
+    return need.with_partitions({d: p for d, p in held.items() if names[d] in factors.linked})
 
 
 def _reduced(factors: Factors, split: Split) -> list[str]:

@@ -4,6 +4,8 @@ In ``x[1:] - 2 * x[:-1]``, the second slice would leave its rows where they are,
 would then be moved to the boundaries of the first. Instead the slice takes its rows to those
 boundaries, and the product is computed there. That saves a block, and a pass over it. In the same
 way, both outer terms of ``x[2:] + x[:-2] - 2 * x[1:-1]`` go straight to the middle one.
+
+They also take their rows straight from a flattened dim, so ``x.ravel()[:5]`` moves five elements.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection
 
-from jshard.layout import Layout, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import largest_shift
 from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.plan.plan import Plan
@@ -35,6 +37,40 @@ def fold_conversions(plan: Plan) -> None:
                 placed.update(found)
                 for node, at in found.items():
                     plan.placements[node], plan.layouts[node.results[0]] = at, at.results[0]
+    _read_interleaved(plan)
+
+
+def _read_interleaved(plan: Plan) -> None:
+    """Leaves a value interleaved if all that need it in order take each row about once."""
+    readers: dict[Value, dict[Node, None]] = collections.defaultdict(dict)
+    for node in plan.nodes:
+        for x, need in plan.inputs(node):
+            if (held := plan.layout(x)).declared() != need.declared() and held != held.contiguous():
+                readers[x][node] = None
+    for x, nodes in readers.items():
+        if not all(node.moves_rows for node in nodes) or x.size >= 2**30:
+            continue
+        found = {node: _as_held(plan, node, x) for node in nodes}
+        if (
+            all(found.values())
+            and sum(min(n.results[0].size, x.size) for n in nodes) < 1.5 * x.size
+        ):
+            plan.placements |= {node: at for node, at in found.items() if at}
+
+
+def _as_held(plan: Plan, node: Node, x: Value) -> Placement | None:
+    """The placement in which ``node`` takes ``x`` as it is and gives the same result, if any."""
+    old, held = plan.placement(node), plan.layout(x)
+    given = [held if y is x else need for y, need in plan.inputs(node)]
+    offer = Offer(given, [{}], old, node.forward, boundaries=old.results[0].sharded, as_held=True)
+    at = node.place(offer)
+    same = [y.declared() for y in (*at.operands, *at.results)] == [
+        y.declared() for y in (*given, *old.results)
+    ]
+    usable = same and not any(
+        p.is_dynamic for p in held.sharded.values() if isinstance(p, Compound)
+    )
+    return at._replace(results=old.results) if usable else None
 
 
 def _moved_boundaries(old: Layout, new: Layout) -> dict[int, Partition]:

@@ -124,6 +124,8 @@ class Offer(NamedTuple):
       banned: mesh axes that it must not bring in on its own.
       resolve: whether it is to carry out its operands' pending reductions first.
       boundaries: for a node that ``moves_rows``, the partitions that its result is to have.
+      as_held: whether it is to take rows from interleaved layouts, if it can, in place of having
+        them put in order first.
     """
 
     layouts: Sequence[Layout]
@@ -133,6 +135,7 @@ class Offer(NamedTuple):
     banned: frozenset[str] = frozenset()
     resolve: bool = False
     boundaries: Preferences | None = None
+    as_held: bool = False
 
 
 class Equation(NamedTuple):

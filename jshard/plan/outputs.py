@@ -110,19 +110,18 @@ def _layout(
 
 
 def _strayed(layout: Layout, like: Mapping[int, Partition]) -> list[int]:
-    """The dims on which an all-to-all has left the mesh axes of another dim of an argument, and
-    those that have yielded to other mesh axes than the argument's."""
+    """The dims on which the program has left other mesh axes than an argument has there, as an
+    all-to-all does."""
     lost = {p for d, p in like.items() if not (layout.partitions[d] or p.is_dynamic)}
-    return [
-        d
-        for d, p in layout.sharded.items()
-        if p.derived and not p.is_dynamic
-        if (
-            not set(p.axes) & set(like[d].axes)
-            if d in like
-            else any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
-        )
-    ]
+    used = {axis for p in like.values() for axis in p.axes}
+
+    def has_strayed(dim: int, p: Partition) -> bool:
+        if dim in like:
+            return tuple(axis for axis in p.axes if axis in used) != like[dim].axes
+        return any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
+
+    own = ((d, p) for d, p in layout.sharded.items() if p.derived and not p.is_dynamic)
+    return [dim for dim, p in own if has_strayed(dim, p)]
 
 
 def leave(graph: Graph, y: Value, layout: Layout | None, may_split: bool) -> Node:

@@ -4,6 +4,7 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -44,6 +45,25 @@ class MergeTest(parameterized.TestCase):
         check(few, x, i)
         check(few, x, poison(jshard.shard(i, on((4, 2), "y"), (1, 3))))
         self.assertLess(sum(traffic(few, x, i).values()), x.nbytes / 16)
+
+    @parameterized.parameters(3, 40)
+    def test_slices_pads_and_joins_read_a_merged_dim_where_it_lies(self, batch):
+        def cuts(x, y):
+            flat = lambda: (x * x).reshape(-1, 2)
+            rolled = jnp.concatenate([(z := flat())[-7:], y, z[:-7]])
+            return flat()[31:-9, 1:], jax.lax.pad(flat(), 3.0, ((-4, 50, 0), (0, 1, 0))), rolled
+
+        for spec, sizes in [((None, "x"), {1: (9, 0, 7, 1)}), (("y", "x"), {0: (batch - 1, 1)})]:
+            x = poison(jshard.shard(normal(batch, 17, 2), on((4, 2), *spec), sizes))
+            check(cuts, x, normal(5, 2))
+        gradient = jax.grad(lambda x: (x * x).reshape(-1, 2)[31:-9].std())
+        self.assertEqual(jshard.jit(gradient).eval_shape(x).layout, x.layout)
+
+    def test_a_slice_of_a_merged_dim_moves_only_its_own_rows(self):
+        x = jshard.shard(jax.ShapeDtypeStruct((100, 20_001), np.float32), on(4, None, "x"))
+        self.assertLess(sum(traffic(lambda x: x.ravel()[:5], x).values()), 100)
+        joined = jshard.jit(lambda x: jnp.concatenate([x.ravel(), x.ravel()])).lower(x).compile()
+        self.assertLess(joined.memory_analysis().temp_size_in_bytes, 0.5 * x.nbytes / 4)
 
     def test_the_gradient_of_many_points_of_a_merged_dim(self):
         x = poison(jshard.shard(normal(7, 5, 2), on((4, 2), "x", "y")))

@@ -40,6 +40,20 @@ class RunTimeTest(absltest.TestCase):
 
         self.check(fn)
 
+    def test_slices_of_slices(self):
+        def fn(x, y):
+            rolled = jnp.roll(x, 3, 0), jax.grad(lambda x: (jnp.roll(x, -2, 0) * x).sum())(x)
+            ends = jnp.concatenate([y[1:][-2:], x[1:-1], y[:3], x[1:][::2]])
+            return rolled, ends, jnp.pad(x[2:-1], ((3, 4), (0, 0))), y.at[1:].set(y[:-1])
+
+        self.check(fn)
+
+    def test_a_roll_holds_no_further_block(self):
+        sizes = jshard.Dynamic("points", 12_600)
+        x = jshard.shard(jax.ShapeDtypeStruct((100_003, 16), np.float32), on(8, "x"), sizes)
+        program = jshard.jit(lambda x: jnp.roll(x, 3, 0)).lower(x).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 0.6 * 12_600 * 64)
+
     def test_strides_and_reversals(self):
         def fn(x, y):
             whole = lax.iota(np.float32, x.shape[0])[::2]

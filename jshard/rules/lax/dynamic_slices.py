@@ -17,7 +17,7 @@ from jshard.exchange.local import local_offset, rows_from
 from jshard.exchange.ragged import broadcast_rows, rows_at
 from jshard.exchange.reorder import reorder
 from jshard.exchange.scope import true_length
-from jshard.exchange.window import assemble, moved_by
+from jshard.exchange.window import moved
 from jshard.layout import Partition
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
@@ -121,7 +121,7 @@ def _dynamic_update(op: Op, x: Value, update: Value, *starts: Value) -> list[Val
                     continue
                 if held and (d in known or sizes[d] > own.capacity):
                     if d in known:
-                        patch = assemble([(patch, held, moved_by(own, -known[d]))], d, own)
+                        patch = moved(patch, d, held, own, -known[d])
                     elif cut == [d]:
                         return reorder(patch, d, held, own, -start, into=block)
                     else:

@@ -18,11 +18,20 @@ from jax import lax
 from jshard.errors import RunTimeSizeError
 from jshard.exchange.local import local_rows, on_shards, where_rows
 from jshard.exchange.reorder import reorder
+from jshard.exchange.scope import true_length
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.symbols import Length, is_symbolic
-from jshard.plan.describe import Op
+from jshard.plan.describe import Analysis, Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import LARGE, Offer, Placement, Shape, Value, computing
+
+
+class Windows(Analysis):
+    """The source and the first row of each window that is a plain range of rows."""
+
+    def __init__(self) -> None:
+        # By the window, its dim, and the mesh axes of that dim in the source.
+        self.cut_from: dict[tuple[Value, int, tuple[str, ...]], tuple[Value, Value]] = {}
 
 
 def changed_dim(old: Shape, new: Shape) -> int | None:
@@ -69,14 +78,20 @@ def window(
     if not isinstance(start, Value):
         (start,) = op.expand(lambda first=start: jnp.asarray(first, np.int32))
     x, scalar = split(op, x, dim), op.graph.whole(0)
-    new = _partition(op, length if is_symbolic(length) else x.shape[dim])
+    count, known, firsts = x.shape[dim], op.graph.analysis(Windows).cut_from, list[Value]()
+    new = _partition(op, length if is_symbolic(length) else count)
     new = new if is_symbolic(length) else new.balanced(length)
+    # A window of a window, as in a roll, takes its rows straight from the first source.
+    if (x, dim, new.axes) in known:
+        x, *firsts = known[x, dim, new.axes]
+        (start,) = op.expand(lax.add, start, *firsts)
 
     names = [None if d == dim else d for d in range(x.ndim)]
-    factors = Factors([names, (), *[names] * len(into)], [names])
+    operands = [x, *into, start, *firsts]
+    factors = Factors([names if y.ndim else () for y in operands], [names])
 
     def place(offer: Offer) -> Placement:
-        agreed = op.align(factors.describe([x, start, *into], offer.layouts), offer)
+        agreed = op.align(factors.describe(operands, offer.layouts), offer)
         held, others = offer.layouts[0].partitions[dim], _beside(offer, dim, new, agreed)
         if held and (isinstance(held, Compound) or held.axes != new.axes):
             held = _partition(op, x.shape[dim]) if held.is_dynamic else new.balanced(held.length)
@@ -87,20 +102,25 @@ def window(
             )
         need, out = others.with_partitions({dim: held}), others.with_partitions({dim: new})
 
-        def local(block: jax.Array, start: jax.Array, *into: jax.Array) -> jax.Array:
+        def local(block: jax.Array, *rest: jax.Array) -> jax.Array:
+            old, (start, *first) = rest[: len(into)], rest[len(into) :]
             if held:
-                return reorder(block, dim, held, new, start, *into, stride=stride)
+                within = (first[0], first[0] + jnp.int32(true_length(count))) if first else None
+                return reorder(block, dim, held, new, start, *old, stride=stride, within=within)
             rows = local_rows(new) * stride + start
             own = jnp.take(block, rows, dim, mode="clip")
             inside = (rows >= 0) & (rows < block.shape[dim])
-            return where_rows(inside, dim, own, *into) if into else own
+            return where_rows(inside, dim, own, *old) if old else own
 
-        needs = [need, scalar, *[out] * len(into)]
+        needs = [need, *[out] * len(into), *[scalar] * (1 + len(firsts))]
         return computing(needs, [out], lambda *padded: on_shards(local, needs, out)(*padded))
 
     created_dims = x.created_dims.intersection(*(y.created_dims for y in into)) - {dim}
     aval = x.aval.update(shape=(*x.shape[:dim], length, *x.shape[dim + 1 :]))
-    return op.giving(aval).node([x, start, *into], place, [created_dims]).results[0]
+    (y,) = op.giving(aval).node(operands, place, [created_dims]).results
+    if stride == 1 and not into and (source := x.forward.partitions[dim]):
+        known[y, dim, source.axes] = x, start
+    return y
 
 
 def _rows(like: jax.Array, dim: int) -> jax.Array:

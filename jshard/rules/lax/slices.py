@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jshard.exchange.local import rows_from, shifted
-from jshard.exchange.window import assemble, moved_by, placed
-from jshard.layout import Partition
+from jshard.exchange.window import assemble, moved, pieced
+from jshard.layout import Compound, Partition
 from jshard.layout.derived import ceil_div, joined, mapped, settled
 from jshard.layout.partition import Run
 from jshard.layout.symbols import is_symbolic
@@ -76,9 +76,10 @@ def _slice(op: Op, x: Value) -> list[Value]:
                 ranges[d] = slice(starts[d], op.params["limit_indices"][d], strides[d])
             for d, new in split.items():
                 old, ranges[d] = at.operands[0].sharded[d], slice(None, None, strides[d])
-                # A slice moves rows only if `fold_conversions` has given it other boundaries.
-                if not new.same_boundaries(link(d).forward(old)) and strides[d] == 1:
-                    block = assemble([(block, old, moved_by(new, starts[d]))], d, new)
+                # A slice moves rows only if `fold_conversions` has given it other layouts.
+                stays = not isinstance(old, Compound) and new.same_boundaries(link(d).forward(old))
+                if not stays and strides[d] == 1:
+                    block = moved(block, d, old, new, starts[d])
                     continue
                 firsts = [starts[d] + a * strides[d] - b for a, b in zip(new.offsets, old.offsets)]
                 used = [first for first, size in zip(firsts, new.sizes) if size] or [0]
@@ -92,8 +93,8 @@ def _slice(op: Op, x: Value) -> list[Value]:
         return [x]
     if len(cut) == 1 and strides[cut[0]] == 1 and (found := rolls.slice_of_update(op, x, cut[0])):
         return found
-    factors = linked(x.ndim, [link(d) for d in cut])
-    return _moving(op, [x], factors, compute, moves_rows=all(strides[d] == 1 for d in cut))
+    factors, dense = linked(x.ndim, [link(d) for d in cut]), all(strides[d] == 1 for d in cut)
+    return _moving(op, [x], factors, compute, moves_rows=dense, takes_compounds=dense)
 
 
 @rule("split")
@@ -154,17 +155,18 @@ def _pad(op: Op, x: Value, fill: Value) -> list[Value]:
         padding_link(("old", d), d, x.shape[d], op.shape[d], config[d][0], config[d][2] + 1)
         for d in padded_dims
     ]
-    return _moving(op, [x, fill], linked(x.ndim, links, 1), compute)
+    dense = not any(gap for _, _, gap in config)
+    return _moving(op, [x, fill], linked(x.ndim, links, 1), compute, takes_compounds=dense)
 
 
 def _spread(
     block: jax.Array, dim: int, old: Partition, new: Partition, low: int, step: int, fill: Any
 ) -> jax.Array:
     """Moves each row ``r`` to row ``low + r * step`` of ``new``."""
-    if step > 1:
-        gaps = [(0, step - 1, step - 1) if d == dim else (0, 0, 0) for d in range(block.ndim)]
-        block = lax.pad(block, fill, gaps)
-    wanted = []
+    if step == 1:
+        return moved(block, dim, old, new, -low, fill)
+    gaps = [(0, step - 1, step - 1) if d == dim else (0, 0, 0) for d in range(block.ndim)]
+    block, wanted = lax.pad(block, fill, gaps), []
     for lo, hi in new.intervals:
         # From true row to true row, so that nothing travels for the sake of a gap.
         first, last = ceil_div(lo - low, step) * step, (hi - 1 - low) // step * step
@@ -208,7 +210,7 @@ def _before_slicing(op: Op, x: Value, dim: int) -> tuple[Value, int]:
 
 
 def _join(op: Op, sources: Sequence[Value]) -> list[Value]:
-    """Joins runs of rows. The params are not the primitive's: `placed` describes the ``runs``."""
+    """Joins runs of rows. The params are not the primitive's: `pieced` describes the ``runs``."""
     dim, runs, dims = op.params["dimension"], op.params["runs"], range(len(op.shape))
     pieces = sorted((*run, i) for i, own in enumerate(runs) for run in own)
 
@@ -220,7 +222,7 @@ def _join(op: Op, sources: Sequence[Value]) -> list[Value]:
                 cuts = [rows_from(blocks[i], dim, first, count) for _, first, count, i in pieces]
                 return lax.concatenate(cuts, dim)
             held = [layout.sharded[dim] for layout in at.operands]
-            return assemble(list(zip(blocks, held, (placed(new, own) for own in runs))), dim, new)
+            return pieced(list(zip(blocks, held, runs)), dim, new)
 
         return (at.local if new else at.spmd)(join, *padded)
 
@@ -234,7 +236,8 @@ def _join(op: Op, sources: Sequence[Value]) -> list[Value]:
 
     link = Link([("old", i) for i in range(len(sources))], dim, forward, backward)
     names = [[source if d == dim else d for d in dims] for source in link.sources]
-    return _moving(op, sources, Factors(names, [dims], links=[link]), compute, keeps_zeros=True)
+    factors = Factors(names, [dims], links=[link])
+    return _moving(op, sources, factors, compute, keeps_zeros=True, takes_compounds=True)
 
 
 def _cut(p: Partition, first: int, count: int) -> Partition:
