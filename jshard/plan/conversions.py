@@ -11,66 +11,45 @@ They also take their rows straight from a flattened dim, so ``x.ravel()[:5]`` mo
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import largest_shift
 from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.plan.plan import Plan
 
+# The live nodes that read each value.
+_Readers = Mapping[Value, Sequence[Node]]
+
 
 def fold_conversions(plan: Plan) -> None:
-    """Places each such operation in the layout in which all its users need its result."""
-    needs: dict[Value, list[Layout]] = collections.defaultdict(list)
+    """Places each such operation in the one layout to which its result would be converted."""
+    readers: dict[Value, list[Node]] = collections.defaultdict(list)
     for node in plan.nodes:
-        for x, need in plan.inputs(node):
-            needs[x].append(need.declared())
-    used_once = {x for x, own in needs.items() if len(own) == 1}
+        for x in dict.fromkeys(x for x, _ in plan.inputs(node)):
+            readers[x].append(node)
     placed: set[Node] = set()
-    for y, (need, *others) in needs.items():
-        if set(others) <= {need} and (moved := _moved_boundaries(plan.layout(y).declared(), need)):
-            found = _giving(plan, y, moved, used_once)
-            # One exchange is saved, so only one more operation may start to send rows. Those that
-            # were placed before send some already, and may send a row or two more.
-            senders = {node for node in found if node.moves_rows}
-            if len(senders - placed if _are_close(plan.layout(y), moved) else senders) <= 1:
-                placed.update(found)
-                for node, at in found.items():
-                    plan.placements[node], plan.layouts[node.results[0]] = at, at.results[0]
-    _read_interleaved(plan)
-
-
-def _read_interleaved(plan: Plan) -> None:
-    """Leaves a value interleaved if all that need it in order take each row about once."""
-    readers: dict[Value, dict[Node, None]] = collections.defaultdict(dict)
-    for node in plan.nodes:
-        for x, need in plan.inputs(node):
-            if (held := plan.layout(x)).declared() != need.declared() and held != held.contiguous():
-                readers[x][node] = None
-    for x, nodes in readers.items():
-        if not all(node.moves_rows for node in nodes) or x.size >= 2**30:
+    for y in (y for y in readers if plan.layout(y).sharded):
+        held = plan.layout(y).declared()
+        needs = set().union(*(_needs(plan, node, y) for node in readers[y])) - {held}
+        if len(needs) != 1 or not (moved := _moved_boundaries(held, need := needs.pop())):
             continue
-        found = {node: _as_held(plan, node, x) for node in nodes}
-        if (
-            all(found.values())
-            and sum(min(n.results[0].size, x.size) for n in nodes) < 1.5 * x.size
-        ):
-            plan.placements |= {node: at for node, at in found.items() if at}
+        found, senders = _giving(plan, readers, y, need)
+        # One exchange is saved, so only one more operation may start to send rows. Those that were
+        # placed before send some already, and may send a row or two more.
+        close = all(largest_shift(held.sharded[d], p) <= 2 for d, p in moved.items())
+        new = [dim for node, dim in senders if not (close and node in placed)]
+        if len(new) == len(set(new)):
+            placed.update(node for node, _ in senders)
+            for node, at in found.items():
+                plan.placements[node] = at
+                plan.layouts |= zip(node.results, at.results)
+    for x, nodes in readers.items():
+        _read_interleaved(plan, x, nodes)
 
 
-def _as_held(plan: Plan, node: Node, x: Value) -> Placement | None:
-    """The placement in which ``node`` takes ``x`` as it is and gives the same result, if any."""
-    old, held = plan.placement(node), plan.layout(x)
-    given = [held if y is x else need for y, need in plan.inputs(node)]
-    offer = Offer(given, [{}], old, node.forward, boundaries=old.results[0].sharded, as_held=True)
-    at = node.place(offer)
-    same = [y.declared() for y in (*at.operands, *at.results)] == [
-        y.declared() for y in (*given, *old.results)
-    ]
-    usable = same and not any(
-        p.is_dynamic for p in held.sharded.values() if isinstance(p, Compound)
-    )
-    return at._replace(results=old.results) if usable else None
+def _needs(plan: Plan, node: Node, x: Value) -> set[Layout]:
+    return {need.declared() for y, need in plan.inputs(node) if y is x}
 
 
 def _moved_boundaries(old: Layout, new: Layout) -> dict[int, Partition]:
@@ -82,38 +61,82 @@ def _moved_boundaries(old: Layout, new: Layout) -> dict[int, Partition]:
     return moved if all(type(p) is Partition and not p.is_dynamic for p in both) else {}
 
 
-def _are_close(old: Layout, new: dict[int, Partition]) -> bool:
-    """Whether no boundary moves by more than two rows."""
-    return all(largest_shift(old.sharded[d], p) <= 2 for d, p in new.items())
-
-
 def _giving(
-    plan: Plan, y: Value, boundaries: dict[int, Partition], used_once: Collection[Value]
-) -> dict[Node, Placement]:
+    plan: Plan, readers: _Readers, y: Value, wanted: Layout
+) -> tuple[dict[Node, Placement], list[tuple[Node, int]]]:
     """New placements, from the node of ``y`` back to those that move rows, if all ways end in one.
 
-    The nodes between must keep the layout of their sharded operands, whose elements must be no
-    wider than those of ``y``.
+    The second result has those last nodes, each with a dim whose rows it sends. No value between
+    may be larger than ``y``, and their other readers must do as well with the new boundaries.
     """
     found: dict[Node, Placement] = {}
-    layout, itemsize = plan.layout(y).declared(), y.dtype.itemsize
-    wanted, stack = layout.with_partitions(boundaries), [y]
-    while stack:
-        y = stack.pop()
-        if not (node := y.node) or node is not y.maker or len(node.results) > 1:
-            return {}
-        old = plan.placement(node)
+    senders: list[tuple[Node, int]] = []
+    targets, most = {y: wanted}, y.size * y.dtype.itemsize
+    while targets:
+        target = targets.pop(x := max(targets, key=lambda x: x.serial))
+        held, node = plan.layout(x).declared(), x.node
+        if not (moved := _moved_boundaries(held, target)) or x.size * x.dtype.itemsize > most:
+            return {}, []
+        if not node or node is not x.maker or len(node.results) > 1:
+            return {}, []
+        for reader in readers[x]:
+            if reader not in found and _needs(plan, reader, x) != {target}:
+                if not (at := _taking(plan, reader, x, target)):
+                    return {}, []
+                found[reader] = at
+        old = found.get(node, plan.placement(node))
         given = [need.declared() for need in old.operands]
-        if not node.moves_rows:
-            split = [x for x, need in zip(node.operands, given) if need.sharded]
-            narrow = all(x in used_once and x.dtype.itemsize <= itemsize for x in split)
-            if not narrow or {need for need in given if need.sharded} != {layout}:
-                return {}
-            given = [wanted if need.sharded else need for need in given]
-            stack += split
-        asked = boundaries if node.moves_rows else None
-        at = node.place(Offer(given, [{}], old, node.forward, boundaries=asked))
-        if [x.declared() for x in (*at.operands, *at.results)] != [*given, wanted] or at.restored:
-            return {}
-        found[node] = at
-    return found
+        sent = _place(node, old, given, target).results[0].declared() if node.moves_rows else held
+        passed = {d: p for d, p in moved.items() if sent.partitions[d] != p}
+        senders += [(node, dim) for dim in moved.keys() - passed]
+        for i, z in enumerate(node.operands[: len(given)] if passed else ()):
+            if given[i].sharded:
+                if z.ndim != x.ndim or any(
+                    given[i].partitions[d] != held.sharded[d] for d in passed
+                ):
+                    return {}, []
+                given[i] = given[i].with_partitions(passed)
+                if targets.setdefault(z, given[i]) != given[i]:
+                    return {}, []
+        found[node] = _place(node, old, given, target)
+        if not _runs_in(found[node], given, [target]):
+            return {}, []
+    return found, senders
+
+
+def _read_interleaved(plan: Plan, x: Value, readers: Sequence[Node]) -> None:
+    """Leaves a value interleaved if those that need it in order take each row about once."""
+    held = plan.layout(x)
+    compounds = [p for p in held.sharded.values() if isinstance(p, Compound)]
+    if not compounds or any(p.is_dynamic or p.length >= 2**30 for p in compounds):
+        return
+    nodes = [node for node in readers if _needs(plan, node, x) != {held.declared()}]
+    if not all(node.moves_rows for node in nodes):
+        return
+    if sum(min(node.results[0].size, x.size) for node in nodes) < 1.5 * x.size:
+        found = {node: at for node in nodes if (at := _taking(plan, node, x, held, as_held=True))}
+        plan.placements |= found if len(found) == len(nodes) else {}
+
+
+def _taking(
+    plan: Plan, node: Node, x: Value, layout: Layout, as_held: bool = False
+) -> Placement | None:
+    """The placement in which ``node`` takes ``x`` in ``layout`` and all else stays, if any."""
+    old = plan.placement(node)
+    if not old.step or old.restored or len(old.results) != 1 or (node.moves_rows and not as_held):
+        return None
+    given = [layout if y is x else need for y, need in plan.inputs(node)]
+    at = _place(node, old, given, old.results[0], as_held)
+    return at._replace(results=old.results) if _runs_in(at, given, old.results) else None
+
+
+def _place(
+    node: Node, old: Placement, given: Sequence[Layout], result: Layout, as_held: bool = False
+) -> Placement:
+    boundaries = result.sharded if node.moves_rows else None
+    return node.place(Offer(given, [{}], old, node.forward, boundaries=boundaries, as_held=as_held))
+
+
+def _runs_in(at: Placement, operands: Sequence[Layout], results: Sequence[Layout]) -> bool:
+    ours, theirs = (*at.operands, *at.results), (*operands, *results)
+    return not at.restored and [x.declared() for x in ours] == [x.declared() for x in theirs]
