@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import largest_shift
+from jshard.plan.describe import MOST_DRIFT
 from jshard.plan.graph import Node, Offer, Placement, Value
 from jshard.plan.plan import Plan
 
@@ -37,7 +38,7 @@ def fold_conversions(plan: Plan) -> None:
         found, senders = _giving(plan, readers, y, need)
         # One exchange is saved, so only one more operation may start to send rows. Those that were
         # placed before send some already, and may send a row or two more.
-        close = all(largest_shift(held.sharded[d], p) <= 2 for d, p in moved.items())
+        close = all(largest_shift(held.sharded[d], p) <= MOST_DRIFT for d, p in moved.items())
         new = [dim for node, dim in senders if not (close and node in placed)]
         if len(new) == len(set(new)):
             placed.update(node for node, _ in senders)

@@ -47,8 +47,8 @@ from jshard.source import Site
 
 # Called as ``stage(fn, *types)``.
 MakeJaxpr = Callable[..., core.ClosedJaxpr]
-# By so many rows at most does a boundary move for the sake of being round.
-_MOST_DRIFT = 2
+# By so many rows at most does a boundary move for the sake of being round, or like another.
+MOST_DRIFT = 2
 
 
 _T = TypeVar("_T")
@@ -200,11 +200,13 @@ class Graph:
 
     def precedence(self, rivals: Sequence[Partition], x: Operand) -> tuple[bool, int, float]:
         """Orders operands whose derived layouts are equally good. Residuals come before cotangents.
-        Next come round boundaries, which windows and strides need, and then the oldest."""
+        Among those, round boundaries come first, which windows and strides need. Then the oldest
+        wins, since the backward pass is on its way there."""
         held = x.layout.sharded.values() if x.layout else ()
         seen = (self._first_seen.get(p.declared(), math.inf) for p in held)
-        roundness = math.prod(_roundness(p, rivals) for p in held)
-        return x.serial in self._cotangents, -roundness, max(seen, default=0)
+        is_cotangent = x.serial in self._cotangents
+        roundness = 1 if is_cotangent else math.prod(_roundness(p, rivals) for p in held)
+        return is_cotangent, -roundness, max(seen, default=0)
 
     def _own(self, x: Value) -> Value:
         """``x``, or a clone of it if it is cheap and has a user already."""
@@ -246,7 +248,7 @@ def _roundness(p: Partition, rivals: Sequence[Partition]) -> int:
     if not all(type(q) is Partition and not q.is_dynamic for q in alike):
         return 1
     shifts = (largest_shift(p, q) for q in alike)
-    return (max(shifts) <= _MOST_DRIFT and math.gcd(*p.offsets)) or 1
+    return (max(shifts) <= MOST_DRIFT and math.gcd(*p.offsets)) or 1
 
 
 @dataclasses.dataclass

@@ -18,13 +18,21 @@ from jax import lax
 from jshard.exchange.convert import convert, reshape_blocks
 from jshard.layout import DimLayout, Layout, Partition
 from jshard.layout.compound import Joined, merge
+from jshard.layout.derived import largest_shift
 from jshard.layout.reshaping import Group, capped, groups, unmerge
 from jshard.layout.symbols import is_symbolic
-from jshard.plan.describe import Op
-from jshard.plan.graph import Need, Offer, Placement, Step, Value
+from jshard.plan.describe import MOST_DRIFT, Analysis, Op
+from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
 from jshard.rules.history import before_reshaping
 from jshard.rules.lax import run_time
 from jshard.rules.table import TileForm, rule
+
+
+class Reshapes(Analysis):
+    """The layout of the last array that was reshaped from one shape to another."""
+
+    def __init__(self) -> None:
+        self.before: dict[tuple[Shape, Shape], Layout] = {}
 
 
 def _flat(shape: Sequence[Any], partitions: Sequence[DimLayout | None], dims: range) -> Any:
@@ -83,6 +91,9 @@ def _reshape(op: Op, x: Value) -> list[Value]:
     def parts(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
         return unmerge(flat, lengths, op.graph.mesh, op.graph.lengths.declared)
 
+    earlier = op.graph.analysis(Reshapes).before
+    earlier[x.shape, shape], undone = x.forward, earlier.get((shape, x.shape))
+
     def place(offer: Offer) -> Placement:
         (given,) = offer.layouts
         source = given.with_partitions(dict.fromkeys(lone)) if given.sharded else given
@@ -91,7 +102,11 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         partitions: list[DimLayout | None] = []
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
-            partitions += parts(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
+            cut = parts(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
+            # Rows that move anyway go back to where they came from, as those of a gradient should.
+            if undone and flat and not flat.same_boundaries(merge([*zip(shape[new.start :], cut)])):
+                cut = list(map(_if_close, undone.partitions[new.start :], cut))
+            partitions += cut
         preferences = {
             dim: p
             for dim, p in offer.preferences[0].items()
@@ -112,6 +127,15 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         d for d, (old, _) in group_of.items() if x.created_dims.issuperset(old)
     )
     return op.node([x], place, [created_dims]).results
+
+
+def _if_close(wanted: DimLayout | None, own: DimLayout | None) -> DimLayout | None:
+    if not (isinstance(wanted, Partition) and isinstance(own, Partition)) or own.is_dynamic:
+        return own
+    alike = wanted.axes == own.axes and not wanted.is_dynamic and wanted.capacity <= own.capacity
+    return (
+        wanted.descending_from(own) if alike and largest_shift(wanted, own) <= MOST_DRIFT else own
+    )
 
 
 def _step(
