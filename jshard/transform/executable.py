@@ -32,6 +32,7 @@ from jshard.array.shard_array import RunTimeSizes
 from jshard.array.validate import common_sizes
 from jshard.layout import balanced_sizes, computed, symbols
 from jshard.layout.layout import entry_axes
+from jshard.plan.constants import Table
 from jshard.source import Site
 from jshard.transform import inspection, static_sizes
 from jshard.transform.program import Program, without_collection
@@ -81,6 +82,9 @@ class _Extras:
     plan: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
 
+_Run = Callable[[_Extras, Sequence[Any]], tuple[list[Any], Outputs]]
+
+
 def _kept_on_devices(make: Callable[..., _T]) -> Callable[..., _T]:
     """Caches the arrays of ``make``, until a user who frees ``jax.live_arrays()`` deletes them."""
     cached = functools.lru_cache(maxsize=1024)(make)
@@ -95,15 +99,16 @@ def _kept_on_devices(make: Callable[..., _T]) -> Callable[..., _T]:
     return kept
 
 
-class _Planned:
-    """A program that is planned for one set of types, and the arrays that it needs beside them."""
+class _Needs:
+    """The arrays that a plan needs beside the user's arguments."""
 
-    def __init__(self, program: Program, note: Any, inputs: Sequence[Any], extras: _Extras) -> None:
-        self.note, self.closed_over = note, _not_passed(program, inputs)
-        padded = program.plan([*inputs, *self.closed_over], dict(extras.placed))
-        self.run = padded.run if padded else lambda inputs, sizes, _: program.run(inputs, sizes)
-        self.tables = tables = padded.tables if padded else []
+    def __init__(self, closed_over: Sequence[Packed], tables: Sequence[Table]) -> None:
+        self.closed_over, self.tables = closed_over, tables
         self._on = _kept_on_devices(lambda mesh: [table.on(mesh) for table in tables])
+
+    def has_tables_of(self, other: _Needs) -> bool:
+        contents = lambda own: [(x.layout, x.array.dtype, x.array.tobytes()) for x in own.tables]
+        return contents(self) == contents(other)
 
     def arrays(self, abstract: bool) -> list[Any]:
         """The padded arrays of the tables, or their types."""
@@ -161,29 +166,45 @@ class Executable:
             key = extras.plan
             if key is None or extras.tables is not None:
                 key = key_of(_Extras({}, placed=extras.placed), inputs).note
-            if key in self._plans:
-                return self._run(key, self._plans[key], extras, inputs)
+            if key in self._plans and extras.plan != key:
+                raise _OtherPlan(key)
+            if extras.plan in (key, None) and (run := self._untraced.pop(key, None)):
+                return run(extras, inputs)
             program, note = plan(inputs)
             with without_collection():
-                return self._run(key, _Planned(program, note, inputs, extras), extras, inputs)
+                return self._planned(key, program, note, extras, inputs)
 
         padded.__name__ = padded.__qualname__ = site.op
         gifts = [i for i, is_gift in enumerate(donated, 1) if is_gift]
         # An unused argument may be the only one that says which devices to run on.
         self._jitted = jax.jit(padded, donate_argnums=gifts, **{"keep_unused": True, **jit_options})
-        self._plans: dict[int, _Planned] = {}
+        self._plans: dict[int, _Needs] = {}
+        # A plan's graph is large, so it is kept only until the call has started again.
+        self._untraced: dict[int, _Run] = {}
         self._last_plans: dict[Hashable, int | None] = {}
         self._site, self._labels, self._meshless = site, labels, meshless
 
-    def _run(
-        self, key: int, plan: _Planned, extras: _Extras, inputs: Sequence[Any]
+    def _planned(
+        self, key: int, program: Program, note: Any, extras: _Extras, inputs: Sequence[Any]
     ) -> tuple[list[Any], Outputs]:
-        """Traces a plan, if the call has passed its extras."""
-        if extras.plan != (needed := key if plan.tables or plan.closed_over else None):
-            self._plans[key] = plan
+        """Plans a program, and traces that if the call has passed its extras."""
+        closed_over = _not_passed(program, inputs)
+        padded = program.plan([*inputs, *closed_over], dict(extras.placed))
+        needs = _Needs(closed_over, padded.tables if padded else [])
+
+        def run(extras: _Extras, inputs: Sequence[Any]) -> tuple[list[Any], Outputs]:
+            given = [*inputs, *extras.closed_over], extras.sizes
+            arrays = padded.run(*given, extras.tables) if padded else program.run(*given)
+            return arrays, Outputs([i for i, y in enumerate(arrays) if type(y) is Packed], note)
+
+        if extras.plan != (needed := key if needs.tables or closed_over else None):
+            self._plans |= {key: needs} if needed is not None else {}
+            self._untraced[key] = run
             raise _OtherPlan(needed)
-        arrays = plan.run([*inputs, *extras.closed_over], extras.sizes, extras.tables)
-        return arrays, Outputs([i for i, y in enumerate(arrays) if type(y) is Packed], plan.note)
+        if needed is not None and not needs.has_tables_of(self._plans[key]):
+            # The function was traced again, and has read other constants this time.
+            extras = dataclasses.replace(extras, tables=None)
+        return run(extras, inputs)
 
     def pack(self, inputs: Sequence[Any], kinds: Inputs) -> tuple[list[Any], RunTimeSizes]:
         """The inputs as ``jax.jit`` takes them, and the sizes of each ``Dynamic`` name."""
@@ -243,12 +264,13 @@ class Executable:
     ) -> tuple[_T, _Extras]:
         """``fn(extras, *packed)``, and the extras for which that succeeds."""
         key = self._last_plans.get(_outline(packed)) if self._last_plans else None
-        while True:
-            extras = self._extras(key, packed, sizes, abstract)
-            try:
-                return fn(extras, *packed), extras
-            except _OtherPlan as other:
-                key = self._last_plans[_outline(packed)] = other.args[0]
+        extras = self._extras(key, packed, sizes, abstract)
+        try:
+            return fn(extras, *packed), extras
+        except _OtherPlan as other:
+            self._last_plans[_outline(packed)] = other.args[0]
+        with without_collection():
+            return self._with_extras(fn, packed, sizes, abstract)
 
     def _extras(
         self, key: int | None, packed: Sequence[Any], sizes: RunTimeSizes, abstract: bool

@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
+from jshard.plan.describe import Graph
 from jshard.testing import poison
 from tests.support import assert_close, check, compilations, normal, on, shares, split, whole
 
@@ -100,6 +101,16 @@ class ConstantsTest(parameterized.TestCase):
         for _ in range(3):
             gc.collect()
         self.assertEqual(copies(), before)
+
+    def test_a_compiled_function_does_not_keep_its_graph(self):
+        def graphs():
+            gc.collect()
+            return sum(type(x) is Graph for x in gc.get_objects())
+
+        x, fn, before = split(normal(1003, 32), SIZES), jshard.jit(scaled), graphs()
+        assert_close(fn(x), scaled(whole(x)))
+        self.assertLessEqual(graphs(), before)
+        assert_close(fn.lower(x).compile()(x), scaled(whole(x)))
 
     def test_they_behave_as_embedded_constants_do(self):
         """No later change of the array reaches them, nor a transfer guard, nor freeing arrays."""
