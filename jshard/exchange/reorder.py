@@ -31,6 +31,7 @@ from jshard.exchange.local import (
     true_rows,
     where_rows,
 )
+from jshard.exchange.reduce import all_reduce
 from jshard.exchange.ring import permute, rotate_by
 from jshard.layout import DimLayout, Partition
 from jshard.layout.compound import Joined, Merged
@@ -48,20 +49,32 @@ _LEAST_MESSAGE_BYTES = 4096
 def reorder(
     block: jax.Array,
     dim: int,
-    old: DimLayout,
-    new: DimLayout,
+    old: DimLayout | None,
+    new: DimLayout | None,
     shift: jax.Array | int = 0,
     into: jax.Array | None = None,
     *,
     stride: int = 1,
     within: tuple[Integers, Integers] | None = None,
+    in_step: Sequence[str] = (),
 ) -> jax.Array:
     """This device's block of ``new``, whose row ``r`` is row ``r * stride + shift`` of ``old``.
 
     A shift needs ``new`` to be a partition. A stride, which is positive or -1, needs both to be.
     Only the rows of ``old`` that lie ``within`` a range ``[lo, hi)`` are taken. Where there is no
-    such row, it is that of ``into``.
+    such row, it is that of ``into``. A layout of ``None`` is that of a whole dim. Devices along the
+    mesh axes ``in_step`` may have other shifts.
     """
+    if not old:
+        count = (block if into is None else into).shape[dim]
+        rows = local_rows(new) if new else lax.iota(np.int32, count)
+        rows = rows * stride + shift
+        own, inside = (
+            jnp.take(block, rows, dim, mode="clip"),
+            (rows >= 0) & (rows < block.shape[dim]),
+        )
+        return own if into is None else where_rows(inside, dim, own, into)
+    assert new
     if not (old.is_dynamic or new.is_dynamic) and max(old.length, new.length) >= 2**31:
         raise OverflowError(
             f"an int32 start cannot reach all of its {max(old.length, new.length)} rows; a roll "
@@ -108,6 +121,7 @@ def reorder(
     width = _message_rows(old, new, block.nbytes // old.capacity)
     first_step = 1 if in_order else 0
     messages = xp.where(steps >= first_step, -(-counts.max((0, 2)) // width), 0)
+    messages = all_reduce(messages, in_step, "max") if in_step else messages
     sent_by = xp.concatenate([np.zeros(1, np.int32), messages]).cumsum(dtype=np.int32)
     group = shard_index(others) if others else 0
 

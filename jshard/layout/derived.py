@@ -44,12 +44,13 @@ def cut_capacity(origin: Partition, shards: int) -> float:
     return origin.capacity * min(origin.shards / shards, 1)
 
 
-def is_crowded(p: DimLayout) -> bool:
-    """Whether an operation has left rows on few of the shards, as a slice does."""
+def is_crowded(p: DimLayout, slack: int = 8) -> bool:
+    """Whether an operation has left rows on few of the shards, as a slice does. A block may
+    have ``slack`` rows too many."""
     if not isinstance(p, Partition) or p.is_dynamic or any(o.is_dynamic for o in p.origins):
         return False
     fullest = (cut_capacity(o, p.shards) / max(o.length, 1) for o in p.origins)
-    return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + 8
+    return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + slack
 
 
 def spread(p: Partition) -> Partition:

@@ -2,7 +2,9 @@
 
 ``x[:5000]`` leaves its rows where they are, on the first few devices, and every device's block has
 room for as many. That is best for ``x[:5000].sum()``. For ``tanh(x[:5000] @ w)`` with a wide ``w``,
-each device would hold and compute most of the product, so the slice is balanced first.
+each device would hold and compute most of the product, so the slice is balanced first. A few
+rows cannot be balanced. If large values grow from them, they go to every device, and those values
+can then be split along another dim.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jshard.exchange.convert import convert
-from jshard.layout import Layout, Partition
+from jshard.layout import DimLayout, Layout, Partition
 from jshard.layout.derived import is_crowded, spread
 from jshard.plan.graph import LARGE, Node, Offer, Placement, Step, Value, elements
 from jshard.plan.propagate import flow_forward
@@ -48,28 +50,35 @@ def rebalance(nodes: Sequence[Node]) -> None:
         if not sources or any(_crowded(x.forward) for x in sources):
             continue
         share = max(LARGE, *(elements(x.shape, x.forward) for x in sources))
-        if peak[y] > 2 * share or work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward)):
+        is_dear = work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
+        if peak[y] > 2 * share or (is_dear and any(map(is_crowded, y.forward.sharded.values()))):
             node.place = _balancing(node.place)
             changed.append(node)
     flow_forward(changed)
 
 
 def _crowded(layout: Layout) -> dict[int, Partition]:
-    return {d: p for d, p in layout.sharded.items() if is_crowded(p)}
+    return {d: p for d, p in layout.sharded.items() if is_crowded(p) or _is_on_one_shard(p)}
+
+
+def _is_on_one_shard(p: DimLayout) -> bool:
+    return is_crowded(p, slack=0) and 1 < p.length == p.capacity
 
 
 def _balancing(place: Callable[[Offer], Placement]) -> Callable[[Offer], Placement]:
     def balanced(offer: Offer) -> Placement:
         at = place(offer)
         (made,), usual = at.results, at.step
-        final = made.with_partitions({d: spread(p) for d, p in _crowded(made).items()})
+        final = made.with_partitions(
+            {d: spread(p) if is_crowded(p) else None for d, p in _crowded(made).items()}
+        )
 
         def step(operands: Sequence[Value]) -> Step:
             assert usual
             first = usual(operands)
 
             def compute(*padded: jax.Array) -> jax.Array:
-                return convert(jax.tree.leaves(first.fn(*padded))[0], made, final)
+                return convert(jax.tree.leaves(first.fn(*padded))[0], made, final, by_sum=True)
 
             return first._replace(fn=compute, keeps_zeros=False, share=None, signature=None)
 

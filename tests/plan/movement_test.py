@@ -116,6 +116,34 @@ class SlicesTest(parameterized.TestCase):
         together = traffic(gradient(jax.vmap(roll)), x, np.arange(5))
         self.assertEqual(together, {kind: 5 * count for kind, count in alone.items()})
 
+    def test_a_split_batch_of_traced_rolls_holds_its_share(self):
+        x = jshard.shard(typed(4, 40_003, 4), on((2, 4), "x", "y"))
+        rolls = jax.vmap(lambda x, shift: jnp.roll(x, shift, 0))
+        compiled = jshard.jit(rolls).lower(x, np.arange(4)).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2 * x.nbytes / 8)
+
+    def test_values_and_gradients_of_a_split_batch_of_long_windows(self):
+        def fn(x, starts):
+            def one(x, start):
+                crop = lax.dynamic_slice_in_dim(x, start, 600, allow_negative_indices=False)
+                written = lax.dynamic_update_slice_in_dim(x, -crop, start // 2, 0)
+                return jnp.roll(x, start, 0), crop, written
+
+            return jax.vmap(one)(x, starts)
+
+        sizes = {0: (1, 2), 1: (300, 0, 400, 1)}
+        x = poison(jshard.shard(normal(3, 701, 57), on((2, 4), "x", "y"), sizes))
+        check(fn, x, np.int32([-1, 350, 90]))
+
+    def test_large_values_that_grow_from_a_few_rows_are_split(self):
+        def fn(x):
+            shifts = (1000 * x[:4, 0]).astype(int)
+            return x[:4] @ x.T, jax.vmap(lambda shift: jnp.roll(x, shift, 0))(shifts)
+
+        for y in jshard.jit(fn, on_gather="raise").eval_shape(abstract(40_003, 4)):
+            self.assertEqual(y.sizes(1), abstract(40_003).sizes(0))
+        check(fn, split(normal(3001, 4), (900, 0, 2100, 1)))
+
     def test_many_rolls_of_one_array_are_reduced_as_they_are_made(self):
         lags = lambda x, shifts: jax.vmap(lambda shift: (x * jnp.roll(x, shift, 0)).sum())(shifts)
         compiled = jshard.jit(lags).lower(abstract(40_003, 2), np.arange(256)).compile()

@@ -20,7 +20,7 @@ from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
 from jshard.ops.indexing.points import as_int32
 from jshard.plan.describe import Op
-from jshard.plan.graph import Value
+from jshard.plan.graph import Equation, Value
 from jshard.rules.indexing.partitioning import axes_of
 from jshard.rules.indexing.static_indices import StaticIndices
 from jshard.rules.lax import rolls
@@ -42,11 +42,35 @@ def as_slice(
     """The result, if the access has one of those forms."""
     if all(n == 1 for n in operands[1].shape[:-1]):
         return _one_window(op, access, operands, static)
+    if (dim := rolls.shifted_dim(op, access, operands)) is not None:
+        return _batch_of_windows(op, access, operands, dim)
     if op.name == "gather":
         return rolls.windows_of_pieces(op, access, *operands)
     if batched := rolls.updates_by_window(op, access, *operands):
         return batched
     return _as_pad(op, access, operands, static) if static else None
+
+
+def _batch_of_windows(
+    op: Op, access: Access, operands: Sequence[Value], dim: int
+) -> list[Value] | None:
+    """The result, if each entry of the first dim has its own window along ``dim``."""
+    x, indices, *updates = operands
+    if not updates:
+        (starts,) = op.expand(lambda indices: indices[:, access.columns[dim]], indices)
+        return None if access.drops else rolls.slice_of_pieces(op, x, starts, dim)
+
+    def write(x: jax.Array, new: jax.Array, first: jax.Array) -> jax.Array:
+        rows = lax.broadcasted_iota(np.int32, x.shape, dim)
+        rows += lax.broadcast_in_dim(first, x.shape, (0,))
+        inside = (rows >= 0) & (rows < access.width(dim))
+        return lax.select(inside, _COMBINE[op.name](x, new) if op.name in _COMBINE else new, x)
+
+    (first,) = op.expand(lambda indices: rolls.first_rows(access, indices, dim), indices)
+    (y,) = op.expand(write, x, *rolls.shifted(op, dim, first, updates, [0]), first)
+    # To `rolls.slice_of_update` it is still the scatter that made it.
+    y.equation = Equation(op, operands, 0)
+    return [y]
 
 
 def _as_pad(

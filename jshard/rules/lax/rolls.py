@@ -14,12 +14,16 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jshard.exchange.local import rows_from
 from jshard.exchange.reorder import reorder
+from jshard.exchange.ring import repeat
 from jshard.layout.derived import settled
 from jshard.layout.symbols import is_symbolic
 from jshard.ops.indexing.access import Access
+from jshard.ops.indexing.points import as_int32
 from jshard.plan import pending
 from jshard.plan.apply import Blocks, apply
 from jshard.plan.describe import Op
@@ -29,7 +33,7 @@ from jshard.rules.history import is_plus_zero, made_by, number_in, operands_of
 from jshard.rules.lax import run_time
 
 # So many windows with constant starts each get an exchange of their own, which moves just a halo.
-# A lattice in three dims has 27 directions. Those of a batch can also take turns in a loop.
+# A lattice in three dims has 27 directions.
 _MOST_UNROLLED = 32
 
 
@@ -72,30 +76,57 @@ def static_roll(op: Op, x: Value, dim: int, start: int) -> list[Value] | None:
 
 
 def slice_of_pieces(op: Op, x: Value, start: Value, dim: int) -> list[Value] | None:
-    """A long slice of a join or a pad, as a roll is, straight from the arrays that make it up."""
+    """A long slice of a join or a pad, as a roll is, straight from the arrays that make it up.
+
+    A vector ``start`` has an entry for each of the first dim.
+    """
     (pieces, offsets, fill), length = _pieces(x, dim), op.shape[dim]
     held = [y.forward.spec == x.forward.spec and y.forward.partitions[dim] for y in pieces]
     if not (pieces and all(p and p.length > 0 and p.capacity < length for p in held)):
-        return None
+        if not start.ndim:
+            return None
+        pieces, offsets, fill = [x], [0], ()
+    (first,) = op.expand(lambda at: run_time.clamped(at, x.shape[dim] - length), start)
+    return shifted(op, dim, first, pieces, offsets, *fill)
+
+
+def shifted(
+    op: Op, dim: int, first: Value, pieces: Sequence[Value], offsets: Sequence[int], *fill: Value
+) -> list[Value]:
+    """The rows from ``first`` on of ``pieces`` that lie at ``offsets``, with ``fill`` or zeros
+    between. If ``first`` is a vector, the entries of the first dim take turns."""
+    count, dims = len(pieces), range(len(op.shape))
 
     def compute(at: Blocks, *padded: jax.Array) -> jax.Array:
-        def take(start: jax.Array, *blocks: jax.Array) -> jax.Array:
-            first, result = run_time.clamped(start, x.shape[dim] - length), at.results[0]
-            out = lax.full(result.block_shape(op.shape), blocks[-1], x.dtype) if fill else None
-            for block, layout, offset in zip(blocks[: len(pieces)], at.operands[1:], offsets):
-                old, new = layout.sharded[dim], result.sharded[dim]
-                out = reorder(block, dim, old, new, first - offset, out)
-            assert out is not None
+        result, shape = at.results[0], at.results[0].block_shape(op.shape)
+        new, batch = result.partitions[dim], result.partitions[0] if first.ndim else None
+
+        def take(start: jax.Array, blocks: Sequence[jax.Array], *fill: jax.Array) -> jax.Array:
+            own = (1, *shape[1:]) if first.ndim else shape
+            out = lax.full(own, fill[0] if fill else 0, blocks[0].dtype)
+            for block, layout, offset in zip(blocks, at.operands[1:], offsets):
+                old, axes = layout.partitions[dim], batch.axes if batch else ()
+                out = reorder(block, dim, old, new, start - offset, out, in_step=axes)
             return out
 
-        return at.local(take, *padded)
+        def local(starts: jax.Array, *rest: jax.Array) -> jax.Array:
+            def entry(k: jax.Array, out: jax.Array) -> jax.Array:
+                start, *blocks = (rows_from(y, 0, k, 1) for y in (starts, *rest[:count]))
+                taken = take(start[0], blocks, *rest[count:])
+                return lax.dynamic_update_slice_in_dim(out, taken, k, 0)
 
-    sources, dims = [("old", i) for i in range(len(pieces))], range(x.ndim)
-    link = Link(sources, dim, lambda *parts: settled(length, parts), lambda *_: None)
+            if not first.ndim:
+                return take(starts, rest[:count], *rest[count:])
+            return repeat(len(starts), entry, jnp.zeros(shape, rest[0].dtype))
+
+        return at.local(local, *padded)
+
+    sources, length = [("old", i) for i in range(count)], op.shape[dim]
+    link = Link(sources, dim, lambda *ps: settled(length, [*filter(None, ps)]), lambda *_: None)
     names = [[source if d == dim else d for d in dims] for source in sources]
-    factors = Factors([(), *names, *[()] * len(fill)], [dims], links=[link])
+    factors = Factors([dims[: first.ndim], *names, *[()] * len(fill)], [dims], links=[link])
     passing = pending.jointly(among=range(1, len(factors.operands)))
-    return apply(op, [start, *pieces, *fill], factors, compute, passing=passing)
+    return apply(op, [first, *pieces, *fill], factors, compute, passing=passing)
 
 
 def is_long(access: Access, operands: Sequence[Value]) -> bool:
@@ -108,10 +139,32 @@ def is_long(access: Access, operands: Sequence[Value]) -> bool:
     return static and any(p and p.capacity <= access.width(d) < x.shape[d] for d, p in held.items())
 
 
-def _by_window(
-    op: Op, access: Access, operands: Sequence[Value]
-) -> Callable[..., jax.Array] | None:
-    """If long windows are better taken one by one: a ``lax.map`` over the first dim of the indices.
+def shifted_dim(op: Op, access: Access, operands: Sequence[Value]) -> int | None:
+    """The dim along which each entry of a batch has one long window, if they are best `shifted`.
+
+    That takes a turn for each entry, which pays only for large ones.
+    """
+    x, indices, *_ = operands
+    in_order = (access.batch, access.windows) == ({0: 0}, {d: d for d in range(1, x.ndim)})
+    if not (in_order and indices.ndim == 2 and len(access.indexed) == 1):
+        return None
+    large = (
+        elements(access.values[1:]) >= LARGE * op.graph.mesh.size and x.size < 2**30 * x.shape[0]
+    )
+    usable = large and is_long(access, operands) and not _by_window(access, operands)
+    return access.indexed[0] if usable and access.indexed[0] in access.columns else None
+
+
+def first_rows(access: Access, indices: jax.Array, dim: int) -> jax.Array:
+    """The row of each update that a scatter of such windows puts in row 0, or one past its end."""
+    starts = {d: as_int32(indices[:, column]) for d, column in access.columns.items()}
+    kept = {d: jnp.clip(at, 0, access.shape[d] - access.width(d)) for d, at in starts.items()}
+    fits = jnp.stack([kept[d] == starts[d] for d in starts]).all(0) | (not access.drops)
+    return jnp.where(fits, -kept[dim], np.int32(access.width(dim)))
+
+
+def _by_window(access: Access, operands: Sequence[Value]) -> Callable[..., jax.Array] | None:
+    """For a few long windows at constant starts: a map over the first dim of the indices.
 
     That takes a function, the dim along which to join its results or ``None`` to add them, and
     pairs of an array and the dim to map over. The function sees those dims with length 1.
@@ -121,38 +174,22 @@ def _by_window(
         return None
     mapped = [(indices, 0), *((x, d) for d in access.batch)]
     mapped += [(y, access.index_dims[0]) for y in updates]
-    if any(y.forward.partitions[d] for y, d in mapped):
-        return None
-    count, split = indices.shape[0], (updates or [x])[0].forward
-    unrolled = indices.known and count <= _MOST_UNROLLED
-    # A loop pays for large windows, and would be in the way of a batch that is split. Many windows
-    # of one array are far larger than it, and only as a gather are they reduced in chunks.
-    halves = all(2 * access.width(d) >= x.shape[d] for d in access.windows)
-    busy = all(size == 1 or axis in split.axes for axis, size in op.graph.mesh.shape.items())
-    large = elements(access.values) >= LARGE * count * op.graph.mesh.size
-    if not (unrolled or (access.batch and halves and busy and large)):
+    count, is_split = indices.shape[0], any(y.forward.partitions[d] for y, d in mapped)
+    if is_split or not indices.known or count > _MOST_UNROLLED:
         return None
 
     def each(
         fn: Callable[..., jax.Array], out: int | None, *given: tuple[jax.Array, int]
     ) -> jax.Array:
-        def turn(k: jax.Array | int) -> jax.Array:
-            if isinstance(k, int):
-                return fn(*(lax.index_in_dim(y, k, d) for y, d in given))
-            return fn(*(lax.dynamic_index_in_dim(y, k, d) for y, d in given))
-
-        if unrolled:
-            found = list(map(turn, range(count)))
-            return functools.reduce(lax.add, found) if out is None else lax.concatenate(found, out)
-        assert out is not None
-        return jnp.moveaxis(lax.map(lambda k: turn(k).squeeze(out), jnp.arange(count)), 0, out)
+        found = [fn(*(lax.index_in_dim(y, k, d) for y, d in given)) for k in range(count)]
+        return functools.reduce(lax.add, found) if out is None else lax.concatenate(found, out)
 
     return each
 
 
 def windows_of_pieces(op: Op, access: Access, x: Value, indices: Value) -> list[Value] | None:
     """A gather of long windows, each straight from the arrays that ``x`` joins, if it is a join."""
-    if not (each := _by_window(op, access, [x, indices])):
+    if not (each := _by_window(access, [x, indices])):
         return None
     join = made_by(x, "concatenate")
     join = join if join and join.op.params["dimension"] not in access.batch else None
@@ -170,7 +207,7 @@ def windows_of_pieces(op: Op, access: Access, x: Value, indices: Value) -> list[
 
 def updates_by_window(op: Op, access: Access, *operands: Value) -> list[Value] | None:
     """A scatter of long windows that each have their own entry of a batch."""
-    if not (access.batch and (each := _by_window(op, access, operands))):
+    if not (access.batch and (each := _by_window(access, operands))):
         return None
     dims = (*access.batch, 0, *access.index_dims)
     (y,) = op.expand(lambda *arrays: each(op.bind, dims[0], *zip(arrays, dims)), *operands)
@@ -214,9 +251,14 @@ def _slice_of_windows(
     (x, indices, updates), params = operands, scatter.params
     access = Access.of(params["dimension_numbers"], params["mode"], x.shape, updates.shape)
     alike = access.indexed == (dim,) and access.width(dim) == op.shape[dim]
-    if not alike or indices.shape[0] == 1 or not (each := _by_window(op, access, operands)):
-        return None
     first, shape = op.params["start_indices"][dim], list(x.shape)
+    if not alike or indices.shape[0] == 1:
+        return None
+    if shifted_dim(op, access, operands) == dim:
+        (rows,) = op.expand(lambda indices: first_rows(access, indices, dim) + first, indices)
+        return shifted(op, dim, rows, [updates], [0])
+    if not (each := _by_window(access, operands)):
+        return None
     for d in access.batch:
         shape[d] = 1
 

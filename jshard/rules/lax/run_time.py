@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jshard.errors import RunTimeSizeError
-from jshard.exchange.local import local_rows, on_shards, where_rows
+from jshard.exchange.local import on_shards
 from jshard.exchange.reorder import reorder
 from jshard.exchange.scope import true_length
 from jshard.layout import Compound, Layout, Partition
@@ -104,13 +104,8 @@ def window(
 
         def local(block: jax.Array, *rest: jax.Array) -> jax.Array:
             old, (start, *first) = rest[: len(into)], rest[len(into) :]
-            if held:
-                within = (first[0], first[0] + jnp.int32(true_length(count))) if first else None
-                return reorder(block, dim, held, new, start, *old, stride=stride, within=within)
-            rows = local_rows(new) * stride + start
-            own = jnp.take(block, rows, dim, mode="clip")
-            inside = (rows >= 0) & (rows < block.shape[dim])
-            return where_rows(inside, dim, own, *old) if old else own
+            within = (first[0], first[0] + jnp.int32(true_length(count))) if first else None
+            return reorder(block, dim, held, new, start, *old, stride=stride, within=within)
 
         needs = [need, *[out] * len(into), *[scalar] * (1 + len(firsts))]
         return computing(needs, [out], lambda *padded: on_shards(local, needs, out)(*padded))

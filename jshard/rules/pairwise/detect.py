@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -241,7 +241,7 @@ def _postpone(
     """Pairwise results. They have no node until an operation needs them stored."""
     partitions = {form.result.index(f): split[f] for f in sides}
     serial = min((p.serial for p in map(pairing_of, operands) if p), default=next_serial())
-    kept = min(partitions, key=lambda d: (not partitions[d].is_dynamic, d))
+    kept = min(partitions, key=lambda d: (not partitions[d].is_dynamic, _piles(d, partitions), d))
     others = {d: split[f] for d, f in enumerate(form.result) if f in split and f not in sides}
     layout = op.graph.whole(len(op.shape)).adding({kept: partitions[kept], **others})
     pairing = Pairing(partitions, {d: p for d, p in layout.sharded.items() if d != kept}, serial)
@@ -255,6 +255,14 @@ def _postpone(
         op.graph.analysis(Pairings).of_value[y] = pairing
         op.graph.deferred[y] = functools.partial(_store, op, y)
     return results
+
+
+def _piles(dim: int, partitions: Mapping[int, Partition]) -> bool:
+    """Whether a device would have far more of ``dim`` than of the other, as of ``x[:4]``."""
+    if any(p.is_dynamic for p in partitions.values()):
+        return False
+    shares = {d: p.capacity / p.length for d, p in partitions.items()}
+    return shares[dim] > 2 * min(shares.values())
 
 
 def _stated_layouts(
