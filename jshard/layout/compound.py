@@ -149,9 +149,9 @@ class Joined(Compound):
     The parts have static sizes, over the same mesh axes.
     """
 
-    parts: tuple[Partition, ...]
+    parts: tuple[DimLayout, ...]
 
-    def __init__(self, parts: Sequence[Partition]) -> None:
+    def __init__(self, parts: Sequence[DimLayout]) -> None:
         assert all(p.axes == parts[0].axes and not p.is_dynamic for p in parts), parts
         vars(self).update(parts=tuple(parts), origins=())
         vars(self).update(
@@ -162,7 +162,7 @@ class Joined(Compound):
         )
 
     @property
-    def sharded(self) -> tuple[Partition, ...]:
+    def sharded(self) -> tuple[DimLayout, ...]:
         return self.parts
 
     @property
@@ -175,14 +175,14 @@ class Joined(Compound):
 
     def runs(self) -> list[list[Run]]:
         each = [
-            [(row, first + lo, hi - lo) for lo, hi in part.intervals]
+            [[(row + r, first + f, count) for r, f, count in own] for own in part.runs()]
             for row, first, part in self.places()
         ]
-        return list(map(list, zip(*each)))
+        return [list(itertools.chain(*own)) for own in zip(*each)]
 
     @property
     def most_runs(self) -> int:
-        return len(self.parts)
+        return sum(part.most_runs for part in self.parts)
 
     def same_boundaries(self, other: DimLayout) -> bool:
         return self.declared() == other.declared()
@@ -190,14 +190,14 @@ class Joined(Compound):
     def declared(self) -> Self:
         return self._replace(parts=tuple(p.declared() for p in self.parts), origins=())
 
-    def places(self) -> Iterator[tuple[int, int, Partition]]:
+    def places(self) -> Iterator[tuple[int, int, DimLayout]]:
         """Each part, after its first row in a block and its first global row."""
         row = first = 0
         for part in self.parts:
             yield row, first, part
             row, first = row + part.capacity, first + part.length
 
-    def part(self, first: int, end: int) -> Partition | None:
+    def part(self, first: int, end: int) -> DimLayout | None:
         """The part that has just these global rows."""
         return next((p for _, at, p in self.places() if (at, at + p.length) == (first, end)), None)
 

@@ -92,7 +92,7 @@ def settled(
     return [*declared, *even, first.balanced(length)][0].descending_from(*parents)
 
 
-def joined(lengths: Sequence[int], parts: Sequence[Partition | None]) -> Partition:
+def end_to_end(lengths: Sequence[int], parts: Sequence[Partition | None]) -> Partition:
     """The partition of pieces laid end to end, of which those with ``None`` are not split."""
     total, starts = sum(lengths), list(itertools.accumulate(lengths, initial=0))
     split = [(p, start) for p, start in zip(parts, starts) if p]

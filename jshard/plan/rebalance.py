@@ -26,11 +26,14 @@ _MOVE_COST = 32
 _TERMS = 16
 
 
-def rebalance(nodes: Sequence[Node]) -> None:
+def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
     """Changes the forward layouts of the slices among ``nodes`` for which that pays."""
     # Over all that is computed from a value in crowded layouts: the largest block, and the work.
     peak: dict[Value, int] = collections.defaultdict(int)
     work: dict[Value, int] = collections.defaultdict(int)
+    # Outputs, such as those of `jnp.split`, are all held at once.
+    held = {y for y in outputs if any(map(is_crowded, y.forward.sharded.values()))}
+    peak |= dict.fromkeys(held, sum(elements(y.shape, y.forward) for y in held))
     crowded = [node for node in nodes if any(_crowded(y.forward) for y in node.results)]
     for node in (node for node in nodes if node.terms > _TERMS):
         own = max(elements(y.shape, y.forward) for y in node.results) * node.terms // _TERMS
@@ -52,7 +55,7 @@ def rebalance(nodes: Sequence[Node]) -> None:
         share = max(LARGE, *(elements(x.shape, x.forward) for x in sources))
         is_dear = work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
         if peak[y] > 2 * share or (is_dear and any(map(is_crowded, y.forward.sharded.values()))):
-            node.place = _balancing(node.place)
+            node.place = _balancing(node.place, node.moves_rows)
             changed.append(node)
     flow_forward(changed)
 
@@ -65,13 +68,19 @@ def _is_on_one_shard(p: DimLayout) -> bool:
     return is_crowded(p, slack=0) and 1 < p.length == p.capacity
 
 
-def _balancing(place: Callable[[Offer], Placement]) -> Callable[[Offer], Placement]:
+def _balancing(
+    place: Callable[[Offer], Placement], moves_rows: bool
+) -> Callable[[Offer], Placement]:
     def balanced(offer: Offer) -> Placement:
         at = place(offer)
         (made,), usual = at.results, at.step
         final = made.with_partitions(
             {d: spread(p) if is_crowded(p) else None for d, p in _crowded(made).items()}
         )
+        if moves_rows and (direct := place(offer._replace(boundaries=final.sharded))).results == [
+            final
+        ]:
+            return direct
 
         def step(operands: Sequence[Value]) -> Step:
             assert usual

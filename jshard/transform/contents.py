@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh
 
@@ -32,12 +33,14 @@ class Contents(NamedTuple):
       meshes: those that its calls of `shard` name, with ``None`` for the ambient one.
       policies: those of the functions under `jshard.jit` that it calls.
       has_effects: whether it prints, calls the host or writes to a ref.
+      splits: the lengths of the pieces of each ``lax.split``.
     """
 
     closed_over: tuple[ShardArray, ...]
     meshes: tuple[Mesh | AbstractMesh | None, ...]
     policies: frozenset[Policies]
     has_effects: bool
+    splits: frozenset[tuple[int, ...]]
 
 
 _known: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
@@ -49,12 +52,14 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
         return known
     inner, _, consts = compat.open_jaxpr(jaxpr)
     closed_over, meshes, policies = [x for x in consts if isinstance(x, ShardArray)], [], set()
-    has_effects = False
+    has_effects, splits = False, set()
     for eqn in inner.eqns:
         if eqn.primitive is markers.state_p and isinstance(eqn.params["target"], tuple):
             meshes.append(getattr(eqn.params["target"][0], "mesh", None))
         elif eqn.primitive is check_p and "policies" in eqn.params:
             policies.add(eqn.params["policies"])
+        elif eqn.primitive is lax.split_p:
+            splits.add(tuple(eqn.params["sizes"]))
         parts = inside(eqn.params)
         has_effects |= bool(eqn.effects) and not parts and eqn.primitive is not check_p
         for part in parts:
@@ -62,8 +67,11 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
             closed_over += part.closed_over
             meshes += part.meshes
             policies |= part.policies
+            splits |= part.splits
     once = tuple({id(x): x for x in closed_over}.values())
-    _known[jaxpr] = Contents(once, tuple(dict.fromkeys(meshes)), frozenset(policies), has_effects)
+    _known[jaxpr] = Contents(
+        once, tuple(dict.fromkeys(meshes)), frozenset(policies), has_effects, frozenset(splits)
+    )
     return _known[jaxpr]
 
 

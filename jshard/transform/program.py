@@ -41,6 +41,7 @@ from jshard.plan.rebalance import rebalance
 from jshard.rules import apply_rule
 from jshard.rules.indexing import provenance
 from jshard.rules.indexing.streaming import Streaming
+from jshard.rules.lax.joined import Vectors
 from jshard.rules.pairwise import stored
 from jshard.rules.pairwise.split_features import SplitFeatures
 from jshard.source import Site
@@ -130,6 +131,7 @@ class Program:
         jaxpr = rewritten(self.jaxpr)
         graph = Graph(mesh, self.options, apply_rule, stage)
         graph.analysis(SplitFeatures).may_pair = not again
+        graph.analysis(Vectors).splits = contents.of(self.jaxpr).splits
         leaves: list[Value] = []
         shapes = [x.shape for x in (*jaxpr.in_avals, *self.closed_over)]
         values = [self._input(graph, leaves, *x) for x in zip(inputs, labels, shapes, strict=True)]
@@ -138,7 +140,7 @@ class Program:
         count, avals = len(jaxpr.in_avals), jaxpr.out_avals
         graph.closed_over = dict(zip(map(id, self.closed_over), values[count:]))
         results = graph.describe(jaxpr, values[:count], self.site)
-        rebalance(live_nodes([*graph.effects, *(y.node for y in results if y.node)]))
+        rebalance(live_nodes([*graph.effects, *(y.node for y in results if y.node)]), results)
         ends = self._outputs(graph, values, list(zip(results, avals)), placed)
         if graph.analysis(SplitFeatures).was_in_vain(graph, ends):
             return self.plan(inputs, placed, again=True)

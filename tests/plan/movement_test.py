@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.experimental.ode import odeint
+from jax.flatten_util import ravel_pytree
 
 import jshard
 from jshard.testing import poison
@@ -144,6 +146,11 @@ class SlicesTest(parameterized.TestCase):
             self.assertEqual(y.sizes(1), abstract(40_003).sizes(0))
         check(fn, split(normal(3001, 4), (900, 0, 2100, 1)))
 
+    def test_the_pieces_of_a_split_hold_a_share_together(self):
+        pieces = jshard.jit(lambda x: jnp.split(x[3:], 4)).eval_shape(abstract(40_003, 4))
+        self.assertEqual([y.sizes(0) for y in pieces], [(1250,) * 8] * 4)
+        check(lambda x: jnp.split(x, 4), split(normal(400, 48), (99, 100, 101, 100)))
+
     def test_many_rolls_of_one_array_are_reduced_as_they_are_made(self):
         lags = lambda x, shifts: jax.vmap(lambda shift: (x * jnp.roll(x, shift, 0)).sum())(shifts)
         compiled = jshard.jit(lags).lower(abstract(40_003, 2), np.arange(256)).compile()
@@ -233,6 +240,55 @@ class LoopsTest(absltest.TestCase):
         lowered = jshard.jit(spectral_steps, on_gather="raise").lower(abstract(250, 250))
         self.assertEqual(lowered.as_text().count("stablehlo.all_to_all"), 1 + 2 + 1)
         check(spectral_steps, split(normal(17, 12)), tol=1e-4)
+
+    def test_folded_windows_under_a_scan_move_only_halos(self):
+        def block(x, w):
+            b, h, v, c = x.shape
+            y = jnp.roll(x, (-3, -2), (1, 2)).reshape(b, h // 6, 6, v // 4, 4, c).swapaxes(2, 3)
+            y = jnp.tanh(y.reshape(-1, 24, c) @ w).reshape(y.shape).swapaxes(2, 3)
+            return x + jnp.roll(y.reshape(x.shape), (3, 2), (1, 2)), None
+
+        fn = lambda x, weights: lax.scan(block, x, weights)[0]
+        x = jshard.shard(typed(2, 192, 360, 4), on((2, 4), None, "x", "y"))
+        found = traffic(jax.grad(lambda *args: fn(*args).var(), (0, 1)), x, typed(3, 4, 4))
+        self.assertLess(sum(found.values()), 3 * 0.5 * x.nbytes / 8)
+        x = jshard.shard(normal(2, 18, 8, 2), on((4, 2), None, "x", "y"), {1: (5, 0, 10, 3)})
+        check(fn, poison(x), normal(2, 2, 2))
+
+    def test_a_flattened_state_is_put_in_order_only_if_a_turn_needs_that(self):
+        def looped(turn):
+            return lambda x: lax.fori_loop(0, 9, lambda _, h: turn(h), x.ravel()).reshape(x.shape)
+
+        x = jshard.shard(typed(40, 1003), on(4, None, "x"))
+        self.assertEqual(traffic(looped(jnp.sin), x), {})
+        self.assertLess(sum(traffic(looped(jnp.cumsum), x).values()), 3 * x.nbytes / 4)
+        both = lambda x: (looped(jnp.sin)(x), looped(lambda h: h + h.cumsum() / 99)(x))
+        check(both, split(normal(3, 17), dim=1))
+
+    @pytest.mark.slow
+    def test_a_solver_of_several_flattened_fields_moves_only_halos(self):
+        def solve(x, w):
+            rate = lambda s, t, w: (s[1], jnp.roll(s[0], 1, 1) - s[0] @ w, s[0].mean() - s[2])
+            return odeint(rate, (x, x * x, jnp.ones(2)), jnp.arange(2) / 9, w, rtol=1e-6, atol=1e-6)
+
+        x = jshard.shard(typed(3, 2003, 4), on((2, 4), "x", "y"))
+        found = traffic(jax.grad(lambda *args: solve(*args)[0].var(), (0, 1)), x, typed(4, 4))
+        self.assertLess(sum(found.values()), 2 * x.nbytes / 8)
+        x = jshard.shard(normal(3, 7, 2), on((2, 4), "x", "y"), {1: (2, 0, 4, 1)})
+        check(solve, poison(x), normal(2, 2), tol=1e-4)
+
+    def test_a_flattened_tree_is_taken_apart_where_it_lies(self):
+        def fn(x, y):
+            flat, unravel = ravel_pytree([x, 2.0, y[1:], -x])
+            return (
+                unravel(jnp.sin(flat) / jnp.linalg.norm(flat)),
+                unravel(flat.cumsum()),
+                flat[5:-3],
+            )
+
+        x, y = split(normal(3, 17), dim=1), split(normal(17, 2), (1, 9, 7, 0))
+        check(fn, x, y)
+        self.assertEqual(list(traffic(lambda x, y: fn(x, y)[0][::3], x, y)), ["all-reduce"])
 
     def test_lengths_that_are_equal_by_chance_tie_nothing(self):
         def fn(x, columns):

@@ -3,6 +3,8 @@
 A loop's state has one layout before, inside and after the loop. In ``fori_loop(0, 9, lambda i, h:
 h + x, zeros)``, the body splits the next state like ``x``, and the node that ties the states hands
 that partition on to the zeros.
+
+A flattened state keeps its rows interleaved, unless a turn would have to put them in order.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from jshard import compat
 from jshard.array.alignment import Operand
 from jshard.exchange.convert import gathered_dims
 from jshard.exchange.local import constrain
-from jshard.layout import Layout, Partition
+from jshard.layout import Compound, Layout, Partition
 from jshard.layout.derived import is_crowded
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
@@ -124,9 +126,10 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
     return results
 
 
-def _carry(op: Op, first: Value) -> Value:
+def _carry(op: Op, first: Value, in_order: bool) -> Value:
     """A carry as the loop's body gets it. `_close` ties it."""
-    carry = Value(first.aval, first.forward.contiguous(), op.site, created_dims=first.created_dims)
+    layout = first.forward.contiguous() if in_order else first.forward
+    carry = Value(first.aval, layout, op.site, created_dims=first.created_dims)
     carry.from_plain = first.from_plain
     return carry
 
@@ -146,8 +149,10 @@ def _looped(
     firsts = routes.packed(inits)
     avals = [*op.avals[:count], *(x.aval for x in firsts[count:])]
 
-    def attempt(like: Sequence[Value]) -> tuple[Body, list[Value], dict[int, Value]]:
-        carries, nexts = [_carry(op, x) for x in (*like, *firsts[count:])], []
+    def attempt(
+        like: Sequence[Value], in_order: bool = True
+    ) -> tuple[Body, list[Value], dict[int, Value]]:
+        carries, nexts = [_carry(op, x, in_order) for x in (*like, *firsts[count:])], []
 
         def describe() -> list[Value]:
             results = turn(routes.unpacked(dict(enumerate(carries))))
@@ -158,21 +163,40 @@ def _looped(
         kept = [i for i, x in enumerate(carries) if i >= count or not is_apart(i, x, nexts[i])]
         body.parameters = [carries[i] for i in kept]
         ends = [(firsts[i], nexts[i], avals[i]) for i in kept]
-        lasts = dict(zip(kept, _close(op, body, ends)))
+        lasts = dict(zip(kept, _close(op, body, ends, in_order)))
         routes.unpacked(lasts)
         return body, carries[:count], lasts
 
-    body, carries, lasts = attempt(inits)
-    if any(set(x.forward.axes) - set(init.forward.axes) for x, init in zip(carries, inits)):
-        # A carry that is split only from the second turn on may make values pairwise.
-        live = live_nodes(y.node for y in lasts.values() if y.node)
+    def inputs() -> list[tuple[Value, Layout]]:
+        """What the nodes that run in each turn need."""
+        ties = [y.node for y in lasts.values() if y.node]
+        live = live_nodes([*ties, *body.effects, *(y.node for y in body.results if y.node)])
         inside = (node for node in live if node.serial > body.floor)
-        if any(gathered_dims(x.forward, need) for node in inside for x, need in node.inputs):
-            return attempt(carries)
+        return [pair for node in inside for pair in node.inputs[node in ties :]]
+
+    body, carries, lasts = attempt(inits, in_order=len(firsts) > count)
+    interleaved = [
+        p for x in carries for p in x.forward.sharded.values() if isinstance(p, Compound)
+    ]
+    if interleaved and any(_reorders(x.forward, need, interleaved) for x, need in inputs()):
+        body, carries, lasts = attempt(inits)
+    # A carry that is split only from the second turn on may make values pairwise.
+    gained = any(set(x.forward.axes) - set(init.forward.axes) for x, init in zip(carries, inits))
+    if gained and any(gathered_dims(x.forward, need) for x, need in inputs()):
+        return attempt(carries)
     return body, carries, lasts
 
 
-def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list[Value]:
+def _reorders(old: Layout, new: Layout, interleaved: Sequence[Compound]) -> bool:
+    """Whether a conversion is between one of those layouts and consecutive rows."""
+    both = ([p, q] for p, q in zip(old.partitions, new.partitions) if p != q and (p or q))
+    changed = (own for own in both if own[0] and not all(isinstance(p, Compound) for p in own))
+    return any(p and p.same_boundaries(q) for own in changed for p in own for q in interleaved)
+
+
+def _close(
+    op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]], in_order: bool
+) -> list[Value]:
     """Ties each carry to its first and next values, and returns its last, of the type given."""
 
     def close(carry: Value, init: Value, following: Value, aval: Any) -> Value:
@@ -181,9 +205,14 @@ def _close(op: Op, body: Body, ends: Sequence[tuple[Value, Value, Any]]) -> list
         def forward(offer: Offer) -> Layout:
             nonlocal resolved
             old, partial = carry.forward, offer.layouts[1].partial
-            layouts = [old, offer.layouts[1], offer.layouts[0].contiguous()]
+            layouts = [old, offer.layouts[1], offer.layouts[0]]
+            layouts[2] = layouts[2].contiguous() if in_order else layouts[2]
             met = _meet(op, [carry, following, init], layouts, offer)
-            layout = _next_carry(old, op.graph.lengths.as_declared(met), layouts[2])
+            kept = {
+                d: p for d, p in met.sharded.items() if isinstance(p, Compound) and not in_order
+            }
+            met = op.graph.lengths.as_declared(met).with_partitions(kept)
+            layout = _next_carry(old, met, layouts[2])
             changes = bool(old.partial) and old.partial != partial
             resolved |= changes or not set(partial).isdisjoint(layout.axes)
             return layout if resolved else layout.with_partial(partial)
@@ -226,7 +255,7 @@ def _stacked(op: Op, y: Value, steps: Partition | None) -> Value:
     """The results ``y`` of all turns of a scan, split along the turns if ``steps`` is given."""
     dims = range(y.ndim)
     if not steps:
-        return relay(op, y, op.avals[0], Factors([dims], [[None, *dims]], ordered=dims))
+        return relay(op, y, op.avals[0], Factors([dims], [[None, *dims]]))
 
     def place(offer: Offer) -> Placement:
         given = offer.layouts[0].contiguous()
@@ -255,7 +284,9 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     def row(x: Value, var: Any) -> Value:
         dims = range(x.ndim)
         whole = [] if x in sent else [0]
-        return relay(op, x, var.aval, Factors([dims], [dims[1:]], whole=whole, ordered=dims))
+        return relay(
+            op, x, var.aval, Factors([dims], [dims[1:]], whole=whole, ordered=dims if sent else [0])
+        )
 
     def is_pairwise_sum(i: int, carry: Value, following: Value) -> bool:
         added = pairing_of(following) and not steps and remat.is_only_added_to(jaxpr, first + i, i)

@@ -7,20 +7,18 @@ edges away from their nodes. So each device joins its own blocks, which gives a 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jax import lax
 
-from jshard.exchange.local import on_shards
-from jshard.layout import Compound, DimLayout, Layout, Partition
+from jshard.layout import Compound, Partition
 from jshard.layout.compound import Joined
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
-from jshard.plan.graph import Offer, Placement, Value, computing
+from jshard.plan.graph import Value
 from jshard.rules.history import operands_of
 from jshard.rules.indexing.provenance import Routes, joined_columns, provenance_of
+from jshard.rules.lax import joined
 
 
 def in_place(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
@@ -29,7 +27,7 @@ def in_place(op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
         return None
     if op.name == "concatenate":
         return _join(op, *operands)
-    if op.name == "slice" and (found := _taken_back(op, *operands) or _part(op, *operands)):
+    if op.name == "slice" and (found := _taken_back(op, *operands) or joined.part(op, *operands)):
         return found
     # A column that is taken out of joined indices is the value that was put in.
     is_column = op.name in ("slice", "gather") and op.shape[-1:] == (1,)
@@ -71,41 +69,4 @@ def _join(op: Op, *operands: Value) -> list[Value] | None:
     others = {x.forward.with_partitions({dim: None}) for x in pieces}
     if others - {rest, op.graph.whole(len(op.shape))}:
         return None
-    join = lambda *blocks: lax.concatenate(blocks, dim)
-    return _on_blocks(op, pieces, dim, parts, Joined(parts), rest, join)
-
-
-def _part(op: Op, x: Value) -> list[Value] | None:
-    cut = [d for d in range(x.ndim) if op.shape[d] != x.shape[d]]
-    if len(cut) != 1 or not isinstance(whole := x.forward.partitions[cut[0]], Joined):
-        return None
-    (dim,), first = cut, op.params["start_indices"][cut[0]]
-    part = whole.part(first, op.params["limit_indices"][dim])
-    if not part or part.length != op.shape[dim]:
-        return None
-    start = next(row for row, begins, _ in whole.places() if begins == first)
-    take = lambda block: lax.slice_in_dim(block, start, start + part.capacity, axis=dim)
-    rest = x.forward.with_partitions({dim: None}).with_partial(None)
-    return _on_blocks(op, [x], dim, [whole], part.descending_from(part), rest, take)
-
-
-def _on_blocks(
-    op: Op,
-    operands: Sequence[Value],
-    dim: int,
-    given: Sequence[Partition],
-    made: DimLayout,
-    rest: Layout,
-    fn: Callable[..., jax.Array],
-) -> list[Value]:
-    """Applies ``fn`` to blocks that have the ``given`` partitions of ``dim``, and ``rest``."""
-
-    def place(offer: Offer) -> Placement:
-        result = rest.with_partitions({dim: made})
-        for more in (*(layout.sharded for layout in offer.layouts), *offer.preferences):
-            usable = {d: p for d, p in more.items() if offer.banned.isdisjoint(p.axes)}
-            result = result.adding(usable)
-        needs = [result.with_partitions({dim: p}) for p in given]
-        return computing(needs, [result], lambda *padded: on_shards(fn, needs, result)(*padded))
-
-    return op.node(operands, place, rigid=True).results
+    return joined.join(op, pieces, dim, Joined(parts), rest)

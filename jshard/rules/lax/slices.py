@@ -19,7 +19,7 @@ from jax import lax
 from jshard.exchange.local import rows_from, shifted
 from jshard.exchange.window import assemble, moved, pieced
 from jshard.layout import Compound, Partition
-from jshard.layout.derived import ceil_div, joined, mapped, settled
+from jshard.layout.derived import ceil_div, end_to_end, mapped, settled
 from jshard.layout.partition import Run
 from jshard.layout.symbols import is_symbolic
 from jshard.plan import pending
@@ -28,7 +28,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors, Link
 from jshard.plan.graph import Value
 from jshard.rules.history import is_plus_zero, made_by
-from jshard.rules.lax import rolls, run_time
+from jshard.rules.lax import joined, rolls, run_time
 from jshard.rules.table import resized_dims, rule, tile_across
 
 # They only move rows, and do so in the same way in every layer that has the same params.
@@ -52,8 +52,8 @@ def slice_of_zeros(op: Op, x: Value) -> list[Value] | None:
 
 @rule("slice", tile_across(resized_dims))
 def _slice(op: Op, x: Value) -> list[Value]:
-    if zeros := slice_of_zeros(op, x):
-        return zeros
+    if found := slice_of_zeros(op, x) or joined.part(op, x):
+        return found
     if (dim := run_time.changed_dim(x.shape, op.shape)) is not None:
         return run_time.slice_(op, x, dim)
     starts, strides = op.params["start_indices"], op.params["strides"] or (1,) * x.ndim
@@ -184,6 +184,8 @@ def _concatenate(op: Op, *operands: Value) -> list[Value]:
     lengths = [x.shape[dim] for x in pieces]
     if any(map(is_symbolic, lengths)):
         return run_time.concatenate(op, pieces, dim)
+    if in_place := joined.vectors(op, operands, dim):
+        return in_place
     # A roll joins two slices of one sharded array, and takes their rows from it in one exchange.
     # Pieces that are split differently have to move first, and their whole sources should not.
     others = {x.forward.declared().with_partitions({dim: None}) for x in pieces if x.forward.axes}
@@ -228,7 +230,7 @@ def _join(op: Op, sources: Sequence[Value]) -> list[Value]:
 
     def forward(*held: Partition | None) -> Partition:
         parts = [(p := held[i]) and _cut(p, first, count) for _, first, count, i in pieces]
-        return joined([count for _, _, count, _ in pieces], parts)
+        return end_to_end([count for _, _, count, _ in pieces], parts)
 
     def backward(i: int, p: Partition) -> Partition:
         start, first, _ = runs[i][0]
