@@ -65,6 +65,17 @@ class MergeTest(parameterized.TestCase):
         joined = jshard.jit(lambda x: jnp.concatenate([x.ravel(), x.ravel()])).lower(x).compile()
         self.assertLess(joined.memory_analysis().temp_size_in_bytes, 0.5 * x.nbytes / 4)
 
+    def test_work_along_other_dims_leaves_a_merged_dim_in_place(self):
+        def fn(x):
+            y = x.reshape(-1, 4, 4)
+            solved = jnp.linalg.solve(y.mT @ y + jnp.eye(4), y), jnp.linalg.qr(y)[1]
+            others = jnp.fft.fft(y, axis=1).real, y.cumsum(1)
+            return [z.reshape(x.shape) for z in (*solved, *others)]
+
+        x = poison(jshard.shard(normal(3, 7, 16), on((2, 4), "x", "y"), {1: (2, 0, 4, 1)}))
+        check(fn, x, tol=1e-4)
+        self.assertEqual(traffic(fn, x), {})
+
     def test_the_gradient_of_many_points_of_a_merged_dim(self):
         x = poison(jshard.shard(normal(7, 5, 2), on((4, 2), "x", "y")))
         check(lambda x, i: (x.reshape(-1, 2)[i], x.ravel()[np.arange(9) * 7]), x, np.arange(9) * 3)

@@ -6,6 +6,8 @@ needs them back. Where no other dim has room for them, the operation works acros
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +33,14 @@ from jshard.rules.table import rule
 def _on_clean_blocks(at: Blocks, *padded: jax.Array) -> Any:
     """For an iterative method, which might not converge on what the padding holds."""
     return at.local(lambda *xs: at.op.bind(*map(fill_block, xs, at.operands)), *padded)
+
+
+def _with_takers(factors: Factors, offer: Offer) -> Factors:
+    """``factors``, with flattened dims in order if those may have to take mesh axes."""
+    pairs = zip(factors.operands, offer.layouts)
+    if not any(names[d] in factors.whole for names, layout in pairs for d in layout.sharded):
+        return factors
+    return dataclasses.replace(factors, ordered={*factors.ordered, *factors.kept})
 
 
 def along(op: Op, operands: Sequence[Value], dims: Sequence[int]) -> Factors:
@@ -82,8 +92,8 @@ def _fft(op: Op, x: Value) -> list[Value]:
         links = [link(d, across) for d in dims if x.shape[d] != op.shape[d]]
         found = linked(x.ndim, links)
         found.whole = [] if across else [found.operands[0][d] for d in dims]
-        found.ordered = range(x.ndim)
-        return found
+        found.ordered = dims
+        return _with_takers(found, offer)
 
     def link(d: int, across: bool) -> Link:
         backward = lambda _, p: settled(x.shape[d], [p]) if across else None
@@ -128,7 +138,8 @@ def _dim_by_dim(x: jax.Array, kind: lax.FftType, lengths: Sequence[int]) -> jax.
 @rule("cholesky eig eigh geqp3 hessenberg householder_product lu schur tridiagonal")
 @rule("lu_pivots_to_permutation triangular_solve tridiagonal_solve")
 def _matrices(op: Op, *operands: Value) -> list[Value]:
-    return apply(op, operands, _whole_matrices(op, operands), _on_clean_blocks)
+    factors = functools.partial(_with_takers, _whole_matrices(op, operands))
+    return apply(op, operands, factors, _on_clean_blocks)
 
 
 def _whole_matrices(op: Op, operands: Sequence[Value]) -> Factors:
@@ -142,7 +153,7 @@ def _whole_matrices(op: Op, operands: Sequence[Value]) -> Factors:
     if op.name.endswith("_solve"):
         whole.remove(names[-1][-1 if op.params.get("left_side", True) else -2])
         results = names[-1:]
-    return Factors(names, results, whole=whole, ordered=range(batch))
+    return Factors(names, results, whole=whole)
 
 
 @rule("qr svd geqrf")
@@ -153,7 +164,7 @@ def _orthogonal(op: Op, x: Value) -> list[Value]:
     """
     usual, batch, sides = _whole_matrices(op, [x]), x.ndim - 2, x.shape[-2:]
     if any(map(is_symbolic, sides)):
-        return apply(op, [x], usual, _on_clean_blocks)
+        return apply(op, [x], functools.partial(_with_takers, usual), _on_clean_blocks)
     wide = sides[1] > sides[0]
     long = batch + wide
     has_long = [aval.ndim == x.ndim and aval.shape[long] == max(sides) for aval in op.avals]
@@ -165,14 +176,14 @@ def _orthogonal(op: Op, x: Value) -> list[Value]:
         # The other results have dims of their own in the place of the long one.
         offer = offer._replace(preferences=list(itertools.compress(offer.preferences, has_long)))
         if not (thin and stays_split([x], offer, long, range(batch))):
-            return usual
+            return _with_takers(usual, offer)
         factor = usual.operands[0][long]
         results = [
             [factor if own and d == long else f for d, f in enumerate(names)]
             for names, own in zip(usual.results, has_long)
         ]
         whole = [f for f in usual.whole if f != factor]
-        return Factors(usual.operands, results, whole=whole, ordered=[*range(batch), factor])
+        return _with_takers(Factors(usual.operands, results, whole=whole, ordered=[factor]), offer)
 
     def compute(at: Blocks, padded: jax.Array) -> Any:
         held = at.operands[0].partitions[long]

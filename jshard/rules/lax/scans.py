@@ -55,7 +55,7 @@ def _cumulative(op: Op, x: Value) -> list[Value]:
         return at.local(scan, padded)
 
     kinds = {"cumsum": pending.LINEAR, "cummax": ["max"], "cummin": ["min"]}.get(op.name, ())
-    factors = Factors([dims], [dims], ordered=dims)
+    factors = Factors([dims], [dims], ordered=[dim])
     return apply(op, [x], factors, compute, passing=pending.jointly(kinds))
 
 
@@ -118,7 +118,7 @@ def _reduce(op: Op, *operands: Value) -> list[Value]:
         return at.local(reduce, *padded)
 
     kept = [d for d in dims if d not in summed]
-    factors = Factors([dims] * count + [()] * count, [kept] * count, ordered=dims)
+    factors = Factors([dims] * count + [()] * count, [kept] * count, ordered=summed)
     return apply(op, operands, factors, compute)
 
 
