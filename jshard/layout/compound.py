@@ -141,6 +141,10 @@ class Merged(Compound):
         parts = tuple((n, p and p.declared()) for n, p in self.parts)
         return self._replace(parts=parts, origins=())
 
+    def descending_from(self, *parents: DimLayout) -> Self:
+        parts = tuple((n, p and p.descending_from(p)) for n, p in self.parts)
+        return super().descending_from(*parents)._replace(parts=parts)
+
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Joined(Compound):

@@ -49,8 +49,13 @@ def is_crowded(p: DimLayout, slack: int = 8) -> bool:
     have ``slack`` rows too many."""
     if not isinstance(p, Partition) or p.is_dynamic or any(o.is_dynamic for o in p.origins):
         return False
-    fullest = (cut_capacity(o, p.shards) / max(o.length, 1) for o in p.origins)
-    return p.derived and p.capacity > 1.5 * p.length * max(1 / p.shards, *fullest) + slack
+    return p.derived and p.capacity > 1.5 * fair_capacity(p) + slack
+
+
+def fair_capacity(p: DimLayout) -> float:
+    """The capacity that a static layout would have, were it as lopsided as its origins."""
+    fullest = (cut_capacity(o, p.shards) / max(o.length, 1) for o in p.origins if not o.is_dynamic)
+    return p.length * max([1 / p.shards, *fullest])
 
 
 def spread(p: Partition) -> Partition:

@@ -114,7 +114,9 @@ def _read_interleaved(plan: Plan, x: Value, readers: Sequence[Node]) -> None:
     nodes = [node for node in readers if _needs(plan, node, x) != {held.declared()}]
     if not all(node.moves_rows for node in nodes):
         return
-    if sum(min(node.results[0].size, x.size) for node in nodes) < 1.5 * x.size:
+    # A join may take the same rows several times.
+    rest = lambda node: sum(y.size for y in node.operands if y is not x)
+    if sum(node.results[0].size - rest(node) for node in nodes) < 1.5 * x.size:
         found = {node: at for node in nodes if (at := _taking(plan, node, x, held, as_held=True))}
         plan.placements |= found if len(found) == len(nodes) else {}
 

@@ -40,6 +40,11 @@ def stands_for_sharded(y: Value, alike: Sequence[Value]) -> bool:
     return bool(gradients or not y.from_plain) and not any(map(_is_stated, (*terms, *others)))
 
 
+def is_gradient(y: Value) -> bool:
+    """Whether ``y`` is a gradient or is updated by one, and has no constraint of its own."""
+    return bool(_sources(y)[0]) and (is_backward(y.site) or y.site.op != "sharding_constraint")
+
+
 def is_new_weight(y: Value) -> bool:
     """Whether the program makes ``y`` from nothing and uses it whole on sharded data, as a model's
     ``init`` does. Then it has a sharded length only by chance."""

@@ -24,7 +24,7 @@ from jshard.layout.request import request
 from jshard.plan.describe import Graph
 from jshard.plan.errors import blaming
 from jshard.plan.graph import Need, Node, Offer, Placement, Step, Value
-from jshard.plan.lineage import is_new_weight, stands_for_plain, stands_for_sharded
+from jshard.plan.lineage import is_gradient, is_new_weight, stands_for_plain, stands_for_sharded
 
 OUTPUT = "the function's output"
 # From this size on, an output that was computed in pieces stays in pieces.
@@ -96,6 +96,7 @@ def _layout(
         if free and len(models := {x.forward.with_partial(None) for x in alike}) == 1:
             like, constrained = models.pop().sharded, graph.lengths.constrained
             if len(free) == y.ndim:
+                layout = _like_argument(layout, like) if is_gradient(y) else layout
                 unasked = (d for d in _strayed(layout, like) if (y.shape, d) not in constrained)
                 layout = layout.with_partitions(dict.fromkeys(unasked))
             layout = layout.adding({d: p.descending_from(p) for d, p in like.items() if d in free})
@@ -110,18 +111,26 @@ def _layout(
 
 
 def _strayed(layout: Layout, like: Mapping[int, Partition]) -> list[int]:
-    """The dims on which the program has left other mesh axes than an argument has there, as an
-    all-to-all does."""
+    """The dims on which an all-to-all has left the mesh axes of another dim of an argument."""
     lost = {p for d, p in like.items() if not (layout.partitions[d] or p.is_dynamic)}
+    return [
+        d
+        for d, p in layout.sharded.items()
+        if d not in like and not p.is_dynamic
+        if any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
+    ]
+
+
+def _like_argument(layout: Layout, like: Mapping[int, Partition]) -> Layout:
+    """A gradient's layout, with the mesh axes of its argument back on their dims."""
     used = {axis for p in like.values() for axis in p.axes}
-
-    def has_strayed(dim: int, p: Partition) -> bool:
-        if dim in like:
-            return tuple(axis for axis in p.axes if axis in used) != like[dim].axes
-        return any(q in p.origins and q.axes == p.axes and q.length != p.length for q in lost)
-
-    own = ((d, p) for d, p in layout.sharded.items() if p.derived and not p.is_dynamic)
-    return [dim for dim, p in own if has_strayed(dim, p)]
+    stray = {
+        d: p
+        for d, p in layout.sharded.items()
+        if tuple(axis for axis in p.axes if axis in used) != (like[d].axes if d in like else ())
+    }
+    movable = all(p.derived and not p.is_dynamic for p in stray.values())
+    return layout.with_partitions(dict.fromkeys(stray)) if movable else layout
 
 
 def leave(graph: Graph, y: Value, layout: Layout | None, may_split: bool) -> Node:

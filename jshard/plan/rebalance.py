@@ -53,8 +53,12 @@ def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         if not sources or any(_crowded(x.forward) for x in sources):
             continue
         share = max(LARGE, *(elements(x.shape, x.forward) for x in sources))
-        is_dear = work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
-        if peak[y] > 2 * share or (is_dear and any(map(is_crowded, y.forward.sharded.values()))):
+        pays = peak[y] > 2 * share
+        if any(map(is_crowded, y.forward.sharded.values())):
+            pays |= work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
+        elif y.size > max(LARGE, share // _MOVE_COST):
+            continue
+        if pays:
             node.place = _balancing(node.place, node.moves_rows)
             changed.append(node)
     flow_forward(changed)

@@ -33,14 +33,14 @@ class Contents(NamedTuple):
       meshes: those that its calls of `shard` name, with ``None`` for the ambient one.
       policies: those of the functions under `jshard.jit` that it calls.
       has_effects: whether it prints, calls the host or writes to a ref.
-      splits: the lengths of the pieces of each ``lax.split``.
+      splits: the lengths of the pieces of each ``lax.split``, and whether it is in a backward pass.
     """
 
     closed_over: tuple[ShardArray, ...]
     meshes: tuple[Mesh | AbstractMesh | None, ...]
     policies: frozenset[Policies]
     has_effects: bool
-    splits: frozenset[tuple[int, ...]]
+    splits: frozenset[tuple[tuple[int, ...], bool]]
 
 
 _known: weakref.WeakKeyDictionary[Any, Contents] = weakref.WeakKeyDictionary()
@@ -59,7 +59,7 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
         elif eqn.primitive is check_p and "policies" in eqn.params:
             policies.add(eqn.params["policies"])
         elif eqn.primitive is lax.split_p:
-            splits.add(tuple(eqn.params["sizes"]))
+            splits.add((tuple(eqn.params["sizes"]), _is_backward(eqn)))
         parts = inside(eqn.params)
         has_effects |= bool(eqn.effects) and not parts and eqn.primitive is not check_p
         for part in parts:
@@ -67,12 +67,16 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
             closed_over += part.closed_over
             meshes += part.meshes
             policies |= part.policies
-            splits |= part.splits
+            splits |= {(sizes, inner or _is_backward(eqn)) for sizes, inner in part.splits}
     once = tuple({id(x): x for x in closed_over}.values())
     _known[jaxpr] = Contents(
         once, tuple(dict.fromkeys(meshes)), frozenset(policies), has_effects, frozenset(splits)
     )
     return _known[jaxpr]
+
+
+def _is_backward(eqn: core.JaxprEqn) -> bool:
+    return compat.is_transposed(eqn.source_info.name_stack)
 
 
 def inside(params: Mapping[str, Any]) -> list[Contents]:

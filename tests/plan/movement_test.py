@@ -151,6 +151,11 @@ class SlicesTest(parameterized.TestCase):
         self.assertEqual([y.sizes(0) for y in pieces], [(1250,) * 8] * 4)
         check(lambda x: jnp.split(x, 4), split(normal(400, 48), (99, 100, 101, 100)))
 
+    def test_a_result_keeps_its_mesh_axes_though_an_argument_has_its_shape(self):
+        x = jshard.shard(typed(200, 200), on((4, 2), "x", "y"))
+        turned = jshard.jit(lambda x: jnp.roll(x, 1, 0).T).eval_shape(x)
+        self.assertEqual(turned.layout.spec, jax.P("y", "x"))
+
     def test_many_rolls_of_one_array_are_reduced_as_they_are_made(self):
         lags = lambda x, shifts: jax.vmap(lambda shift: (x * jnp.roll(x, shift, 0)).sum())(shifts)
         compiled = jshard.jit(lags).lower(abstract(40_003, 2), np.arange(256)).compile()
@@ -262,6 +267,12 @@ class LoopsTest(absltest.TestCase):
         x = jshard.shard(typed(40, 1003), on(4, None, "x"))
         self.assertEqual(traffic(looped(jnp.sin), x), {})
         self.assertLess(sum(traffic(looped(jnp.cumsum), x).values()), 3 * x.nbytes / 4)
+        # The state is put in order once, and not each result or in each turn.
+        trajectory = lambda x: lax.scan(lambda h, _: (jnp.sin(h), h), x.ravel(), length=9)[1]
+        other = lambda x: x.T.reshape(17, -1).ravel()
+        mixed = lambda x: lax.fori_loop(0, 9, lambda _, h: (h[1], sum(h)), (x.ravel(), other(x)))
+        for fn in (trajectory, mixed):
+            self.assertLess(sum(traffic(fn, x).values()), 4 * x.nbytes / 4)
         both = lambda x: (looped(jnp.sin)(x), looped(lambda h: h + h.cumsum() / 99)(x))
         check(both, split(normal(3, 17), dim=1))
 
@@ -289,6 +300,12 @@ class LoopsTest(absltest.TestCase):
         x, y = split(normal(3, 17), dim=1), split(normal(17, 2), (1, 9, 7, 0))
         check(fn, x, y)
         self.assertEqual(list(traffic(lambda x, y: fn(x, y)[0][::3], x, y)), ["all-reduce"])
+
+    def test_slices_of_one_vector_are_joined_in_order(self):
+        again = lambda x: jnp.concatenate([jnp.sin(y) for y in jnp.split(x, 7)]) * x
+        compiled = jshard.jit(again).lower(abstract(84_000)).compile()
+        self.assertEqual(moved(compiled), {})
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2 * 84_000 * 4 / 8)
 
     def test_lengths_that_are_equal_by_chance_tie_nothing(self):
         def fn(x, columns):

@@ -102,6 +102,12 @@ class ConstraintTest(parameterized.TestCase):
         memory = compiled.memory_analysis()
         self.assertLess(memory.output_size_in_bytes + memory.temp_size_in_bytes, 1.2 * 9001**2 / 2)
 
+    def test_a_constraint_on_a_small_pairwise_value_leaves_a_large_operand_split(self):
+        typed = (jax.ShapeDtypeStruct((n, 512), jnp.float32) for n in (64, 100_000))
+        q, x = (jshard.shard(y, on((4, 2), ("x", "y"), auto=True)) for y in typed)
+        compiled = jshard.jit(lambda q, x: constrain(q @ x.T, "x", "y")).lower(q, x).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2.5 * x.nbytes / 8)
+
     def test_a_pairwise_value_that_is_only_reduced_is_not_stored(self):
         def compiled(*spec):
             attend = lambda x: jax.nn.softmax(constrain(x @ x.mT, *spec)) @ x
@@ -167,11 +173,17 @@ class OutShardingTest(parameterized.TestCase):
         (rows, weight), _ = self.run_with(gradients, normal(12, 8))
         self.assertEqual(rows.layout, self.x.layout)
         self.assertNotIsInstance(weight, jshard.ShardArray)
+        loss = lambda x: jnp.sin(jax.sharding.reshard(x, jax.P(None, "x"))).sum()
+        with jax.set_mesh(self.x.layout.mesh):
+            found = jshard.jit(lambda x: (g := jax.grad(loss)(x), x - g)).eval_shape(self.x)
+        self.assertEqual([y.layout for y in found], [self.x.layout] * 2)
 
     def test_the_types_of_weights_move_no_rows(self):
         def gradients(_, x, w, token):
             loss = lambda x, w: jnp.where(x[:, :1] > 1, 0, jax.nn.softmax(x @ w)).var(1).sum()
-            return jnp.where(x[:, :1] > 0, token, x), jax.grad(loss, (0, 1))(x, w)
+            return jnp.where(x > 0, token, jnp.where(x[:, :1] > 0, token, x)), jax.grad(
+                loss, (0, 1)
+            )(x, w)
 
         w = jax.device_put(normal(12, 8), on((4, 2), None, "x"))
         (masked, _), traffic = self.run_with(

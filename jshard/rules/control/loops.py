@@ -3,15 +3,13 @@
 A loop's state has one layout before, inside and after the loop. In ``fori_loop(0, 9, lambda i, h:
 h + x, zeros)``, the body splits the next state like ``x``, and the node that ties the states hands
 that partition on to the zeros.
-
-A flattened state keeps its rows interleaved, unless a turn would have to put them in order.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +26,7 @@ from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Node, Offer, Placement, Preferences, Value, live_nodes, next_serial
 from jshard.plan.propagate import flow_forward
-from jshard.rules.control import sharded_scan
+from jshard.rules.control import interleaving, sharded_scan
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
 from jshard.rules.indexing.device_routes import RoutedCarries, out_of_branches
 from jshard.rules.lax import run_time
@@ -129,9 +127,26 @@ def _cond(op: Op, index: Value, *operands: Value) -> list[Value]:
 def _carry(op: Op, first: Value, in_order: bool) -> Value:
     """A carry as the loop's body gets it. `_close` ties it."""
     layout = first.forward.contiguous() if in_order else first.forward
-    carry = Value(first.aval, layout, op.site, created_dims=first.created_dims)
+    # No user has declared how a flattened state is to be split.
+    merged = {d: p.descending_from(p) for d, p in layout.sharded.items() if isinstance(p, Compound)}
+    carry = Value(
+        first.aval, layout.with_partitions(merged), op.site, created_dims=first.created_dims
+    )
     carry.from_plain = first.from_plain
     return carry
+
+
+class _Turn(NamedTuple):
+    """A loop's body, the values that it gets, and the last value of each carry, by its place."""
+
+    body: Body
+    carries: list[Value]
+    rows: list[Value]
+    lasts: dict[int, Value]
+
+    def nodes(self) -> list[Node]:
+        ends = (y.node for y in (*self.lasts.values(), *self.body.results) if y.node)
+        return [n for n in live_nodes([*ends, *self.body.effects]) if n.serial > self.body.floor]
 
 
 def _looped(
@@ -139,8 +154,9 @@ def _looped(
     inits: Sequence[Value],
     turn: Callable[[list[Value]], list[Value]],
     is_apart: Callable[[int, Value, Value], bool] = lambda *_: False,
-) -> tuple[Body, list[Value], dict[int, Value]]:
-    """The body that ``turn`` describes from the carries, those, and the last value of each.
+    rows_of: Callable[[bool], list[Value]] = lambda _: [],
+) -> _Turn:
+    """The body that ``turn`` describes from the carries and the ``rows_of(in_order)`` a scan.
 
     A carry that ``is_apart(place, carry, next value)`` is left to the caller. The arrays of the
     carries' routes are further parameters of the body, and have last values too.
@@ -149,13 +165,12 @@ def _looped(
     firsts = routes.packed(inits)
     avals = [*op.avals[:count], *(x.aval for x in firsts[count:])]
 
-    def attempt(
-        like: Sequence[Value], in_order: bool = True
-    ) -> tuple[Body, list[Value], dict[int, Value]]:
+    def attempt(like: Sequence[Value], in_order: bool = True) -> _Turn:
         carries, nexts = [_carry(op, x, in_order) for x in (*like, *firsts[count:])], []
+        rows = rows_of(in_order)
 
         def describe() -> list[Value]:
-            results = turn(routes.unpacked(dict(enumerate(carries))))
+            results = turn([*routes.unpacked(dict(enumerate(carries))), *rows])
             nexts.extend(routes.packed(results[:count]))
             return results
 
@@ -165,33 +180,21 @@ def _looped(
         ends = [(firsts[i], nexts[i], avals[i]) for i in kept]
         lasts = dict(zip(kept, _close(op, body, ends, in_order)))
         routes.unpacked(lasts)
-        return body, carries[:count], lasts
+        return _Turn(body, carries[:count], rows, lasts)
 
-    def inputs() -> list[tuple[Value, Layout]]:
-        """What the nodes that run in each turn need."""
-        ties = [y.node for y in lasts.values() if y.node]
-        live = live_nodes([*ties, *body.effects, *(y.node for y in body.results if y.node)])
-        inside = (node for node in live if node.serial > body.floor)
-        return [pair for node in inside for pair in node.inputs[node in ties :]]
-
-    body, carries, lasts = attempt(inits, in_order=len(firsts) > count)
-    interleaved = [
-        p for x in carries for p in x.forward.sharded.values() if isinstance(p, Compound)
-    ]
-    if interleaved and any(_reorders(x.forward, need, interleaved) for x, need in inputs()):
-        body, carries, lasts = attempt(inits)
+    found = attempt(inits, in_order=len(firsts) > count)
+    entering, stacked = [*found.carries, *found.rows], found.body.results[count:]
+    if interleaving.is_better_in_order(found.nodes, entering, stacked):
+        found = attempt(inits)
     # A carry that is split only from the second turn on may make values pairwise.
-    gained = any(set(x.forward.axes) - set(init.forward.axes) for x, init in zip(carries, inits))
-    if gained and any(gathered_dims(x.forward, need) for x, need in inputs()):
-        return attempt(carries)
-    return body, carries, lasts
-
-
-def _reorders(old: Layout, new: Layout, interleaved: Sequence[Compound]) -> bool:
-    """Whether a conversion is between one of those layouts and consecutive rows."""
-    both = ([p, q] for p, q in zip(old.partitions, new.partitions) if p != q and (p or q))
-    changed = (own for own in both if own[0] and not all(isinstance(p, Compound) for p in own))
-    return any(p and p.same_boundaries(q) for own in changed for p in own for q in interleaved)
+    if any(set(x.forward.axes) - set(y.forward.axes) for x, y in zip(found.carries, inits)):
+        inputs = (pair for node in found.nodes() for pair in node.inputs)
+        return (
+            attempt(found.carries)
+            if any(gathered_dims(x.forward, on) for x, on in inputs)
+            else found
+        )
+    return found
 
 
 def _close(
@@ -281,12 +284,10 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
     if is_symbolic(op.params["length"]) and not steps:
         steps = op.graph.lengths.partition_of(op.params["length"])
 
-    def row(x: Value, var: Any) -> Value:
+    def row(in_order: bool, x: Value, var: Any) -> Value:
         dims = range(x.ndim)
-        whole = [] if x in sent else [0]
-        return relay(
-            op, x, var.aval, Factors([dims], [dims[1:]], whole=whole, ordered=dims if sent else [0])
-        )
+        whole, ordered = [] if x in sent else [0], dims if in_order or x in sent else [0]
+        return relay(op, x, var.aval, Factors([dims], [dims[1:]], whole=whole, ordered=ordered))
 
     def is_pairwise_sum(i: int, carry: Value, following: Value) -> bool:
         added = pairing_of(following) and not steps and remat.is_only_added_to(jaxpr, first + i, i)
@@ -303,9 +304,10 @@ def _scan(op: Op, *operands: Value) -> list[Value]:
         return y.serial > outer and not y.known
 
     outer = next_serial()
-    rows = list(map(row, xs, compat.open_jaxpr(jaxpr)[0].invars[first + count :]))
-    describe = lambda carries: op.graph.describe(jaxpr, [*consts, *carries, *rows], op.site)
-    body, given, kept = _looped(op, inits, describe, is_pairwise_sum)
+    variables = compat.open_jaxpr(jaxpr)[0].invars[first + count :]
+    rows_of = lambda in_order: [row(in_order, *pair) for pair in zip(xs, variables)]
+    describe = lambda values: op.graph.describe(jaxpr, [*consts, *values], op.site)
+    body, given, rows, kept = _looped(op, inits, describe, is_pairwise_sum, rows_of)
     stack = lambda y, aval: body.leave(_stacked(op.giving(aval), y, steps))
     outputs = list(map(stack, body.results[count:], op.avals[count:]))
     stacks, carries, lasts, count = list(outputs), body.parameters, list(kept.values()), len(kept)
@@ -350,7 +352,7 @@ def _while(op: Op, *operands: Value) -> list[Value]:
         mask = running(carries)
         return [op.expand(_where_running, mask, *x)[0] for x in zip(results, carries)]
 
-    body, given, kept = _looped(op, inits, turn)
+    body, given, _, kept = _looped(op, inits, turn)
     carries, lasts = body.parameters, list(kept.values())
     condition = Body(op, lambda: op.expand(jnp.any, running(given)), carries)
     condition.leave(_whole_operand(op, condition.results[0]))

@@ -59,17 +59,20 @@ def _is_copied(op: Op, y: Value, dim: int, axes: tuple[str, ...]) -> bool:
         # Only the user asks for the type that a value has already.
         return False
     earlier = [
-        (layout, d)
+        (layout, d, (aval.shape, d) == (y.shape, dim))
         for aval, layout in op.graph.types
         for d, named in _asked_axes(aval.sharding.spec).items()
         if (aval.shape[d], named) == (y.shape[dim], axes)
     ]
-    if any(entry_axes(layout.spec[d]) == axes for layout, d in earlier):
-        return False
-    # A weight's own type is copied only to broadcast another operand to it.
-    if op.name == "broadcast_in_dim" or not _lie_elsewhere(axes, y.forward, dim):
-        return bool(earlier)
-    return any(_lie_elsewhere(axes, layout, d) for layout, d in earlier)
+    followed = [same for layout, d, same in earlier if entry_axes(layout.spec[d]) == axes]
+    if any(_lie_elsewhere(axes, layout, d) for layout, d, _ in earlier):
+        return not any(followed)
+    # A weight's own type is copied to broadcast another operand to it, as `jnp.where` does.
+    in_library = op.site.traceback is not op.eqn.source_info.traceback
+    broadcasts = op.name == "broadcast_in_dim" or (op.name == "reshard" and in_library)
+    return bool(earlier and not followed) and (
+        broadcasts or not _lie_elsewhere(axes, y.forward, dim)
+    )
 
 
 def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:

@@ -16,15 +16,18 @@ from jax import lax
 from jshard.exchange.local import on_shards
 from jshard.layout import DimLayout, Layout
 from jshard.layout.compound import Joined
+from jshard.layout.derived import fair_capacity
 from jshard.plan.describe import Analysis, Op
 from jshard.plan.graph import LARGE, Offer, Placement, Value, computing
+from jshard.plan.lineage import is_backward
 
 
 class Vectors(Analysis):
     """The joins of vectors that a program takes apart, by the lengths of their pieces."""
 
     def __init__(self) -> None:
-        self.splits: frozenset[tuple[int, ...]] = frozenset()
+        # Each with whether that split belongs to a backward pass.
+        self.splits: frozenset[tuple[tuple[int, ...], bool]] = frozenset()
         self.layouts: dict[tuple[int, ...], Joined] = {}
 
 
@@ -34,8 +37,12 @@ def vectors(op: Op, operands: Sequence[Value], dim: int) -> list[Value] | None:
     Stacks of such vectors, as of a trajectory, are joined in the same way.
     """
     known, lengths = op.graph.analysis(Vectors), tuple(x.shape[dim] for x in operands)
-    is_undone = lengths in (known.splits if len(op.shape) == 1 else known.layouts)
-    if not is_undone or len(set(operands)) == 1:
+    # The split in the gradient of a join is no reason.
+    is_split = bool({(lengths, False), (lengths, is_backward(op.site))} & known.splits)
+    if (
+        not (is_split if len(op.shape) == 1 else lengths in known.layouts)
+        or len(set(operands)) == 1
+    ):
         return None
     pieces = [x for x in operands if x.shape[dim]]
     held = [p for x in pieces if (p := x.forward.partitions[dim])]
@@ -57,13 +64,15 @@ def _first_layout(pieces: Sequence[Value], held: Sequence[DimLayout]) -> Joined 
     def layout_of(x: Value) -> DimLayout:
         own = x.forward.partitions[0]
         fitting = [p for p in (own, *alike) if p in alike and p and p.length == x.size]
-        if own or x.size >= LARGE:
+        if own or (fitting and x.size >= LARGE):
             return fitting[0] if fitting else model.balanced(x.size)
-        # From one shard, a small plain piece can go back to all devices without a gather.
-        return model.balanced().derive([x.size, *[0] * (model.shards - 1)])
+        # From one shard, a plain piece can go back to all devices without a gather.
+        return model.derive([x.size, *[0] * (model.shards - 1)])
 
-    parts = [p.descending_from(p) for p in map(layout_of, pieces)]
-    return Joined(parts) if sum(p.capacity < p.length for p in parts) > 1 else None
+    layout = Joined([p.descending_from(p) for p in map(layout_of, pieces)])
+    # A block has room for the largest part of each piece, wherever that lies.
+    fits = layout.capacity <= 1.5 * fair_capacity(layout) + 8
+    return layout if fits and sum(p.capacity < p.length for p in layout.parts) > 1 else None
 
 
 def join(op: Op, pieces: Sequence[Value], dim: int, layout: Joined, rest: Layout) -> list[Value]:

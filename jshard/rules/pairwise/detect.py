@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -301,7 +302,7 @@ def _loop(
     stored = [x for x in leaves if not x.is_thin]
     made = [*recipes.values(), *([] if isinstance(exit, Stored) else [exit.recipe])]
     for term in [*stored, *(exit.roots if isinstance(exit, Stored) else [])]:
-        if apart := _without_ring(term, sides, made):
+        if apart := _without_ring(term, sides, made, leaves):
             return TileLoop(graph, apart, None, recipes, leaves, [exit], counts)
     if anchor is None and stored:
         held = {x.labels[d] for x in stored for d in x.value.forward.sharded}
@@ -313,14 +314,23 @@ def _loop(
 
 
 def _without_ring(
-    stored: Term, sides: tuple[Partition, ...], recipes: Sequence[Recipe]
+    stored: Term, sides: tuple[Partition, ...], recipes: Sequence[Recipe], leaves: Sequence[Term]
 ) -> tuple[Partition, ...] | None:
-    """The sides as a ``stored`` term has them, if no mesh axis then splits two dims of a tile."""
+    """The sides as a ``stored`` term has them, if no mesh axis then splits two dims of a tile.
+
+    No thin array may need larger blocks for that than the stored one would have round a ring.
+    """
     held = stored.value.forward.partitions
     own = tuple(held[stored.labels.index(side)] or sides[side] for side in Side)
     labels = {k for made in recipes for k in made.labels.values() if not isinstance(k, Side)}
     axes = [*own[0].axes, *own[1].axes, *{axis for p in labels for axis in p.axes}]
-    return own if len(set(axes)) == len(axes) else None
+
+    def share(x: Term, among: Sequence[Partition]) -> float:
+        return x.value.size / math.prod(among[k].shards for k in x.labels if isinstance(k, Side))
+
+    most = stored.value.size / max(p.shards for p in sides)
+    fits = all(share(x, own) <= max(most, share(x, sides)) for x in leaves if x.is_thin)
+    return own if fits and len(set(axes)) == len(axes) else None
 
 
 def _add(op: Op, loop: TileLoop, results: list[Value]) -> None:
