@@ -115,7 +115,7 @@ class ChooseTest(absltest.TestCase):
         self.assertEqual(list(map(sizes, made)), [[(500, 0, 900, 299), None]])
 
     def test_a_plan_prints(self):
-        plan, _ = chosen(lambda x: [((y := x[1:]) - x[:-1]).sum(), y.max()])
+        plan, _ = chosen(lambda x: [((y := x[1:]) - x[:-1]).sum(), y.max(1)])
         later, earlier = (
             "[1699 over x (499, 0, 900, 300), 8]",
             "[1699 over x (500, 0, 900, 299), 8]",
