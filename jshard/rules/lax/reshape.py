@@ -6,6 +6,7 @@ are split as (7, 5), one row first goes to the second shard.
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -23,16 +24,20 @@ from jshard.layout.reshaping import Group, capped, groups, unmerge
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import MOST_DRIFT, Analysis, Op
 from jshard.plan.graph import Need, Offer, Placement, Shape, Step, Value
+from jshard.plan.lineage import is_backward
 from jshard.rules.history import before_reshaping
 from jshard.rules.lax import run_time
 from jshard.rules.table import TileForm, rule
 
 
 class Reshapes(Analysis):
-    """The layout of the last array that was reshaped from one shape to another."""
+    """The layouts of the arrays that the forward pass has reshaped, by the two shapes.
+
+    The backward pass undoes those reshapes from the last to the first.
+    """
 
     def __init__(self) -> None:
-        self.before: dict[tuple[Shape, Shape], Layout] = {}
+        self.before: dict[tuple[Shape, Shape], list[Layout]] = collections.defaultdict(list)
 
 
 def _flat(shape: Sequence[Any], partitions: Sequence[DimLayout | None], dims: range) -> Any:
@@ -91,8 +96,11 @@ def _reshape(op: Op, x: Value) -> list[Value]:
     def parts(flat: DimLayout, lengths: Sequence[Any]) -> list[DimLayout | None]:
         return unmerge(flat, lengths, op.graph.mesh, op.graph.lengths.declared)
 
-    earlier = op.graph.analysis(Reshapes).before
-    earlier[x.shape, shape], undone = x.forward, earlier.get((shape, x.shape))
+    earlier, undone = op.graph.analysis(Reshapes).before, None
+    if not is_backward(op.site):
+        earlier[x.shape, shape].append(x.forward)
+    elif earlier[shape, x.shape]:
+        undone = earlier[shape, x.shape].pop()
 
     def place(offer: Offer) -> Placement:
         (given,) = offer.layouts
@@ -103,7 +111,7 @@ def _reshape(op: Op, x: Value) -> list[Value]:
         for old, new in pairs:
             flat = _flat(x.shape, source.partitions, old)
             cut = parts(flat, shape[new.start : new.stop]) if flat else [None] * len(new)
-            # Rows that move anyway go back to where they came from, as those of a gradient should.
+            # The rows of a gradient that move anyway go to where the forward pass had them.
             if undone and flat and not flat.same_boundaries(merge([*zip(shape[new.start :], cut)])):
                 cut = list(map(_if_close, undone.partitions[new.start :], cut))
             partitions += cut
