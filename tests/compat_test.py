@@ -15,8 +15,8 @@ class AssumptionsTest(absltest.TestCase):
     def test_a_backward_pass_is_told_from_a_scope_of_its_name(self):
         scoped = jax.named_scope("transpose")(lambda x: jax.lax.sin(x))
         eqns = jax.make_jaxpr(jax.grad(scoped))(1.0).eqns
-        found = {e.primitive.name: compat.is_transposed(e.source_info.name_stack) for e in eqns}
-        self.assertEqual((found["cos"], found["mul"]), (False, True))
+        found = {e.primitive.name: compat.transforms(e.source_info.name_stack) for e in eqns}
+        self.assertEqual((found["cos"], found["mul"]), ({"jvp"}, {"jvp", "transpose"}))
 
     def test_a_lowering_for_export_is_told_by_its_options(self):
         lower = jax.stages.Traced.lower

@@ -105,10 +105,10 @@ def is_tracing() -> bool:
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
 
 
-def is_transposed(name_stack: Any) -> bool:
-    """Whether JAX made the equation with this name stack by transposing another."""
-    # A user's scope of this name is an entry of another type.
-    return any(e.name == "transpose" and type(e).__name__ == "Transform" for e in name_stack.stack)
+def transforms(name_stack: Any) -> set[str]:
+    """Those under which JAX made the equation of this name stack, as "jvp" or "transpose"."""
+    # A user's scope of such a name is an entry of another type.
+    return {entry.name for entry in name_stack.stack if type(entry).__name__ == "Transform"}
 
 
 def under_jit() -> bool:

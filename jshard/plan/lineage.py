@@ -17,7 +17,12 @@ from jshard.source import Site
 
 def is_backward(site: Site) -> bool:
     """Whether JAX made the equation by transposing another."""
-    return bool(site.name_stack) and compat.is_transposed(site.name_stack)
+    return bool(site.name_stack) and "transpose" in compat.transforms(site.name_stack)
+
+
+def is_differentiated(site: Site) -> bool:
+    """Whether the equation belongs to either pass of a derivative."""
+    return bool(site.name_stack) and "jvp" in compat.transforms(site.name_stack)
 
 
 def stands_for_plain(y: Value, alike: Sequence[Value]) -> bool:

@@ -76,7 +76,7 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
 
 
 def _is_backward(eqn: core.JaxprEqn) -> bool:
-    return compat.is_transposed(eqn.source_info.name_stack)
+    return "transpose" in compat.transforms(eqn.source_info.name_stack)
 
 
 def inside(params: Mapping[str, Any]) -> list[Contents]:

@@ -267,6 +267,7 @@ class LoopsTest(absltest.TestCase):
         x = jshard.shard(typed(40, 1003), on(4, None, "x"))
         self.assertEqual(traffic(looped(jnp.sin), x), {})
         self.assertLess(sum(traffic(looped(jnp.cumsum), x).values()), 3 * x.nbytes / 4)
+        self.assertEqual(traffic(jax.grad(lambda x: (looped(jnp.sin)(x) * x).sum()), x), {})
         # The state is put in order once, and not each result or in each turn.
         trajectory = lambda x: lax.scan(lambda h, _: (jnp.sin(h), h), x.ravel(), length=9)[1]
         other = lambda x: x.T.reshape(17, -1).ravel()

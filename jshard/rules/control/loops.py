@@ -25,6 +25,7 @@ from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
 from jshard.plan.factors import Factors
 from jshard.plan.graph import Node, Offer, Placement, Preferences, Value, live_nodes, next_serial
+from jshard.plan.lineage import is_differentiated
 from jshard.plan.propagate import flow_forward
 from jshard.rules.control import interleaving, sharded_scan
 from jshard.rules.control.bodies import Body, enclose, need_of, relay
@@ -183,8 +184,9 @@ def _looped(
         return _Turn(body, carries[:count], rows, lasts)
 
     found = attempt(inits, in_order=len(firsts) > count)
-    entering, stacked = [*found.carries, *found.rows], found.body.results[count:]
-    if interleaving.is_better_in_order(found.nodes, entering, stacked):
+    # What a derivative stacks goes to the loop of its backward pass as it is.
+    stacked = [] if is_differentiated(op.site) else found.body.results[count:]
+    if interleaving.is_better_in_order(found.nodes, [*found.carries, *found.rows], stacked):
         found = attempt(inits)
     # A carry that is split only from the second turn on may make values pairwise.
     if any(set(x.forward.axes) - set(y.forward.axes) for x, y in zip(found.carries, inits)):
