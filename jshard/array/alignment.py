@@ -129,10 +129,8 @@ def _least_growth(uses: list[_Use], by_factor: Mapping[Any, Sequence[_Use]]) -> 
         assert x.layout
         size = math.prod(n for n in x.shape if not is_symbolic(n))
         rest = (use for d, f in enumerate(x.factors) if d != dim for use in by_factor.get(f, ()))
-        others = [
-            *x.layout.with_partitions({dim: None}).axes,
-            *(a for *_, p in rest for a in p.axes),
-        ]
+        others = {axis for *_, p in rest for axis in p.axes}
+        others.update(x.layout.with_partitions({dim: None}).axes)
         before, after = (shard_count(x.layout.mesh, a) for a in (x.layout.axes, {*others, *axes}))
         return max(size / after - size / before, 0)
 

@@ -62,17 +62,14 @@ def reorder(
 
     A shift needs ``new`` to be a partition. A stride, which is positive or -1, needs both to be.
     Only the rows of ``old`` that lie ``within`` a range ``[lo, hi)`` are taken. Where there is no
-    such row, it is that of ``into``. A layout of ``None`` is that of a whole dim. Devices along the
-    mesh axes ``in_step`` may have other shifts.
+    such row, it is that of ``into``, or else arbitrary. A whole dim has the layout ``None``.
+    Devices along the mesh axes ``in_step`` may have other shifts.
     """
     if not old:
         count = (block if into is None else into).shape[dim]
-        rows = local_rows(new) if new else lax.iota(np.int32, count)
-        rows = rows * stride + shift
-        own, inside = (
-            jnp.take(block, rows, dim, mode="clip"),
-            (rows >= 0) & (rows < block.shape[dim]),
-        )
+        rows = (local_rows(new) if new else lax.iota(np.int32, count)) * stride + shift
+        own = jnp.take(block, rows, dim, mode="clip")
+        inside = (rows >= 0) & (rows < block.shape[dim])
         return own if into is None else where_rows(inside, dim, own, into)
     assert new
     if not (old.is_dynamic or new.is_dynamic) and max(old.length, new.length) >= 2**31:
@@ -113,10 +110,8 @@ def reorder(
         ranged, rows = new, _wanting(taken(_span(old, senders)) - shift, stride)
         starts, ends = position(new, receivers, rows)[0]
     else:
-        ranged, (starts, ends) = (
-            old,
-            position(old, senders, taken(_span(new, receivers) + shift))[0],
-        )
+        ranged, rows = old, taken(_span(new, receivers) + shift)
+        starts, ends = position(old, senders, rows)[0]
     counts = ends - starts
     width = _message_rows(old, new, block.nbytes // old.capacity)
     first_step = 1 if in_order else 0

@@ -92,9 +92,8 @@ def _giving(
         senders += [(node, dim) for dim in moved.keys() - passed]
         for i, z in enumerate(node.operands[: len(given)] if passed else ()):
             if given[i].sharded:
-                if z.ndim != x.ndim or any(
-                    given[i].partitions[d] != held.sharded[d] for d in passed
-                ):
+                own = given[i].sharded
+                if z.ndim != x.ndim or any(own.get(d) != held.sharded[d] for d in passed):
                     return {}, []
                 given[i] = given[i].with_partitions(passed)
                 if targets.setdefault(z, given[i]) != given[i]:

@@ -200,8 +200,8 @@ class Graph:
 
     def precedence(self, rivals: Sequence[Partition], x: Operand) -> tuple[bool, int, float]:
         """Orders operands whose derived layouts are equally good. Residuals come before cotangents.
-        Among those, round boundaries come first, which windows and strides need. Then the oldest
-        wins, since the backward pass is on its way there."""
+        Among residuals, round boundaries come first, which windows and strides need. Last, the
+        oldest wins, to which the backward pass is on its way."""
         held = x.layout.sharded.values() if x.layout else ()
         seen = (self._first_seen.get(p.declared(), math.inf) for p in held)
         is_cotangent = x.serial in self._cotangents

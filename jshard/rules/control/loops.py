@@ -130,9 +130,8 @@ def _carry(op: Op, first: Value, in_order: bool) -> Value:
     layout = first.forward.contiguous() if in_order else first.forward
     # No user has declared how a flattened state is to be split.
     merged = {d: p.descending_from(p) for d, p in layout.sharded.items() if isinstance(p, Compound)}
-    carry = Value(
-        first.aval, layout.with_partitions(merged), op.site, created_dims=first.created_dims
-    )
+    layout = layout.with_partitions(merged)
+    carry = Value(first.aval, layout, op.site, created_dims=first.created_dims)
     carry.from_plain = first.from_plain
     return carry
 
@@ -157,7 +156,7 @@ def _looped(
     is_apart: Callable[[int, Value, Value], bool] = lambda *_: False,
     rows_of: Callable[[bool], list[Value]] = lambda _: [],
 ) -> _Turn:
-    """The body that ``turn`` describes from the carries and the ``rows_of(in_order)`` a scan.
+    """The body that ``turn`` describes from the carries and then a scan's ``rows_of(in_order)``.
 
     A carry that ``is_apart(place, carry, next value)`` is left to the caller. The arrays of the
     carries' routes are further parameters of the body, and have last values too.
@@ -191,11 +190,8 @@ def _looped(
     # A carry that is split only from the second turn on may make values pairwise.
     if any(set(x.forward.axes) - set(y.forward.axes) for x, y in zip(found.carries, inits)):
         inputs = (pair for node in found.nodes() for pair in node.inputs)
-        return (
-            attempt(found.carries)
-            if any(gathered_dims(x.forward, on) for x, on in inputs)
-            else found
-        )
+        if any(gathered_dims(x.forward, need) for x, need in inputs):
+            return attempt(found.carries)
     return found
 
 
@@ -210,14 +206,11 @@ def _close(
         def forward(offer: Offer) -> Layout:
             nonlocal resolved
             old, partial = carry.forward, offer.layouts[1].partial
-            layouts = [old, offer.layouts[1], offer.layouts[0]]
-            layouts[2] = layouts[2].contiguous() if in_order else layouts[2]
-            met = _meet(op, [carry, following, init], layouts, offer)
-            kept = {
-                d: p for d, p in met.sharded.items() if isinstance(p, Compound) and not in_order
-            }
-            met = op.graph.lengths.as_declared(met).with_partitions(kept)
-            layout = _next_carry(old, met, layouts[2])
+            first = offer.layouts[0].contiguous() if in_order else offer.layouts[0]
+            met = _meet(op, [carry, following, init], [old, offer.layouts[1], first], offer)
+            merged = {d: p for d, p in met.sharded.items() if isinstance(p, Compound)}
+            met = op.graph.lengths.as_declared(met).with_partitions({} if in_order else merged)
+            layout = _next_carry(old, met, first)
             changes = bool(old.partial) and old.partial != partial
             resolved |= changes or not set(partial).isdisjoint(layout.axes)
             return layout if resolved else layout.with_partial(partial)

@@ -58,6 +58,7 @@ def _is_copied(op: Op, y: Value, dim: int, axes: tuple[str, ...]) -> bool:
     if op.name == "reshard" and op.eqn.invars[0].aval == op.avals[0]:
         # Only the user asks for the type that a value has already.
         return False
+    # The layout and the dim of each value with such a type, and whether it has the same shape.
     earlier = [
         (layout, d, (aval.shape, d) == (y.shape, dim))
         for aval, layout in op.graph.types
@@ -70,9 +71,8 @@ def _is_copied(op: Op, y: Value, dim: int, axes: tuple[str, ...]) -> bool:
     # A weight's own type is copied to broadcast another operand to it, as `jnp.where` does.
     in_library = op.site.traceback is not op.eqn.source_info.traceback
     broadcasts = op.name == "broadcast_in_dim" or (op.name == "reshard" and in_library)
-    return bool(earlier and not followed) and (
-        broadcasts or not _lie_elsewhere(axes, y.forward, dim)
-    )
+    only_adds = not _lie_elsewhere(axes, y.forward, dim)
+    return bool(earlier and not followed) and (broadcasts or only_adds)
 
 
 def constrained(op: Op, x: Value, spec: PartitionSpec | None) -> Value:

@@ -39,10 +39,8 @@ def vectors(op: Op, operands: Sequence[Value], dim: int) -> list[Value] | None:
     known, lengths = op.graph.analysis(Vectors), tuple(x.shape[dim] for x in operands)
     # The split in the gradient of a join is no reason.
     is_split = bool({(lengths, False), (lengths, is_backward(op.site))} & known.splits)
-    if (
-        not (is_split if len(op.shape) == 1 else lengths in known.layouts)
-        or len(set(operands)) == 1
-    ):
+    is_undone = is_split if len(op.shape) == 1 else lengths in known.layouts
+    if not is_undone or len(set(operands)) == 1:
         return None
     pieces = [x for x in operands if x.shape[dim]]
     held = [p for x in pieces if (p := x.forward.partitions[dim])]
