@@ -1,5 +1,7 @@
 """Other people's savers store the logical array, or raise an error that names jshard's own."""
 
+import threading
+
 import coordax
 import equinox as eqx
 import flax.serialization
@@ -71,9 +73,13 @@ class SaversTest(StoreTestCase):
             self.folder / "even", like
         )
         np.testing.assert_array_equal(found, [X] * len(even))
+        running = set(threading.enumerate())
         for number, x in enumerate(uneven):
             with self.assertRaisesRegex(ValueError, r"jshard\.checkpoint"):
                 saver.save(self.folder / str(number), args=args([x]))
+        # After an error, Orbax's threads still write to the folder, which is about to be removed.
+        for thread in set(threading.enumerate()) - running:
+            threading.Thread.join(thread, timeout=10)
 
 
 class LabelledArraysTest(StoreTestCase):
