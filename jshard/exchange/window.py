@@ -140,7 +140,9 @@ def pieced(
     shape = [new.capacity if d == dim else n for d, n in enumerate(first.shape)]
     result = assemble(few, dim, new, fill) if few else jnp.full(shape, fill, first.dtype)
     for block, held, pieces in sources:
-        for start, low, count in pieces if held.most_runs > MOST_RUNS else ():
+        for piece in pieces if held.most_runs > MOST_RUNS else ():
+            # NumPy's integers, which `jnp.pad` gives, would make the rows' numbers 64 bits wide.
+            start, low, count = map(int, piece)
             result = reorder(block, dim, held, new, low - start, result, within=(low, low + count))
     return result
 

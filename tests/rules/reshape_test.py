@@ -12,7 +12,7 @@ from absl.testing import parameterized
 import jshard
 from benchmarks import swin, training
 from jshard.testing import poison
-from tests.support import assert_close, check, moved, normal, on, traffic
+from tests.support import assert_close, check, moved, normal, on, split, traffic
 
 SMALL = swin.Config(channels=8, width=8, heads=2, depth=1, patch=1, window=(2, 4))
 
@@ -64,6 +64,10 @@ class MergeTest(parameterized.TestCase):
         self.assertLess(sum(traffic(lambda x: x.ravel()[:5], x).values()), 100)
         joined = jshard.jit(lambda x: jnp.concatenate([x.ravel(), x.ravel()])).lower(x).compile()
         self.assertLess(joined.memory_analysis().temp_size_in_bytes, 0.5 * x.nbytes / 4)
+
+    def test_a_pad_of_a_merged_dim_under_x64(self):
+        with jax.enable_x64():
+            check(lambda x: jnp.pad(x.ravel(), (2, 3)), split(normal(20, 17), dim=1))
 
     def test_work_along_other_dims_leaves_a_merged_dim_in_place(self):
         def fn(x):
