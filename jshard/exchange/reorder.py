@@ -42,7 +42,7 @@ Integers: TypeAlias = Any
 
 # A block takes at least this many messages, which keeps them a small part of a device's memory.
 _MESSAGES = 8
-_LEAST_MESSAGE_BYTES = 4096
+_LEAST_MESSAGE_BYTES, _LARGE_BLOCK_BYTES = 4096, 2**20
 
 
 @through_key_data
@@ -60,7 +60,8 @@ def reorder(
 ) -> jax.Array:
     """This device's block of ``new``, whose row ``r`` is row ``r * stride + shift`` of ``old``.
 
-    A shift needs ``new`` to be a partition. A stride, which is positive or -1, needs both to be.
+    A shift needs ``new`` to be a partition, and an interleaved ``old`` to have all the rows that
+    are taken. A stride, which is positive or -1, needs both to be partitions.
     Only the rows of ``old`` that lie ``within`` a range ``[lo, hi)`` are taken. Where there is no
     such row, it is that of ``into``, or else arbitrary. A whole dim has the layout ``None``.
     Devices along the mesh axes ``in_step`` may have other shifts.
@@ -77,10 +78,10 @@ def reorder(
             f"an int32 start cannot reach all of its {max(old.length, new.length)} rows; a roll "
             "by a traced shift has twice the rows of its operand"
         )
-    if not (_is_consecutive(old) or _is_consecutive(new)):
+    if not (is_consecutive(old) or is_consecutive(new)):
         block, old = reorder(block, dim, old, old.balanced()), old.balanced()
     me, others = shard_index(old.axes), [axis for axis in new.axes if axis not in old.axes]
-    in_order = _is_consecutive(old) and _is_consecutive(new)
+    in_order = is_consecutive(old) and is_consecutive(new)
     steps = np.arange(old.shards, dtype=np.int32)
     # The shard of `old` whose block each device has. For a reversal, they first change ends.
     owners, mine = (steps, me) if stride > 0 else (steps[::-1], old.shards - 1 - me)
@@ -106,7 +107,7 @@ def reorder(
     peers = _shards_of_peers(old, new, others)[:, (steps[:, None] + steps) % old.shards]
     senders, receivers = (xp.asarray(x) for x in np.broadcast_arrays(owners, peers))
     taken = lambda span: xp.clip(span, *within) if within else span
-    if _is_consecutive(old):
+    if is_consecutive(old):
         ranged, rows = new, _wanting(taken(_span(old, senders)) - shift, stride)
         starts, ends = position(new, receivers, rows)[0]
     else:
@@ -132,7 +133,7 @@ def reorder(
         lane = lax.iota(np.int32, width)
         passed = arriving + lane - entry(starts, sender)
         true = (passed >= 0) & (passed < entry(counts, sender))
-        if _is_consecutive(old):
+        if is_consecutive(old):
             rows = row_at(new, entry(receivers, me), leaving + lane)[0] * stride + shift
             rows -= _span(old, mine)[0]
             message = rotate_by(take_rows(block, dim, rows), old.axes, step)
@@ -151,9 +152,9 @@ def position(layout: DimLayout, shard: Integers, row: Integers) -> tuple[Integer
     """The position in a shard's block that parts the global rows below ``row`` from the others,
     and whether it holds ``row`` itself."""
     xp = row.__array_namespace__()
-    if isinstance(layout, Partition):
-        at, size = row - _at(all_offsets(layout), shard), _at(all_sizes(layout), shard)
-        return xp.clip(at, 0, size), (at >= 0) & (at < size)
+    if is_consecutive(layout):
+        low, high = _span(layout, shard)
+        return xp.clip(row, low, high) - low, (row >= low) & (row < high)
     place, held = xp.zeros_like(row), xp.ones_like(row, bool)
     if isinstance(layout, Joined):
         for start, first, piece in layout.places():
@@ -210,7 +211,7 @@ def _at(table: Integers, index: Integers) -> Integers:
     return index.__array_namespace__().take(table, index, mode="clip")
 
 
-def _is_consecutive(layout: DimLayout) -> bool:
+def is_consecutive(layout: DimLayout) -> bool:
     """Whether each block is one range of rows. A run-time dim merged with whole dims has that."""
     if isinstance(layout, Merged) and len(layout.parts) == 2 and not layout.parts[1][1]:
         return isinstance(layout.parts[0][1], Partition)
@@ -238,6 +239,10 @@ def _message_rows(old: DimLayout, new: DimLayout, row_bytes: int) -> int:
     """An even part of a block for each partner, and an eighth more, so that it seldom takes two."""
     most, partners = min(old.capacity, new.capacity), max(old.most_runs, new.most_runs)
     even = ceil_div(most, max(_MESSAGES, min(partners, old.shards)))
+    if is_consecutive(old) and is_consecutive(new) and most * row_bytes >= _LARGE_BLOCK_BYTES:
+        # A shift often moves a few rows, and takes a whole message for them. Where all rows move,
+        # smaller messages are slower.
+        even = ceil_div(even, 2)
     return min(max(even + even // 8, _LEAST_MESSAGE_BYTES // max(row_bytes, 1)), most)
 
 

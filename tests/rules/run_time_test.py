@@ -48,6 +48,20 @@ class RunTimeTest(absltest.TestCase):
 
         self.check(fn)
 
+    def test_slices_pads_and_joins_of_flattened_rows(self):
+        def fn(x, y):
+            cut = [(z[4:-2], jnp.pad(z, (5, 2)), jnp.roll(z, 4)) for z in (x.ravel(), x.T.ravel())]
+            joined = lambda x: jnp.concatenate([x.T.ravel(), y.ravel(), y.T.ravel()[1:], x.ravel()])
+            return cut, joined(x), jax.grad(lambda x: joined(x).cumsum().mean())(x)
+
+        self.check(fn)
+
+    def test_a_slice_of_flattened_rows_holds_no_further_block(self):
+        sizes = jshard.Dynamic("points", 12_600)
+        x = jshard.shard(jax.ShapeDtypeStruct((100_003, 32), np.float32), on(8, "x"), sizes)
+        program = jshard.jit(lambda x: x.ravel()[5:-5]).lower(x).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 0.3 * 12_600 * 128)
+
     def test_a_roll_holds_no_further_block(self):
         sizes = jshard.Dynamic("points", 12_600)
         x = jshard.shard(jax.ShapeDtypeStruct((100_003, 16), np.float32), on(8, "x"), sizes)

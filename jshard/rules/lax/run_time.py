@@ -17,7 +17,7 @@ from jax import lax
 
 from jshard.errors import RunTimeSizeError
 from jshard.exchange.local import on_shards
-from jshard.exchange.reorder import reorder
+from jshard.exchange.reorder import is_consecutive, reorder
 from jshard.exchange.scope import true_length
 from jshard.layout import Compound, Layout, Partition
 from jshard.layout.symbols import Length, is_symbolic
@@ -93,7 +93,9 @@ def window(
     def place(offer: Offer) -> Placement:
         agreed = op.align(factors.describe(operands, offer.layouts), offer)
         held, others = offer.layouts[0].partitions[dim], _beside(offer, dim, new, agreed)
-        if held and (isinstance(held, Compound) or held.axes != new.axes):
+        # Interleaved rows are put in order first, so that several windows share that exchange.
+        in_order = not isinstance(held, Compound) or (stride == 1 and is_consecutive(held))
+        if held and (not in_order or held.axes != new.axes):
             held = _partition(op, x.shape[dim]) if held.is_dynamic else new.balanced(held.length)
         if held and held.axes != new.axes:
             raise RunTimeSizeError(
