@@ -4,13 +4,14 @@
 room for as many. That is best for ``x[:5000].sum()``. For ``tanh(x[:5000] @ w)`` with a wide ``w``,
 each device would hold and compute most of the product, so the slice is balanced first. A few
 rows cannot be balanced. If large values grow from them, they go to every device, and those values
-can then be split along another dim.
+can then be split along another dim. The slices that make the gradient of a join are balanced if
+their rows have to leave those devices anyway.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 
@@ -18,6 +19,7 @@ from jshard.exchange.convert import convert
 from jshard.layout import DimLayout, Layout, Partition
 from jshard.layout.derived import is_crowded, spread
 from jshard.plan.graph import LARGE, Node, Offer, Placement, Step, Value, elements
+from jshard.plan.lineage import is_backward
 from jshard.plan.propagate import flow_forward
 
 # Moving an element takes about as long as this many operations on it.
@@ -26,8 +28,13 @@ _MOVE_COST = 32
 _TERMS = 16
 
 
-def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
-    """Changes the forward layouts of the slices among ``nodes`` for which that pays."""
+def rebalance(
+    nodes: Sequence[Node], outputs: Sequence[Value], declared: Collection[Partition]
+) -> None:
+    """Changes the forward layouts of the slices among ``nodes`` for which that pays.
+
+    ``declared`` has the partitions of the arguments, to which their gradients return.
+    """
     # Over all that is computed from a value in crowded layouts: the largest block, and the work.
     peak: dict[Value, int] = collections.defaultdict(int)
     work: dict[Value, int] = collections.defaultdict(int)
@@ -39,12 +46,19 @@ def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         own = max(elements(y.shape, y.forward) for y in node.results) * node.terms // _TERMS
         for x in (x for x, _ in node.inputs if _crowded(x.forward)):
             work[x] = max(work[x], own)
+    # The crowded values whose rows go to other devices later, all of them.
+    leaving = {x for node in nodes for x, need in node.inputs if _leaves(x.forward, need)}
+    for y in held:
+        if not any(p.same_boundaries(q) for p in _crowded(y.forward).values() for q in declared):
+            leaving.add(y)
     # The second round takes what a loop's body does to the value that enters the loop.
     for node in [*reversed(crowded)] * 2:
         blocks = {y: elements(y.shape, y.forward) for y in node.results}
         for x, _ in node.inputs:
             peak[x] = max(peak[x], *(max(n, peak[y]) for y, n in blocks.items()))
             work[x] = max(work[x], *(n + work[y] for y, n in blocks.items()))
+            if any(y in leaving and y.size >= x.size for y in blocks):
+                leaving.add(x)
     changed = []
     for node in crowded:
         if len(node.results) > 1 or not node.forward.step or node.forward.restored:
@@ -56,6 +70,7 @@ def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         pays = peak[y] > 2 * share
         if any(map(is_crowded, y.forward.sharded.values())):
             pays |= work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
+            pays |= y in leaving and y.size >= LARGE and is_backward(node.site)
         elif y.size > max(LARGE, share // _MOVE_COST):
             continue
         if pays:
@@ -66,6 +81,12 @@ def rebalance(nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
 
 def _crowded(layout: Layout) -> dict[int, Partition]:
     return {d: p for d, p in layout.sharded.items() if is_crowded(p) or _is_on_one_shard(p)}
+
+
+def _leaves(held: Layout, need: Layout) -> bool:
+    """Whether crowded rows are needed on other boundaries."""
+    crowded = _crowded(held).items() if held is not need else ()
+    return any((q := need.partitions[d]) and not q.same_boundaries(p) for d, p in crowded)
 
 
 def _is_on_one_shard(p: DimLayout) -> bool:

@@ -140,7 +140,8 @@ class Program:
         count, avals = len(jaxpr.in_avals), jaxpr.out_avals
         graph.closed_over = dict(zip(map(id, self.closed_over), values[count:]))
         results = graph.describe(jaxpr, values[:count], self.site)
-        rebalance(live_nodes([*graph.effects, *(y.node for y in results if y.node)]), results)
+        live = live_nodes([*graph.effects, *(y.node for y in results if y.node)])
+        rebalance(live, results, graph.lengths.declared)
         ends = self._outputs(graph, values, list(zip(results, avals)), placed)
         if graph.analysis(SplitFeatures).was_in_vain(graph, ends):
             return self.plan(inputs, placed, again=True)

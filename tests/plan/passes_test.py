@@ -104,8 +104,8 @@ class ChooseTest(absltest.TestCase):
 
     def test_a_slice_is_balanced_only_for_much_work(self):
         for columns, expected in (8, (400, 0, 0, 0)), (512, (100,) * 4):
-            _, (y,) = described(lambda x, n=columns: [x[:400] @ jnp.ones((8, n))])
-            rebalance(live_nodes([y.node]), [y])
+            graph, (y,) = described(lambda x, n=columns: [x[:400] @ jnp.ones((8, n))])
+            rebalance(live_nodes([y.node]), [y], graph.lengths.declared)
             self.assertEqual(sizes(y.forward), [expected, None])
 
     def test_a_slice_takes_its_rows_to_where_they_are_needed(self):

@@ -117,6 +117,33 @@ class SharesTest(parameterized.TestCase):
         temp = jshard.jit(fn).lower(x).compile().memory_analysis().temp_size_in_bytes
         self.assertLess(temp, most * 101 * 803 * 4)
 
+    @parameterized.parameters(
+        lambda x: jnp.concatenate([jnp.sin(x).T.ravel(), x.ravel()]),
+        lambda x: (lambda y: jnp.concatenate([-y[1:], y]))(jnp.sin(x.ravel())),
+        lambda x: jnp.pad(jnp.sin(x.ravel()), (0, x.size)),
+    )
+    def test_the_gradient_of_a_piece_does_not_stay_on_half_of_the_devices(self, join):
+        def fn(x):
+            y, pullback = jax.vjp(join, x)
+            return y, pullback(jnp.cos(y))
+
+        data = jax.ShapeDtypeStruct((1463, 1449), np.float32)
+        self.assertLessEqual(of_program(fn, jshard.shard(data, on((2, 4), "x", "y")), data), 2.1)
+        x = jshard.shard(normal(7, 17), on((2, 4), "x", "y"), {1: (5, 0, 9, 3)})
+        check(join, poison(x))
+
+    def test_the_gradient_of_a_piece_is_summed_where_it_lies(self):
+        loss = lambda b, x, z: (jnp.concatenate([x + b, x - b]) * z).sum()
+        found = traffic(jax.grad(loss), normal(16), abstract(40_003, 16), abstract(80_006, 16))
+        self.assertEqual(list(found), ["all-reduce"])
+
+    def test_the_gradient_of_a_piece_stays_if_its_argument_is_as_lopsided(self):
+        x = jshard.shard(
+            jax.ShapeDtypeStruct((4000, 16), np.float32), on(8, "x"), [1000] * 4 + [0] * 4
+        )
+        loss = lambda x, z: jnp.sin(jnp.pad(x, ((0, 4000), (0, 0))) * z).sum()
+        self.assertEqual(traffic(jax.grad(loss), x, abstract(8000, 16)), {})
+
     def test_a_reshape_with_run_time_sizes_takes_one_exchange(self):
         data = jax.ShapeDtypeStruct((110_383, 19), np.float32)
         x = jshard.shard(data, on(8, "x"), jshard.Dynamic("points", 13_798))
