@@ -3,6 +3,7 @@
 import pathlib
 import runpy
 import tempfile
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jshard
+from jshard.plan import rebalance
 from jshard.testing import assert_no_gather, poison
 from jshard.validation.shares import MOST_IN_A_PROGRAM, of_program
 from tests.plan.random_programs import program
@@ -123,12 +125,18 @@ class SharesTest(parameterized.TestCase):
         lambda x: jnp.pad(jnp.sin(x.ravel()), (0, x.size)),
     )
     def test_the_gradient_of_a_piece_does_not_stay_on_half_of_the_devices(self, join):
-        def fn(x):
-            y, pullback = jax.vjp(join, x)
-            return y, pullback(jnp.cos(y))
+        def blocks_of_temp():
+            def fn(x):
+                y, pullback = jax.vjp(join, x)
+                return y, pullback(jnp.cos(y))
 
-        data = jax.ShapeDtypeStruct((1463, 1449), np.float32)
-        self.assertLessEqual(of_program(fn, jshard.shard(data, on((2, 4), "x", "y")), data), 2.1)
+            x = jshard.shard(jax.ShapeDtypeStruct((1463, 1449), np.float32), on((2, 4), "x", "y"))
+            held = jshard.jit(fn).lower(x).compile().memory_analysis()
+            return 8 * held.temp_size_in_bytes / x.nbytes
+
+        with mock.patch.object(rebalance, "is_backward", return_value=False):
+            left_in_place = blocks_of_temp()
+        self.assertLess(blocks_of_temp(), left_in_place - 0.9)
         x = jshard.shard(normal(7, 17), on((2, 4), "x", "y"), {1: (5, 0, 9, 3)})
         check(join, poison(x))
 
