@@ -114,7 +114,7 @@ def reorder(
         ranged, rows = old, taken(_span(new, receivers) + shift)
         starts, ends = position(old, senders, rows)[0]
     counts = ends - starts
-    width = _message_rows(old, new, block.nbytes // old.capacity)
+    width = _message_rows(old, new, block.nbytes // old.capacity, in_order)
     first_step = 1 if in_order else 0
     messages = xp.where(steps >= first_step, -(-counts.max((0, 2)) // width), 0)
     messages = all_reduce(messages, in_step, "max") if in_step else messages
@@ -235,11 +235,11 @@ def _wanting(span: Integers, stride: int) -> Integers:
     return span if stride == 1 else -(-span // stride)
 
 
-def _message_rows(old: DimLayout, new: DimLayout, row_bytes: int) -> int:
+def _message_rows(old: DimLayout, new: DimLayout, row_bytes: int, in_order: bool) -> int:
     """An even part of a block for each partner, and an eighth more, so that it seldom takes two."""
     most, partners = min(old.capacity, new.capacity), max(old.most_runs, new.most_runs)
     even = ceil_div(most, max(_MESSAGES, min(partners, old.shards)))
-    if is_consecutive(old) and is_consecutive(new) and most * row_bytes >= _LARGE_BLOCK_BYTES:
+    if in_order and most * row_bytes >= _LARGE_BLOCK_BYTES:
         # A shift often moves a few rows, and takes a whole message for them. Where all rows move,
         # smaller messages are slower.
         even = ceil_div(even, 2)

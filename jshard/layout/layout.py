@@ -134,6 +134,11 @@ class Layout:
         return {d: p for d, p in enumerate(self.partitions) if p}
 
     @property
+    def compounds(self) -> dict[int, Any]:
+        """The `Compound` of each dim whose shards do not hold consecutive rows."""
+        return {d: p for d, p in self.sharded.items() if isinstance(p, Compound)}
+
+    @property
     def spec(self) -> PartitionSpec:
         """The mesh axes of each dim."""
         entries = (p and (p.axes[0] if len(p.axes) == 1 else p.axes) for p in self.partitions)
@@ -183,7 +188,7 @@ class Layout:
 
     def contiguous(self) -> Layout:
         """The same layout with balanced, consecutive rows in place of interleaved ones."""
-        merged = {d: p.balanced() for d, p in self.sharded.items() if isinstance(p, Compound)}
+        merged = {d: p.balanced() for d, p in self.compounds.items()}
         return self.with_partitions(merged) if merged else self
 
     def adding(self, partitions: Mapping[int, DimLayout | None]) -> Layout:

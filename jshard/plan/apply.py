@@ -16,7 +16,7 @@ import numpy as np
 from jshard.array.alignment import Factor, Operand
 from jshard.exchange.local import constrain, on_shards
 from jshard.exchange.reduce import all_reduce, identity
-from jshard.layout import Compound, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.layout.symbols import is_symbolic, name_of
 from jshard.plan import pending
 from jshard.plan.describe import Op
@@ -181,9 +181,7 @@ class Description:
         pendings = passing.operands if passing else [None] * len(self.operands)
         ins = [self._layout(names, split, p) for names, p in zip(factors.operands, pendings)]
         if offer.as_held and self.takes_compounds:
-            ins = list(
-                map(functools.partial(_as_held, factors), factors.operands, ins, offer.layouts)
-            )
+            ins = [_as_held(factors, *own) for own in zip(factors.operands, ins, offer.layouts)]
         outs = [self._layout(names, result_split, partial) for names in factors.results]
         reduced = tuple(a for a in _reduced(factors, split) if a not in partial)
         at = Blocks(op, factors, ins, outs, reduced, self.reduction)
@@ -293,8 +291,8 @@ class Description:
 
 def _as_held(factors: Factors, names: Names, need: Layout, given: Layout) -> Layout:
     """``need``, with the interleaved layouts that are ``given`` for the sources of links."""
-    held = {d: p for d, p in given.sharded.items() if isinstance(p, Compound)}
-    return need.with_partitions({d: p for d, p in held.items() if names[d] in factors.linked})
+    held = given.compounds.items()
+    return need.with_partitions({d: p for d, p in held if names[d] in factors.linked})
 
 
 def _reduced(factors: Factors, split: Split) -> list[str]:

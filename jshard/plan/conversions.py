@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping, Sequence
 
-from jshard.layout import Compound, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.layout.derived import largest_shift
 from jshard.plan.describe import MOST_DRIFT
 from jshard.plan.graph import Node, Offer, Placement, Value
@@ -107,7 +107,7 @@ def _giving(
 def _read_interleaved(plan: Plan, x: Value, readers: Sequence[Node]) -> None:
     """Leaves a value interleaved if those that need it in order take each row about once."""
     held = plan.layout(x)
-    compounds = [p for p in held.sharded.values() if isinstance(p, Compound)]
+    compounds = held.compounds.values()
     if not compounds or any(p.is_dynamic or p.length >= 2**30 for p in compounds):
         return
     nodes = [node for node in readers if _needs(plan, node, x) != {held.declared()}]

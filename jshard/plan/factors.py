@@ -90,8 +90,7 @@ class Factors:
         """The operands in these layouts, as the alignment checker and `divide` read them."""
         described = []
         for i, (x, layout, names) in enumerate(zip(values, layouts, self.operands)):
-            merged = {d: p for d, p in layout.sharded.items() if isinstance(p, Compound)}
-            if merged:
+            if merged := layout.compounds:
                 ordered = {d: self.in_order(names[d], p) for d, p in merged.items()}
                 layout = layout.with_partitions(ordered)
             described.append(Operand(x.label or f"operand {i}", x.shape, layout, names, x.serial))

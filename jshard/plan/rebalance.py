@@ -39,18 +39,14 @@ def rebalance(
     peak: dict[Value, int] = collections.defaultdict(int)
     work: dict[Value, int] = collections.defaultdict(int)
     # Outputs, such as those of `jnp.split`, are all held at once.
-    held = {y for y in outputs if any(map(is_crowded, y.forward.sharded.values()))}
+    held = set(filter(_can_spread, outputs))
     peak |= dict.fromkeys(held, sum(elements(y.shape, y.forward) for y in held))
     crowded = [node for node in nodes if any(_crowded(y.forward) for y in node.results)]
     for node in (node for node in nodes if node.terms > _TERMS):
         own = max(elements(y.shape, y.forward) for y in node.results) * node.terms // _TERMS
         for x in (x for x, _ in node.inputs if _crowded(x.forward)):
             work[x] = max(work[x], own)
-    # The crowded values whose rows go to other devices later, all of them.
-    leaving = {x for node in nodes for x, need in node.inputs if _leaves(x.forward, need)}
-    for y in held:
-        if not any(p.same_boundaries(q) for p in _crowded(y.forward).values() for q in declared):
-            leaving.add(y)
+    leaving = _leaving(nodes, held, declared)
     # The second round takes what a loop's body does to the value that enters the loop.
     for node in [*reversed(crowded)] * 2:
         blocks = {y: elements(y.shape, y.forward) for y in node.results}
@@ -68,7 +64,7 @@ def rebalance(
             continue
         share = max(LARGE, *(elements(x.shape, x.forward) for x in sources))
         pays = peak[y] > 2 * share
-        if any(map(is_crowded, y.forward.sharded.values())):
+        if _can_spread(y):
             pays |= work[y] > _MOVE_COST * max(LARGE, elements(y.shape, y.forward))
             pays |= y in leaving and y.size >= LARGE and is_backward(node.site)
         elif y.size > max(LARGE, share // _MOVE_COST):
@@ -83,10 +79,26 @@ def _crowded(layout: Layout) -> dict[int, Partition]:
     return {d: p for d, p in layout.sharded.items() if is_crowded(p) or _is_on_one_shard(p)}
 
 
-def _leaves(held: Layout, need: Layout) -> bool:
-    """Whether crowded rows are needed on other boundaries."""
-    crowded = _crowded(held).items() if held is not need else ()
-    return any((q := need.partitions[d]) and not q.same_boundaries(p) for d, p in crowded)
+def _can_spread(y: Value) -> bool:
+    return any(map(is_crowded, y.forward.sharded.values()))
+
+
+def _leaving(
+    nodes: Sequence[Node], outputs: Collection[Value], declared: Collection[Partition]
+) -> set[Value]:
+    """The crowded values that a node needs on other boundaries, and those of the crowded
+    ``outputs`` that lie on no argument's."""
+    found = set()
+    for x, need in (pair for node in nodes for pair in node.inputs):
+        if need is x.forward:
+            continue
+        pairs = ((p, need.partitions[d]) for d, p in _crowded(x.forward).items())
+        if any(wanted and not wanted.same_boundaries(p) for p, wanted in pairs):
+            found.add(x)
+    for y in outputs:
+        if not any(p.same_boundaries(q) for p in _crowded(y.forward).values() for q in declared):
+            found.add(y)
+    return found
 
 
 def _is_on_one_shard(p: DimLayout) -> bool:
@@ -102,9 +114,8 @@ def _balancing(
         final = made.with_partitions(
             {d: spread(p) if is_crowded(p) else None for d, p in _crowded(made).items()}
         )
-        if moves_rows and (direct := place(offer._replace(boundaries=final.sharded))).results == [
-            final
-        ]:
+        direct = place(offer._replace(boundaries=final.sharded)) if moves_rows else None
+        if direct and direct.results == [final]:
             return direct
 
         def step(operands: Sequence[Value]) -> Step:

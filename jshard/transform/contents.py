@@ -67,7 +67,7 @@ def of(jaxpr: core.ClosedJaxpr | core.Jaxpr) -> Contents:
             closed_over += part.closed_over
             meshes += part.meshes
             policies |= part.policies
-            splits |= {(sizes, inner or _is_backward(eqn)) for sizes, inner in part.splits}
+            splits |= {(sizes, back or _is_backward(eqn)) for sizes, back in part.splits}
     once = tuple({id(x): x for x in closed_over}.values())
     _known[jaxpr] = Contents(
         once, tuple(dict.fromkeys(meshes)), frozenset(policies), has_effects, frozenset(splits)

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jshard.layout import Compound, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.plan.describe import Op
 from jshard.plan.graph import Need, Placement, Step, Value
 from jshard.rules.table import rule
@@ -18,20 +18,15 @@ from jshard.rules.table import rule
 as_compound_p = core.Primitive("jshard_as_compound")
 
 
-def compound_dims(layout: Layout) -> dict[int, Compound]:
-    """The dims whose shards do not hold consecutive rows."""
-    return {d: p for d, p in layout.sharded.items() if isinstance(p, Compound)}
-
-
 def as_argument(layout: Layout) -> Layout:
     """The layout in which the padded array of ``layout`` enters a program."""
-    dims = compound_dims(layout).items()
+    dims = layout.compounds.items()
     return layout.with_partitions({d: Partition(p.axes, [p.capacity] * p.shards) for d, p in dims})
 
 
 def as_compound(x: Any, layout: Layout) -> Any:
     """Inside a program: the array of ``layout``, from an argument laid out `as_argument`."""
-    return as_compound_p.bind(x, layout=layout) if compound_dims(layout) else x
+    return as_compound_p.bind(x, layout=layout) if layout.compounds else x
 
 
 @as_compound_p.def_abstract_eval
@@ -41,6 +36,6 @@ def _logical(x: Any, layout: Layout) -> Any:
 
 @rule(as_compound_p.name)
 def _as_compound(op: Op, x: Value) -> list[Value]:
-    need, layout = x.forward, x.forward.with_partitions(compound_dims(op.params["layout"]))
+    need, layout = x.forward, x.forward.with_partitions(op.params["layout"].compounds)
     at = Placement([need], [layout], lambda given: Step([Need(given[0], need)], lambda x: x))
     return op.node([x], lambda _: at).results

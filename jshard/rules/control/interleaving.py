@@ -35,7 +35,7 @@ def is_better_in_order(
 
 
 def _compounds(values: Iterable[Value]) -> list[Compound]:
-    return [p for x in values for p in x.forward.sharded.values() if isinstance(p, Compound)]
+    return [p for x in values for p in x.forward.compounds.values()]
 
 
 def _reorders(old: DimLayout, new: DimLayout | None) -> bool:

@@ -19,7 +19,7 @@ from jshard import compat
 from jshard.array.alignment import Operand
 from jshard.exchange.convert import gathered_dims
 from jshard.exchange.local import constrain
-from jshard.layout import Compound, Layout, Partition
+from jshard.layout import Layout, Partition
 from jshard.layout.derived import is_crowded
 from jshard.layout.symbols import is_symbolic
 from jshard.plan.describe import Op
@@ -129,8 +129,7 @@ def _carry(op: Op, first: Value, in_order: bool) -> Value:
     """A carry as the loop's body gets it. `_close` ties it."""
     layout = first.forward.contiguous() if in_order else first.forward
     # No user has declared how a flattened state is to be split.
-    merged = {d: p.descending_from(p) for d, p in layout.sharded.items() if isinstance(p, Compound)}
-    layout = layout.with_partitions(merged)
+    layout = layout.with_partitions({d: p.descending_from(p) for d, p in layout.compounds.items()})
     carry = Value(first.aval, layout, op.site, created_dims=first.created_dims)
     carry.from_plain = first.from_plain
     return carry
@@ -208,8 +207,9 @@ def _close(
             old, partial = carry.forward, offer.layouts[1].partial
             first = offer.layouts[0].contiguous() if in_order else offer.layouts[0]
             met = _meet(op, [carry, following, init], [old, offer.layouts[1], first], offer)
-            merged = {d: p for d, p in met.sharded.items() if isinstance(p, Compound)}
-            met = op.graph.lengths.as_declared(met).with_partitions({} if in_order else merged)
+            met = op.graph.lengths.as_declared(met).with_partitions(
+                {} if in_order else met.compounds
+            )
             layout = _next_carry(old, met, first)
             changes = bool(old.partial) and old.partial != partial
             resolved |= changes or not set(partial).isdisjoint(layout.axes)
