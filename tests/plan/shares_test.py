@@ -125,20 +125,23 @@ class SharesTest(parameterized.TestCase):
         lambda x: jnp.pad(jnp.sin(x.ravel()), (0, x.size)),
     )
     def test_the_gradient_of_a_piece_does_not_stay_on_half_of_the_devices(self, join):
-        def blocks_of_temp():
-            def fn(x):
-                y, pullback = jax.vjp(join, x)
-                return y, pullback(jnp.cos(y))
+        def fn(x):
+            y, pullback = jax.vjp(join, x)
+            return y, pullback(jnp.cos(y))
 
+        def blocks_of_temp():
             x = jshard.shard(jax.ShapeDtypeStruct((1463, 1449), np.float32), on((2, 4), "x", "y"))
-            held = jshard.jit(fn).lower(x).compile().memory_analysis()
+            held = jshard.jit(lambda x: fn(x)).lower(x).compile().memory_analysis()
             return 8 * held.temp_size_in_bytes / x.nbytes
 
         with mock.patch.object(rebalance, "is_backward", return_value=False):
             left_in_place = blocks_of_temp()
         self.assertLess(blocks_of_temp(), left_in_place - 0.9)
-        x = jshard.shard(normal(7, 17), on((2, 4), "x", "y"), {1: (5, 0, 9, 3)})
-        check(join, poison(x))
+        for mesh, sizes in ((2, 4), None), ((1, 8), {1: (10, 0, 10, 9, 10, 9, 10, 9)}):
+            x = poison(jshard.shard(normal(151, 67), on(mesh, "x", "y"), sizes))
+            with mock.patch.object(rebalance, "_balancing", wraps=rebalance._balancing) as spy:
+                check(fn, x, grad=False)
+            spy.assert_called()
 
     def test_the_gradient_of_a_piece_is_summed_where_it_lies(self):
         loss = lambda b, x, z: (jnp.concatenate([x + b, x - b]) * z).sum()

@@ -84,8 +84,8 @@ class ConstraintTest(parameterized.TestCase):
         found = jshard.jit(lambda x: fn(x, constrain), on_gather="raise")(x)
         assert_close(found, fn(jnp.asarray(whole(x)), lambda x, *_: x))
 
-    @parameterized.parameters(("x", (5, 0, 9, 3)), ("y", (11, 6)))
-    def test_a_pairwise_value_that_is_split_along_both_dims(self, axis, sizes):
+    @parameterized.parameters(("x", (5, 0, 9, 3), (5, 0, 9, 3)), ("y", (11, 6), (5, 4, 4, 4)))
+    def test_a_pairwise_value_that_is_split_along_both_dims(self, axis, sizes, asked):
         def fn(x, constrain):
             summed = lambda x, *spec: jnp.cumsum(constrain(x @ x.T, *spec), 1) / 9
             attend = lambda x: (jax.nn.softmax(summed(x, "y", "x") + x @ x.T) @ x).max(1).sum()
@@ -94,7 +94,8 @@ class ConstraintTest(parameterized.TestCase):
         x = poison(jshard.shard(normal(17, 2), on((4, 2), axis, auto=True), sizes))
         found = jshard.jit(lambda x: fn(x, constrain), on_gather="raise")(x)
         assert_close(found, fn(jnp.asarray(whole(x)), lambda x, *_: x))
-        self.assertEqual(found[1].sizes(0), sizes)
+        # The product has its rows over "x", as the constraint asks.
+        self.assertEqual([y.sizes(0) for y in found], [asked, sizes])
 
     def test_no_device_holds_more_of_a_pairwise_value_than_asked(self):
         x = jshard.shard(jax.ShapeDtypeStruct((9001, 8), jnp.float32), on((4, 2), "y", auto=True))

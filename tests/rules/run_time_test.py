@@ -56,6 +56,14 @@ class RunTimeTest(absltest.TestCase):
 
         self.check(fn)
 
+    def test_windows_of_large_flattened_blocks_on_two_mesh_axes(self):
+        def fn(x):
+            rows = x.reshape(2, -1)
+            return rows[:, 5:-3], jnp.roll(rows, 200_001, 1), jnp.pad(rows, ((0, 0), (7, 1)))
+
+        sizes = {1: jshard.Dynamic("points", 9001, (9000, 0, 1, 5000))}
+        check(fn, poison(jshard.shard(normal(2, 14_001, 32), on((4, 2), "y", "x"), sizes)))
+
     def test_a_slice_of_flattened_rows_holds_no_further_block(self):
         sizes = jshard.Dynamic("points", 12_600)
         x = jshard.shard(jax.ShapeDtypeStruct((100_003, 32), np.float32), on(8, "x"), sizes)
